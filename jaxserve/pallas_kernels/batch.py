@@ -1,0 +1,41 @@
+"""The data that every attention kernel reads: the page pool's layout and a step's ragged batch.
+
+The pool holds every layer's keys and values in one array, so that a kernel takes the whole of it
+and a layer index, and no slice is ever copied:
+
+    pool[layer, page, 0 (keys) or 1 (values), kv_head, offset in page, head_dim]
+
+A step's tokens lie on one flat axis, sequence after sequence, decodes first, then padding:
+
+    tokens           | a | b | c c c c c | d d d | . . |
+    query_starts       0   1   2           7       10 10 ...
+    num_decodes = 2, num_sequences = 4
+
+A sequence's tokens in a step are the last ones of its context, and their keys and values are in the
+pool before attention runs. Anything else in the pool may be NaN, including the rest of a sequence's
+last page, and a page table's entries past a sequence's end name arbitrary (but existing) pages.
+"""
+
+from dataclasses import dataclass
+
+import jax
+from jaxtyping import Array, Float, Int
+
+type Pool = Float[Array, "layers pages 2 kv_heads page_size head_dim"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class RaggedBatch:
+    """Where each sequence's tokens and pages are. Only the arrays' sizes are compile keys."""
+
+    query_starts: Int[Array, " sequences+1"]
+    """Entries past the last sequence repeat the number of real tokens."""
+    context_lengths: Int[Array, " sequences"]
+    """Tokens so far, this step's included; 0 past the last sequence."""
+    slots: Int[Array, " sequences"]
+    """Each sequence's row of the page table; 0 past the last sequence."""
+    page_table: Int[Array, "slots max_pages"]
+    num_sequences: Int[Array, ""]
+    num_decodes: Int[Array, ""]
+    """This many leading sequences have exactly one token. Later ones have one or more."""
