@@ -1,0 +1,147 @@
+"""Runs and compiles Mosaic GPU kernels without a GPU. Every use of a private JAX name in the tests is here."""
+
+from collections import defaultdict, deque
+from contextlib import contextmanager
+from functools import cache
+from types import SimpleNamespace
+from unittest import mock
+
+import jax.numpy as jnp
+import numpy as np
+from jax._src import callback, dispatch
+from jax._src.pallas.mosaic_gpu import primitives
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret
+from jax.experimental import topologies
+from jax.experimental.mosaic.gpu import core as mosaic_core
+from jax.experimental.mosaic.gpu import utils as mosaic_utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.interpreters import mlir
+
+SHARED_MEMORY_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+"""The most that one block may have, by compute capability."""
+
+
+@cache
+def install_interpreter_shims():
+    """Teach Pallas's GPU interpreter mma and cp.async, and return the value to pass as a kernel's `interpret`.
+
+    A race, or a copy that is never awaited, then raises from the computation. Call `reset_interpreter` after that.
+    """
+
+    def mma(accumulator, left, right):
+        return accumulator + jnp.dot(left.astype(accumulator.dtype), right.astype(accumulator.dtype))
+
+    mlir.register_lowering(primitives.mma_p, mlir.lower_fun(mma, multiple_results=False), platform="cpu")
+    interpreter = jaxpr_interpret.JaxprInterpreter
+    interpret_copy, interpret_jaxpr = interpreter._interpret_copy_gmem_to_smem_p, interpreter.interpret
+    finish_block, finish_thread = gpu_callbacks.cluster_finished, gpu_callbacks.kernel_thread_finished
+    copies = _LateCopies()
+
+    def on_host(function, self, token, *arguments):
+        location = self.mesh_location, self.thread
+        return callback.io_callback(function, gpu_callbacks.TOKEN_SHAPE_DTYPE, token, *location, *arguments), []
+
+    def copy_or_wait(self, eqn, token, get_inputs):
+        if "wait_until" in eqn.params:
+            return on_host(copies.wait, self, token, eqn.params["wait_until"])
+        if eqn.params["has_barrier"]:
+            return interpret_copy(self, eqn, token, get_inputs)
+        source, target, *leaves = get_inputs()
+        source_tree, target_tree = eqn.params["src_transforms_treedef"], eqn.params["dst_transforms_treedef"]
+        source_view = source_tree.unflatten(leaves[: source_tree.num_leaves])
+        target_view = target_tree.unflatten(leaves[source_tree.num_leaves :])
+        return on_host(copies.start, self, token, source, source_view, target, target_view)
+
+    def interpret(self, jaxpr, token, *arguments):
+        # The interpreter has no hook for a new primitive with effects, so a wait travels disguised as a copy.
+        eqns = [
+            eqn.replace(primitive=primitives.copy_gmem_to_smem_p, params={"wait_until": eqn.params["n"]})
+            if eqn.primitive is primitives.wait_gmem_to_smem_p
+            else eqn
+            for eqn in jaxpr.eqns
+        ]
+        view = SimpleNamespace(constvars=jaxpr.constvars, invars=jaxpr.invars, outvars=jaxpr.outvars, eqns=eqns)
+        return interpret_jaxpr(self, view, token, *arguments)
+
+    def check_block(*, token):
+        if gpu_callbacks.get_races().races_found:
+            raise AssertionError("The interpreter detected a race.")
+        return finish_block(token=token)
+
+    def check_thread(*, thread, **arguments):
+        copies.assert_none_in_flight(thread)
+        return finish_thread(thread=thread, **arguments)
+
+    interpreter._interpret_copy_gmem_to_smem_p, interpreter.interpret = copy_or_wait, interpret
+    gpu_callbacks.cluster_finished, gpu_callbacks.kernel_thread_finished = check_block, check_thread
+    return plgpu.InterpretGPUParams(detect_races=True)
+
+
+def reset_interpreter():
+    """Discard what a kernel that raised has left behind, which would otherwise fail the next one too."""
+    gpu_callbacks.reset_gpu_interpret_mode_state()
+    dispatch.runtime_tokens.clear()
+
+
+class _LateCopies:
+    """cp.async at its least forgiving: the target turns to NaN at once, and the data lands only when awaited."""
+
+    def __init__(self):
+        self.in_flight = defaultdict(deque)
+
+    def start(self, token, location, thread, source, source_view, target, target_view):
+        _, data = gpu_callbacks._get(token, location, thread, source, source_view)
+        gpu_callbacks._swap(token, location, thread, target, target_view, np.full_like(data, np.nan), None)
+        self.in_flight[int(thread.device_id)].append((target, target_view, data))
+        return token
+
+    def wait(self, token, location, thread, allowed):
+        queue = self.in_flight[int(thread.device_id)]
+        while len(queue) > int(allowed):
+            gpu_callbacks._swap(token, location, thread, *queue.popleft(), None)
+        return token
+
+    def assert_none_in_flight(self, thread):
+        assert not self.in_flight.pop(int(thread.device_id), None), "A block ended with copies in flight."
+
+
+def absent_gpus(sm, count=1):
+    """Devices of compute capability `sm` to compile for, under `compiling_for(sm)`. Nothing can run on them."""
+    shared = SHARED_MEMORY_BYTES[sm]
+    device = {
+        "cuda_compute_capability": f"{{ major: {sm // 10} minor: {sm % 10} }}",
+        "core_count": 108,
+        "fpus_per_core": 128,
+        "clock_rate_ghz": 1.5,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 1536,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+        "registers_per_block_limit": 2**16,
+        "registers_per_core_limit": 2**16,
+        "shared_memory_per_block": 48 * 1024,
+        "shared_memory_per_block_optin": shared,
+        "shared_memory_per_core": shared + 1024,
+        "l2_cache_size": 6 * 2**20,
+        "memory_bandwidth": 10**12,
+        "device_memory_size": 80 * 2**30,
+    }
+    fields = " ".join(f"{name}: {value}" for name, value in device.items())
+    target = f'platform_name: "CUDA" device_description_str: "sm_{sm}" gpu_device_info {{ {fields} }}'
+    return topologies.get_topology_desc("absent", "cuda", target_config=target, topology=f"1x1x{count}").devices
+
+
+@contextmanager
+def compiling_for(sm):
+    """Lower Mosaic GPU kernels for compute capability `sm`, and refuse one that needs too much shared memory.
+
+    Use one architecture in a process, as XLA keeps the first that it compiles a kernel for. On a real sm_90 card,
+    `compiling_for(80)` lets the cp.async path run.
+    """
+    with (
+        mock.patch.object(mosaic_utils, "_infer_arch", lambda: divmod(sm, 10)),
+        mosaic_core.artificial_shared_memory_limit(SHARED_MEMORY_BYTES[sm]),
+    ):
+        yield

@@ -1,0 +1,157 @@
+"""The GPU attention kernel in Pallas's interpreter, which here fails on a race or a missing wait."""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxserve.pallas_kernels import attention_xla
+from jaxserve.pallas_kernels.attention_gpu import paged_attention, plan_work, unsupported
+from jaxserve.pallas_kernels.gpu_tiles import Tile, Tiles, default_tiles
+from tests.gpu_support import install_interpreter_shims, reset_interpreter
+from tests.pallas_kernels.attention_cases import assert_matches_reference, build_case
+
+# A signal cannot interrupt an interpreter that waits on a barrier for ever.
+pytestmark = pytest.mark.timeout(120, method="thread")
+
+CP_ASYNC, TMA = 86, 90
+both_load_paths = pytest.mark.parametrize("sm", [CP_ASYNC, TMA], ids=["cp.async", "tma"])
+SPLIT = Tiles(
+    decode=Tile(rows=16, keys=32, stages=3, blocks=6, min_split=32),
+    prefill=Tile(rows=64, keys=32, stages=2, blocks=12, min_split=32),
+)
+WHOLE = Tiles(decode=replace(SPLIT.decode, blocks=1), prefill=replace(SPLIT.prefill, blocks=1))
+
+
+@pytest.fixture(autouse=True)
+def fresh_interpreter():
+    yield
+    reset_interpreter()
+
+
+def kernel(case, sm, **options):
+    interpret = install_interpreter_shims()
+    return partial(paged_attention, scale=case.scale, compute_capability=sm, interpret=interpret, **options)
+
+
+def attend(case, sm, **options):
+    return np.asarray(jax.jit(kernel(case, sm, **options))(*case.arguments))
+
+
+@both_load_paths
+def test_a_mixed_batch_matches_the_reference_and_the_xla_twin(sm):
+    case = build_case([(1, 1), (1, 330), (1, 32), (40, 40), (3, 50), (1, 17), (11, 140)])
+    result = attend(case, sm, tiles=SPLIT)
+    assert_matches_reference(result, case)
+    twin = np.asarray(attention_xla.paged_attention(*case.arguments, scale=case.scale))
+    real = slice(case.rows(6).stop)
+    np.testing.assert_allclose(result[real].astype(np.float32), twin[real].astype(np.float32), atol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("sm", "group", "head_dim", "page_size", "dtype"),
+    [
+        (80, 1, 128, 16, jnp.bfloat16),
+        (90, 3, 256, 64, jnp.float16),
+        (86, 7, 96, 64, jnp.float16),
+        (90, 8, 128, 32, jnp.bfloat16),
+        (89, 16, 192, 32, jnp.bfloat16),
+        (90, 20, 64, 16, jnp.bfloat16),
+    ],
+)
+def test_each_head_and_page_shape_matches_the_reference(sm, group, head_dim, page_size, dtype):
+    shape = {"heads": group, "kv_heads": 1, "head_dim": head_dim, "page_size": page_size, "dtype": dtype}
+    case = build_case([(1, 230), (19, 75)], **shape)
+    tiles = default_tiles(compute_capability=sm, head_dim=head_dim)
+    tiles = Tiles(decode=replace(tiles.decode, blocks=1), prefill=replace(tiles.prefill, blocks=1))
+    assert_matches_reference(attend(case, sm, tiles=tiles), case)
+
+
+@pytest.mark.parametrize(("sm", "window", "tiles"), [(CP_ASYNC, 70, SPLIT), (TMA, 1, SPLIT), (TMA, 21, WHOLE)])
+def test_a_window_hides_older_tokens_and_never_reads_their_pages(sm, window, tiles):
+    lengths = [(1, 200), (1, 9), (70, 190)]
+    case = build_case(lengths, heads=1, kv_heads=1)
+    for slot, (count, context) in zip(case.batch.slots, lengths, strict=False):
+        expired = case.batch.page_table[slot, : max(0, context - count - window + 1) // 16]
+        case = replace(case, pool=case.pool.at[:, expired].set(jnp.nan))
+    assert_matches_reference(attend(case, sm, window=window, tiles=tiles), case, window=window)
+
+
+@both_load_paths
+def test_nan_in_one_sequence_reaches_no_other(sm):
+    lengths = [(1, 20), (1, 70), (1, 5), (6, 6), (7, 40), (5, 33)]
+    case = build_case(lengths, heads=4, kv_heads=1, poisoned=(1, 4))
+    result = attend(case, sm, tiles=SPLIT)
+    assert_matches_reference(result, case)
+    assert np.isnan(result[case.rows(1)]).all()
+    assert np.isnan(result[case.rows(4)]).all()
+
+
+def test_a_step_without_sequences_gives_zeros():
+    case = build_case([], tokens=16)
+    assert not attend(case, TMA, tiles=SPLIT).any()
+
+
+def test_one_plan_serves_every_layer_of_a_scan():
+    case = build_case([(1, 150)], tokens=1)
+    pool = case.pool.at[2].set(case.pool[1])
+    shape = {"tokens": 1, "heads": 4, "kv_heads": 2, "head_dim": 64, "page_size": 16}
+
+    @jax.jit
+    def every_layer(queries, pool, batch):
+        work = plan_work(batch, **shape, compute_capability=CP_ASYNC, tiles=SPLIT)
+        attend_layer = kernel(case, CP_ASYNC, work=work)
+        return jax.lax.scan(lambda _, layer: (None, attend_layer(queries, pool, layer, batch)), None, jnp.arange(3))[1]
+
+    of_nan_layer, *others = np.asarray(every_layer(case.queries, pool, case.batch))
+    assert np.isnan(of_nan_layer).all()
+    for result in others:
+        assert_matches_reference(result, case)
+
+
+@pytest.mark.parametrize(
+    ("sm", "omitted", "complaint"), [(TMA, "commit_smem", "race"), (CP_ASYNC, "wait_gmem_to_smem", "in flight")]
+)
+def test_the_interpreter_fails_a_kernel_that_skips_synchronisation(monkeypatch, sm, omitted, complaint):
+    monkeypatch.setattr(plgpu, omitted, lambda *_: None)
+    with pytest.raises(jax.errors.JaxRuntimeError, match=complaint):
+        attend(build_case([(1, 150)], tokens=1), sm, tiles=WHOLE)
+
+
+def test_the_interpreter_shows_a_cp_async_wait_that_is_one_copy_short(monkeypatch):
+    wait = plgpu.wait_gmem_to_smem
+    monkeypatch.setattr(plgpu, "wait_gmem_to_smem", lambda allowed: wait(allowed + 1 if allowed else 0))
+    assert np.isnan(attend(build_case([(1, 150)], tokens=1), CP_ASYNC, tiles=WHOLE)).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"dtype": jnp.float32}, "float32"),
+        ({"head_dim": 80}, "80"),
+        ({"page_size": 8}, "8"),
+        ({"compute_capability": 75}, "sm_75"),
+    ],
+)
+def test_an_unsupported_configuration_is_named(change, named):
+    supported = {"dtype": jnp.bfloat16, "head_dim": 128, "page_size": 16, "compute_capability": 80}
+    assert unsupported(**supported) is None
+    assert unsupported(**supported | change).endswith(f"not {named}.")
+
+
+def test_work_planned_for_another_window_is_refused():
+    case = build_case([(1, 5)])
+    work = plan_work(case.batch, tokens=4, heads=4, kv_heads=2, head_dim=64, page_size=16, compute_capability=TMA)
+    with pytest.raises(ValueError, match="planned for"):
+        attend(case, TMA, window=4, work=work)
+
+
+def test_a_pool_whose_row_numbers_would_overflow_is_refused():
+    case = build_case([(1, 5)])
+    pool = jax.ShapeDtypeStruct((32, 2**20, 2, 2, 16, 64), jnp.bfloat16)
+    with pytest.raises(ValueError, match="fewer pages"):
+        jax.eval_shape(kernel(case, TMA), case.queries, pool, case.layer, case.batch)
