@@ -115,7 +115,9 @@ def _attend_decodes(
         owners, places = _locate(blocks, counts)
         starts = (firsts[owners] // size + places) * size
         positions = starts[:, None] + jnp.arange(size)
-        live = (blocks < num_blocks)[:, None] & (positions >= firsts[owners, None]) & (positions < lengths[owners, None])
+        live = (
+            (blocks < num_blocks)[:, None] & (positions >= firsts[owners, None]) & (positions < lengths[owners, None])
+        )
         keys, values = context.read(owners, starts, live)
         scores = jnp.where(live[:, None, None], jnp.einsum("bhgd,bhkd->bhgk", queries[owners], keys), _MASKED)
         new_peak = peak.at[owners].max(scores.max(-1))

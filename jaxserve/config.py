@@ -1,0 +1,169 @@
+"""Every option, declared once. The command line and `LLM`'s keywords are derived from these classes."""
+
+import math
+import os
+import types
+import typing
+from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from jaxserve.errors import StartupError, brief
+
+
+def option(
+    default: Any, description: str, *, group: str, at_least: float | None = None, short: str | None = None
+) -> Any:
+    metadata = {"help": description, "group": group, "at_least": at_least, "short": short}
+    return field(default=default, metadata=metadata, kw_only=default is not MISSING)
+
+
+def alternatives(annotation: Any) -> tuple[Any, ...]:
+    """The members of a union, or the one type that is not a union."""
+    is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
+    return typing.get_args(annotation) if is_union else (annotation,)
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    if typing.get_origin(kind) is Literal:
+        return value in typing.get_args(kind)
+    if isinstance(value, bool):
+        return kind is bool
+    if kind is float:
+        return isinstance(value, int | float) and math.isfinite(value)
+    return isinstance(value, typing.get_origin(kind) or kind)
+
+
+def _check(args: Any) -> None:
+    for declared in fields(args):
+        value = getattr(args, declared.name)
+        if isinstance(value, os.PathLike):
+            setattr(args, declared.name, value := os.fspath(value))
+        kinds = alternatives(declared.type)
+        if not any(_fits(value, kind) for kind in kinds):
+            allowed = " or ".join(
+                f"one of {typing.get_args(kind)}" if typing.get_origin(kind) is Literal else kind.__name__
+                for kind in kinds
+            )
+            raise StartupError(f"{declared.name} must be {allowed}, and is {brief(value)}.")
+        least = declared.metadata["at_least"]
+        if least is not None and value is not None and value < least:
+            raise StartupError(f"{declared.name} must be at least {least}, and is {value}.")
+
+
+@dataclass
+class EngineArgs:
+    """What to run and how. An option left at None is chosen from the model and the device."""
+
+    model: str = option(MISSING, "A Hugging Face name or a folder.", group="Model")
+    revision: str | None = option(None, "The branch, tag or commit to download.", group="Model")
+    download_dir: str | None = option(None, "Where downloads go. Default: the Hugging Face cache.", group="Model")
+    tokenizer: str | None = option(None, "Take the tokenizer from this name or folder instead.", group="Model")
+    skip_tokenizer_init: bool = option(False, "Run without a tokenizer: token ids in and out.", group="Model")
+    chat_template: str | None = option(None, "A Jinja chat template, or a file that holds one.", group="Model")
+    load_format: Literal["auto", "safetensors", "dummy"] = option(
+        "auto", "dummy makes random weights, for benchmarks.", group="Model"
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = option(
+        "auto", "The type of the weights and the cache. auto keeps a 16-bit checkpoint's, else bfloat16.", group="Model"
+    )
+    max_model_len: int | None = option(
+        None,
+        "The most tokens of prompt plus output. Default: the model's context, or what the pool holds.",
+        group="Model",
+        at_least=2,
+    )
+    generation_config: Literal["auto", "vllm"] = option(
+        "auto", "auto takes sampling defaults from generation_config.json; vllm keeps neutral ones.", group="Model"
+    )
+    seed: int | None = option(None, "Seeds the requests that bring no seed. Default: random.", group="Model")
+    max_logprobs: int = option(20, "The most alternatives a request may ask logprobs for.", group="Model", at_least=0)
+
+    tensor_parallel_size: int = option(
+        1, "Shard the model over this many devices.", group="Devices and memory", at_least=1, short="-tp"
+    )
+    gpu_memory_utilization: float = option(
+        0.9, "The share of each GPU's memory to use, up to 1.", group="Devices and memory", at_least=0.01
+    )
+    kv_cache_memory_bytes: int | None = option(
+        None,
+        "The pool's size on each device. Default: the GPU's spare memory; on a CPU, 2 GiB in all.",
+        group="Devices and memory",
+        at_least=1,
+    )
+    num_gpu_blocks_override: int | None = option(
+        None, "The pool's size in pages, on any device.", group="Devices and memory", at_least=1
+    )
+    block_size: Literal[16, 32, 64] = option(16, "Tokens in a page.", group="Devices and memory")
+    attention_backend: Literal["auto", "pallas", "xla"] = option(
+        "auto", "auto uses the Pallas kernel on a GPU where it passes its check.", group="Devices and memory"
+    )
+
+    max_num_seqs: int | None = option(
+        None, "The most sequences that run at once. Default: 256; on a CPU, 64.", group="Scheduling", at_least=1
+    )
+    max_num_batched_tokens: int | None = option(
+        None, "The most tokens in a step. Default: 4096; on a CPU, 512.", group="Scheduling", at_least=1
+    )
+    enable_prefix_caching: bool = option(True, "Reuse the pages of prompts seen before.", group="Scheduling")
+    async_scheduling: bool = option(True, "Plan each step while the one before it runs.", group="Scheduling")
+
+    step_timeout: float | None = option(
+        None,
+        "Seconds without a finished step before the core is replaced. Default: scaled from measured steps.",
+        group="Recovery",
+        at_least=0.1,
+    )
+    standby_core: bool = option(True, "Keep a spare process ready, so that recovery is quick.", group="Recovery")
+    incident_dir: str | None = option(
+        None, "Where incident reports go. Default: incidents/ in the cache folder.", group="Recovery"
+    )
+    incident_prompts: bool = option(False, "Include the suspects' prompts in incident reports.", group="Recovery")
+    disable_log_stats: bool = option(False, "Do not log a line of statistics every 10 s.", group="Recovery")
+
+    def __post_init__(self) -> None:
+        _check(self)
+        if self.gpu_memory_utilization > 1:
+            raise StartupError(f"gpu_memory_utilization must be at most 1, and is {self.gpu_memory_utilization}.")
+        if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
+            raise StartupError("kv_cache_memory_bytes and num_gpu_blocks_override both size the pool. Pass one.")
+        if self.skip_tokenizer_init and (self.tokenizer or self.chat_template):
+            raise StartupError(
+                "skip_tokenizer_init leaves no use for tokenizer or chat_template. Pass one or the other."
+            )
+
+
+@dataclass
+class AsyncEngineArgs(EngineArgs):
+    """The same options, under the name that vLLM gives them for its asynchronous engine."""
+
+
+@dataclass
+class ServerArgs:
+    """Options of the HTTP server alone."""
+
+    host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 opens it to the network.", group="Server")
+    port: int = option(8000, "The port to listen on. 0 picks a free one.", group="Server", at_least=0)
+    served_model_name: list[str] | None = option(None, "The model's names in the API. Default: MODEL.", group="Server")
+    api_key: list[str] | None = option(
+        None, "Require one of these keys. Default: $JAXSERVE_API_KEY or $VLLM_API_KEY.", group="Server"
+    )
+    max_queued_requests: int = option(
+        1024, "Answer 429 once this many sequences wait for their turn.", group="Server", at_least=0
+    )
+    shutdown_timeout: float = option(
+        30.0, "Seconds that requests get to finish on SIGTERM.", group="Server", at_least=0
+    )
+
+    def __post_init__(self) -> None:
+        _check(self)
+        if self.port > 65535:
+            raise StartupError(f"port must be at most 65535, and is {self.port}.")
+        if self.api_key is not None and not (self.api_key and all(self.api_key)):
+            raise StartupError("api_key is empty. Pass a key, or leave the option out to serve without one.")
+
+
+def cache_dir() -> Path:
+    """Where compiled programs, prepared tokenizers and incident reports are kept."""
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("JAXSERVE_CACHE_DIR") or base / "jaxserve")

@@ -1,0 +1,90 @@
+"""A model's files, in a folder or on the hub. The front fetches the small ones, and the core the weights."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from jaxserve.errors import StartupError
+
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template*",
+    "vocab.json",
+    "merges.txt",
+]
+
+
+class ModelFiles(msgspec.Struct, frozen=True):
+    """A folder, and the hub repository that completes it, if any. A hub folder is pinned to one commit."""
+
+    folder: str
+    repository: str | None = None
+    download_dir: str | None = None
+
+    @classmethod
+    def find(cls, name: str, *, revision: str | None = None, download_dir: str | None = None) -> "ModelFiles":
+        path = Path(name).expanduser()
+        if name and path.is_dir():
+            if revision is not None:
+                raise StartupError(f"revision applies to hub names, and {name!r} is a folder. Leave it out.")
+            return cls(str(path.resolve()))
+        if path.is_file() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+            raise StartupError(f"{name!r} is neither a folder nor a hub name such as 'owner/model'.")
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
+        try:
+            with disable_progress_bars():
+                folder = snapshot_download(name, revision=revision, cache_dir=download_dir, allow_patterns=_SMALL_FILES)
+        except Exception as error:
+            raise _download_error(name, error) from error
+        return cls(str(folder), name, download_dir)
+
+    def fetch(self, filename: str) -> Path:
+        """The path of one file, which is downloaded first if need be."""
+        if Path(filename).is_absolute() or ".." in Path(filename).parts:
+            raise StartupError(f"The checkpoint names {filename!r}, which lies outside its folder.")
+        path = Path(self.folder, filename)
+        if path.exists():
+            return path
+        if self.repository is None:
+            raise StartupError(f"{self.folder} has no {filename}. Weights must be in the safetensors format.")
+        from huggingface_hub import hf_hub_download
+
+        try:
+            commit = Path(self.folder).name
+            return Path(hf_hub_download(self.repository, filename, revision=commit, cache_dir=self.download_dir))
+        except Exception as error:
+            raise _download_error(f"{self.repository}/{filename}", error) from error
+
+    def read_json(self, filename: str, *, required: bool = False) -> dict[str, Any]:
+        path = Path(self.folder, filename)
+        if not path.exists():
+            if required:
+                raise StartupError(f"{self.repository or self.folder} has no {filename}, so it is not a model.")
+            return {}
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise StartupError(f"{path} cannot be read as JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise StartupError(f"{path} must hold a JSON object.")
+        return content
+
+
+def _download_error(name: str, error: Exception) -> StartupError:
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    if isinstance(error, OSError) and error.errno is not None:
+        return StartupError(f"Cannot save {name}: {lines[0]}. Pass --download-dir to use another place.")
+    return StartupError(
+        f"Cannot download {name}: {lines[0].rstrip('.')}. Check the spelling and the network; "
+        "for a gated or private model, accept its terms and set HF_TOKEN."
+    )
