@@ -1,0 +1,190 @@
+"""What crosses between the front and the core, and how it is framed: a length, then MessagePack."""
+
+import asyncio
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from jaxserve.model_files import ModelFiles
+
+
+class _Message(Struct, frozen=True, kw_only=True, tag=True):
+    pass
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """How a sequence's tokens are chosen. The front has checked every value."""
+
+    max_tokens: int
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    stop_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None
+
+    @property
+    def adjusts_logits(self) -> bool:
+        penalised = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        return bool(penalised or self.logit_bias or self.min_tokens)
+
+
+class SequenceState(Struct, frozen=True, kw_only=True):
+    """All that a core needs, beside the prompt, to carry a sequence on."""
+
+    id: int
+    """Never reused, not even when the sequence is submitted again, so a late result finds no owner."""
+    noise_key: int
+    """64 bits which, with a position, determine the sampling noise there."""
+    output: list[int] = []
+    prompt_logprobs: int | None = None
+    """Score the prompt, with this many alternatives a token."""
+
+
+# From the front to the core.
+
+
+class Start(_Message, frozen=True):
+    args: dict[str, Any]
+    """The fields of an EngineArgs."""
+    files: ModelFiles
+    is_first: bool
+
+
+class Add(_Message, frozen=True):
+    """One request's unfinished sequences, whether new or replayed."""
+
+    prompt: list[int]
+    sampling: Sampling
+    sequences: list[SequenceState]
+    priority: int = 0
+
+
+class Abort(_Message, frozen=True):
+    ids: list[int]
+
+
+class Pace(_Message, frozen=True):
+    overlap: bool
+    step_budget: int
+
+
+class Reset(_Message, frozen=True):
+    """Answers a Fault: forget every sequence, rebuild the caches and say Ready."""
+
+
+# From the core to the front.
+
+
+class Alive(_Message, frozen=True):
+    """Sent while starting, at each sign of progress, and while idle."""
+
+
+class CheckingKernel(_Message, frozen=True):
+    """If the core dies or hangs before its next message, the kernel did it, and the next core must do without."""
+
+
+class CoreInfo(Struct, frozen=True, kw_only=True):
+    vocab_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    num_pages: int
+    page_size: int
+    dtype: str
+    device: str
+    attention_backend: str
+    weight_bytes: int
+    pool_bytes: int
+    flops_per_token: int
+    """In the layers' matmuls; logits add `flops_per_row` for each row of them."""
+    flops_per_row: int
+
+
+class Ready(_Message, frozen=True):
+    info: CoreInfo
+    seconds_per_work: float
+    """Measured on a trial step, in the units of StepStarted.work."""
+
+
+class Refused(_Message, frozen=True):
+    """The core cannot start with this model and these options."""
+
+    reason: str
+
+
+class StepStarted(_Message, frozen=True):
+    """Sent before a step reaches the device, so that the front knows whom to suspect if it never ends."""
+
+    ids: list[int]
+    num_tokens: int
+    bucket: int
+    work: float
+    """A rough cost, in floating-point operations."""
+
+
+class TokenScores(Struct, frozen=True, array_like=True):
+    """One position's logprobs, before temperature, penalties and filters."""
+
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class StepFinished(_Message, frozen=True):
+    """The result of the oldest step in flight."""
+
+    ids: list[int]
+    tokens: list[int]
+    """`tokens[i]` is the next token of sequence `ids[i]`."""
+    scores: dict[int, TokenScores] = {}
+    """By index into `tokens`."""
+    prompt_scores: list[tuple[int, int, list[TokenScores]]] = []
+    """A sequence, the position of a prompt token, and the scores from that token on."""
+    prefilled: list[int] = []
+    """Sequences with max_tokens 0, which are now complete."""
+    admitted: list[tuple[int, int, int]] = []
+    """A sequence that got its first turn, its tokens looked up in the prefix cache, and those found."""
+    num_running: int = 0
+    pages_in_use: int = 0
+    preemptions: int = 0
+    compiles: int = 0
+    idle_seconds: float = 0.0
+    """How long the device waited for this step while there was work to do."""
+
+
+class SequenceFailed(_Message, frozen=True):
+    id: int
+    reason: str
+
+
+class Fault(_Message, frozen=True):
+    """An exception that is not one sequence's. The core now ignores everything but Reset."""
+
+    cause: Literal["step_error", "scheduler_error", "out_of_memory", "device_error"]
+    traceback: str
+
+
+type ToCore = Start | Add | Abort | Pace | Reset
+type ToFront = Alive | CheckingKernel | Ready | Refused | StepStarted | StepFinished | SequenceFailed | Fault
+
+
+def frame(message: ToCore | ToFront) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return len(body).to_bytes(4) + body
+
+
+async def read_message[T](stream: asyncio.StreamReader, decoder: msgspec.msgpack.Decoder[T]) -> T | None:
+    """The next message, or None once the other process has gone."""
+    try:
+        size = int.from_bytes(await stream.readexactly(4))
+        return decoder.decode(await stream.readexactly(size))
+    except (asyncio.IncompleteReadError, ConnectionError):
+        return None

@@ -1,0 +1,1 @@
+"""The core: the process that owns the devices and holds nothing but caches."""

@@ -1,0 +1,200 @@
+"""The core's loop: take in messages, plan step N + 1 while step N runs, and report each result."""
+
+import asyncio
+import socket
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import msgspec
+
+from jaxserve import messages
+from jaxserve.messages import Abort, Add, Alive, Fault, Pace, Ready, Reset, SequenceFailed, StepStarted, ToCore
+from jaxserve.runtime.plan import Plan, StepResult
+from jaxserve.runtime.scheduler import Limits, Scheduler
+from jaxserve.runtime.step import Step
+
+_HEARTBEAT_SECONDS = 0.5
+
+
+class PlanRunner(Protocol):
+    def dispatch(self, plan: Plan) -> Callable[[], StepResult]: ...
+    def reset(self) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepCost:
+    """Floating-point operations for a token, for a row of logits, and for a query that meets a key."""
+
+    token: int
+    row: int
+    pair: int
+
+    def of(self, plan: Plan, bucket: int) -> float:
+        # Reading the weights, or a sequence's context, takes about as long as computing 16 tokens with them.
+        pairs = sum(map(int.__mul__, plan.token_counts, plan.context_lengths)) + 16 * sum(plan.context_lengths)
+        return (bucket + 16) * self.token + (len(plan.row_tokens) + 16) * self.row + pairs * self.pair
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    """What start-up hands to the loop."""
+
+    runner: PlanRunner
+    limits: Limits
+    cost: StepCost
+    ready: Ready
+    take_compiles: Callable[[], int]
+
+
+@dataclass(frozen=True)
+class _InFlight:
+    step: Step
+    dispatched_at: float
+    outcome: asyncio.Future[tuple[StepResult, float]]
+
+
+class _StepError(Exception):
+    """Marks its cause as the device's or the runner's, and not the scheduler's."""
+
+
+class Core:
+    def __init__(self, channel: socket.socket, device: Device) -> None:
+        self.device = device
+        self.scheduler = Scheduler(device.limits)
+        self._channel = channel
+        self._inbox: deque[ToCore] = deque()
+        self._has_mail = asyncio.Event()
+        self._fetcher = ThreadPoolExecutor(1, thread_name_prefix="fetch")
+        self._overlap = True
+        self._device_free_since: float | None = None
+
+    async def serve(self) -> None:
+        """Run until the front goes away."""
+        reader, self._writer = await asyncio.open_connection(sock=self._channel)
+        self._writer.transport.set_write_buffer_limits(0)
+        async with asyncio.TaskGroup() as tasks:
+            steps, decoder = tasks.create_task(self._run_through_faults()), msgspec.msgpack.Decoder(ToCore)
+            while message := await messages.read_message(reader, decoder):
+                self._inbox.append(message)
+                self._has_mail.set()
+            steps.cancel()
+
+    def add(self, request: Add) -> None:
+        self.scheduler.add(request)
+
+    def plan(self) -> Step | None:
+        return self.scheduler.plan()
+
+    def dispatch(self, step: Step) -> Callable[[], StepResult]:
+        return self.device.runner.dispatch(step.plan)
+
+    async def _run_through_faults(self) -> None:
+        while True:
+            self._send(self.device.ready)
+            try:
+                await self._run_steps()
+            except Exception as error:
+                self._send(_describe_fault(error))
+            await self._wait_for_reset()
+            # If the device is beyond repair, these raise or hang, and the front replaces the process.
+            await asyncio.wrap_future(self._fetcher.submit(self.device.runner.reset))
+            self.scheduler, self._device_free_since = Scheduler(self.device.limits), None
+
+    async def _run_steps(self) -> None:
+        running: _InFlight | None = None
+        while True:
+            self._read_mail()
+            step = self.plan() if self._overlap or not running else None
+            following = await self._launch(step) if step else None
+            if running:
+                await self._report(running)
+            elif not following:
+                self.scheduler.check_idle()
+                self._device_free_since = None
+                await self._wait_for_mail()
+            running = following
+
+    def _read_mail(self) -> None:
+        self._has_mail.clear()
+        while self._inbox:
+            match message := self._inbox.popleft():
+                case Add():
+                    try:
+                        self.add(message)
+                    except Exception as error:
+                        for state in message.sequences:
+                            self.scheduler.remove(state.id)
+                            self._send(SequenceFailed(id=state.id, reason=f"{type(error).__name__}: {error}"))
+                case Abort():
+                    for sequence_id in message.ids:
+                        self.scheduler.remove(sequence_id)
+                case Pace():
+                    self._overlap, self.scheduler.step_budget = message.overlap, message.step_budget
+
+    async def _wait_for_mail(self) -> None:
+        while not self._inbox:
+            self._send(Alive())
+            timer = asyncio.get_running_loop().call_later(_HEARTBEAT_SECONDS, self._has_mail.set)
+            await self._has_mail.wait()
+            self._has_mail.clear()
+            timer.cancel()
+
+    async def _wait_for_reset(self) -> None:
+        while True:
+            await self._wait_for_mail()
+            if isinstance(self._inbox.popleft(), Reset):
+                return
+
+    async def _launch(self, step: Step) -> _InFlight:
+        plan, num_tokens = step.plan, len(step.plan.token_ids)
+        bucket = self.device.limits.token_buckets.fit(num_tokens)
+        ids = [chunk.sequence.id for chunk in step.chunks]
+        self._send(StepStarted(ids=ids, num_tokens=num_tokens, bucket=bucket, work=self.device.cost.of(plan, bucket)))
+        await self._writer.drain()  # The step may kill this process, so word of it must have left.
+        try:
+            fetch = self.dispatch(step)
+        except Exception as error:
+            raise _StepError from error
+        outcome = asyncio.wrap_future(self._fetcher.submit(lambda: (fetch(), time.monotonic())))
+        outcome.add_done_callback(_mark_as_seen)
+        return _InFlight(step, time.monotonic(), outcome)
+
+    async def _report(self, running: _InFlight) -> None:
+        if running.outcome.done():
+            await asyncio.sleep(0)  # Even a host that lags behind the device has to read its mail.
+        try:
+            result, finished_at = await running.outcome
+        except Exception as error:
+            raise _StepError from error
+        idle = max(running.dispatched_at - (self._device_free_since or running.dispatched_at), 0.0)
+        self._device_free_since = finished_at
+        for message in self.scheduler.finish(
+            running.step, result, compiles=self.device.take_compiles(), idle_seconds=idle
+        ):
+            self._send(message)
+
+    def _send(self, message: messages.ToFront) -> None:
+        self._writer.write(messages.frame(message))
+
+
+def _mark_as_seen(outcome: asyncio.Future[Any]) -> None:
+    """A step that follows a failed one fails too, and nobody waits for it."""
+    if not outcome.cancelled():
+        outcome.exception()
+
+
+def _describe_fault(error: BaseException) -> Fault:
+    cause: Literal["step_error", "scheduler_error", "out_of_memory", "device_error"] = "scheduler_error"
+    if isinstance(error, _StepError) and error.__cause__:
+        error, cause = error.__cause__, "step_error"
+        text = str(error)
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "out of memory" in text.lower():
+            cause = "out_of_memory"
+        elif any(sign in text.upper() for sign in ("CUDA", "CUBLAS", "CUDNN", "NCCL")):
+            cause = "device_error"
+    return Fault(cause=cause, traceback="".join(traceback.format_exception(error)))

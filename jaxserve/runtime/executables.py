@@ -1,0 +1,77 @@
+"""Compile programs ahead of time, keep the executables on disk, and count any compilation that comes later."""
+
+import hashlib
+import logging
+import os
+import pickle
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import flax
+import jax
+import jaxlib
+from jax.experimental import serialize_executable
+
+from jaxserve.disk_cache import DiskCache
+from jaxserve.runtime.programs import Lowering
+
+logger = logging.getLogger(__name__)
+
+
+class Executables:
+    """Loads whole executables, which skips tracing and lowering too; JAX's own cache would repeat both."""
+
+    def __init__(self, devices: Sequence[jax.Device]) -> None:
+        self._devices = list(devices)
+        self._cache = DiskCache("programs")
+        self._environment = _describe_environment(self._devices)
+
+    def get(self, description: str, lower: Lowering) -> jax.stages.Compiled:
+        """`description` must tell apart any two programs that this version of the code can lower."""
+        key = f"{self._environment}\n{description}"
+        if stored := self._cache.get(key):
+            try:
+                serialized, in_tree, out_tree = pickle.loads(stored)
+                return serialize_executable.deserialize_and_load(
+                    serialized, in_tree, out_tree, self._devices[0].client, self._devices
+                )
+            except Exception as error:
+                logger.warning("A cached program did not load (%r), and is compiled again.", error)
+        compiled = lower().compile()
+        try:
+            self._cache.put(key, pickle.dumps(serialize_executable.serialize(compiled)))
+        except Exception as error:
+            logger.warning("A program cannot be cached (%r), so start-up and recovery will be slow.", error)
+        return compiled
+
+
+class CompileCounter:
+    """Counts what XLA compiles in this process, whoever asks for it."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        jax.monitoring.register_event_duration_secs_listener(self._on_event)
+
+    def take(self) -> int:
+        """The compilations since the last call."""
+        count, self._count = self._count, 0
+        return count
+
+    def _on_event(self, event: str, duration_secs: float, **_: Any) -> None:
+        self._count += event == "/jax/core/compile/backend_compile_duration"
+
+
+def _describe_environment(devices: list[jax.Device]) -> str:
+    source, package = hashlib.sha256(), Path(__file__).parent.parent
+    for folder in ("runtime", "models", "pallas_kernels"):
+        for path in sorted((package / folder).rglob("*.py")):
+            source.update(path.read_bytes())
+    cpu_info = Path("/proc/cpuinfo")
+    lines = cpu_info.read_text().splitlines() if cpu_info.exists() else []
+    features = next((line for line in lines if line.startswith(("flags", "Features"))), platform.machine())
+    settings = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_FLAGS")))
+    versions = jax.__version__, jaxlib.__version__, flax.__version__, devices[0].client.platform_version
+    hardware = features, os.cpu_count(), [(device.id, device.device_kind) for device in devices]
+    return repr((source.hexdigest(), versions, hardware, settings))

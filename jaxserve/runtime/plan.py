@@ -1,0 +1,52 @@
+"""A step as plain data: all that the runner sees, and all that it returns."""
+
+from msgspec import Struct
+
+from jaxserve.messages import Sampling, TokenScores
+
+ON_DEVICE = -1
+"""Stands for a token that the step in flight is sampling."""
+SAMPLE = -1
+"""The target of a row that samples its token."""
+NO_SCORES = -1
+
+
+class SlotLoad(Struct, frozen=True, kw_only=True):
+    """A sequence takes over a slot: a row of the page table and of the sampler's state."""
+
+    slot: int
+    cached_pages: list[int]
+    sampling: Sampling
+    noise_key: int
+    prompt_length: int
+    tokens: list[int]
+
+
+class Plan(Struct, kw_only=True):
+    loads: list[SlotLoad] = []
+
+    # One entry for each sequence, decodes first.
+    slots: list[int] = []
+    token_counts: list[int] = []
+    context_lengths: list[int] = []
+
+    # One entry for each token.
+    token_ids: list[int] = []
+    token_pages: list[int] = []
+
+    # One entry for each row of logits.
+    row_tokens: list[int] = []
+    """The index of the token whose logits the row holds."""
+    row_targets: list[int] = []
+    """The prompt token that the row scores, or SAMPLE."""
+    row_alternatives: list[int] = []
+    """How many top logprobs the row reports, or NO_SCORES."""
+
+
+class StepResult(Struct, frozen=True, kw_only=True):
+    tokens: list[int]
+    """One for each row."""
+    scores: dict[int, TokenScores] = {}
+    """By row."""
+    broken: frozenset[int] = frozenset()
+    """The sequences, by place in the plan, that met NaN or infinity."""

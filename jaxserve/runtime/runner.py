@@ -1,0 +1,115 @@
+"""Runs plans on the devices. Dispatch returns at once; the result is fetched later, from any thread."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxserve.messages import TokenScores
+from jaxserve.runtime import sampler
+from jaxserve.runtime.plan import NO_SCORES, Plan, SlotLoad, StepResult
+from jaxserve.runtime.programs import Shapes
+from jaxserve.runtime.sampler import Sampled
+
+
+class Runner:
+    def __init__(
+        self, executables: Mapping[str, Callable[..., Any]], weights: list[jax.Array], shapes: Shapes, vocab_size: int
+    ) -> None:
+        self._run, self._weights, self._shapes, self._vocab_size = executables, weights, shapes, vocab_size
+        self._limits = limits = shapes.limits
+        self._fields = {bucket: shapes.batch_fields(bucket) for bucket in limits.token_buckets.sizes}
+        self._slot_options = np.full(limits.num_slots + 1, sampler.idle_row(limits.num_slots))
+        self.reset()
+
+    def reset(self) -> None:
+        """Start from empty caches. The old ones go first, since two pools would not fit."""
+        self.pool: Any = None
+        self._adjustments: Any = None
+        self.pool, self._table, self._last_tokens, self._adjustments = self._run["new_state"]()
+
+    def dispatch(self, plan: Plan) -> Callable[[], StepResult]:
+        """Start a step, and return the function that waits for its result."""
+        for load in plan.loads:
+            self._load(load)
+        counts = np.array(plan.token_counts, np.int32)
+        owners = np.repeat(np.arange(len(counts)), counts)
+        bucket = self._limits.token_buckets.fit(len(owners))
+        packed, slots, positions = self._pack_batch(plan, bucket, counts, owners)
+        self.pool, self._table, hidden, finite = self._run[f"forward_{bucket}"](
+            self._weights, self.pool, self._table, self._last_tokens, packed
+        )
+        finite.copy_to_host_async()
+        sampled = None
+        if plan.row_tokens:
+            rows = self._pack_rows(plan, slots, positions)
+            self._last_tokens, self._adjustments, sampled = self._run[f"sample_{len(rows)}"](
+                self._weights, hidden, self._last_tokens, self._adjustments, rows
+            )
+            sampled.tokens.copy_to_host_async()
+        return partial(_fetch, plan, owners, finite, sampled)
+
+    def _load(self, load: SlotLoad) -> None:
+        self._slot_options[load.slot] = sampler.slot_options(load)
+        slot = np.int32(load.slot)
+        if load.cached_pages:
+            pages = np.zeros(self._shapes.table_width, np.int32)
+            pages[: len(load.cached_pages)] = load.cached_pages
+            self._table = self._run["load_pages"](self._table, slot, pages)
+        if load.sampling.adjusts_logits:
+            rows = sampler.slot_adjustments(load, self._vocab_size)
+            self._adjustments = self._run["load_adjustments"](self._adjustments, slot, *rows)
+
+    def _pack_batch(
+        self, plan: Plan, bucket: int, counts: np.ndarray, owners: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The step's one buffer, and each real token's slot and position."""
+        fields = self._fields[bucket]
+        packed = np.zeros(fields["num_decodes"].stop, np.int32)
+
+        def put(name: str, values: Any, padding: int = 0) -> None:
+            if padding:
+                packed[fields[name]] = padding
+            packed[fields[name]][: len(values)] = values
+
+        ends, slots, lengths = np.cumsum(counts), np.array(plan.slots), np.array(plan.context_lengths)
+        positions, token_slots = np.arange(len(owners)) + (lengths - ends)[owners], slots[owners]
+        put("token_ids", plan.token_ids)
+        put("positions", positions)
+        put("token_slots", token_slots, padding=self._limits.num_slots)
+        put("token_pages", plan.token_pages, padding=self._limits.num_pages)
+        put("query_starts", ends - counts, padding=len(owners))
+        put("context_lengths", lengths)
+        put("slots", slots)
+        put("row_tokens", plan.row_tokens)
+        put("num_sequences", [len(slots)])
+        put("num_decodes", [len(list(takewhile((1).__eq__, plan.token_counts)))])
+        return packed, token_slots, positions
+
+    def _pack_rows(self, plan: Plan, token_slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        tokens = np.array(plan.row_tokens)
+        slots = np.full(self._limits.row_buckets.fit(len(tokens)), self._limits.num_slots)
+        slots[: len(tokens)] = token_slots[tokens]
+        rows = self._slot_options[slots]
+        real = rows[: len(tokens)]
+        real["position"], real["target"] = positions[tokens] + 1, plan.row_targets
+        real["alternatives"] = plan.row_alternatives
+        return rows.view(np.int32).reshape(len(rows), -1)
+
+
+def _fetch(plan: Plan, owners: np.ndarray, finite: jax.Array, sampled: Sampled | None) -> StepResult:
+    tokens = np.asarray(sampled.tokens)[: len(plan.row_tokens)] if sampled else np.zeros(0, np.int32)
+    broken = owners[~np.asarray(finite)[: len(owners)]].tolist()
+    broken += [owners[plan.row_tokens[row]].item() for row in np.flatnonzero(tokens < 0)]
+    scores = {}
+    if sampled and max(plan.row_alternatives) != NO_SCORES:
+        logprobs, ranking = np.asarray(sampled.logprobs).tolist(), np.asarray(sampled.ranking).tolist()
+        scores = {
+            row: TokenScores(logprobs[row][0], ranking[row][0], ranking[row][1 : k + 1], logprobs[row][1 : k + 1])
+            for row, k in enumerate(plan.row_alternatives)
+            if k != NO_SCORES
+        }
+    return StepResult(tokens=tokens.tolist(), scores=scores, broken=frozenset(broken))

@@ -1,0 +1,212 @@
+"""From logits to tokens. Every option is an array with one entry a row, and nothing is sorted.
+
+A row's token is the best of its allowed logits plus Gumbel noise, and the noise is a function of the
+sequence's key and the position alone. Each costly part runs only in a step where some row needs it.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxserve.runtime.plan import NO_SCORES, SAMPLE, SlotLoad
+
+type Logits = Float[Array, "rows vocab"]
+
+_GREEDY_BELOW = 1e-5
+_HUGE = 1e30
+# A token's history is one integer: two flags, and above them the times that it was generated.
+_IN_PROMPT, _STOPS, _GENERATED = 1, 2, 4
+
+ROW = np.dtype(
+    [(name, np.int32) for name in ("slot", "position", "target", "alternatives", "top_k", "adjusts", "may_stop_at")]
+    + [(name, np.uint32) for name in ("key_high", "key_low")]
+    + [(name, np.float32) for name in ("temperature", "top_p", "min_p", "presence", "frequency", "repetition")]
+)
+"""One row's options. `position` is that of the token being chosen."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Adjustments:
+    """For penalties, logit_bias and min_tokens. A slot's rows are garbage unless its sequence uses them."""
+
+    history: Int[Array, "slots vocab"]
+    bias: Float[Array, "slots vocab"]
+
+
+class Sampled(NamedTuple):
+    tokens: Int[Array, " rows"]
+    """-1 where the logits were not finite."""
+    logprobs: Float[Array, "rows 1+alternatives"]
+    """The token's, then the best alternatives'."""
+    ranking: Int[Array, "rows 1+alternatives"]
+    """The token's rank, then the best alternatives' ids."""
+
+
+def idle_row(num_slots: int) -> np.ndarray:
+    """The options of a padding row, which asks for nothing and writes to no slot."""
+    row = np.zeros((), ROW)
+    row["slot"], row["target"], row["alternatives"], row["top_p"] = num_slots, SAMPLE, NO_SCORES, 1
+    return row
+
+
+def slot_options(load: SlotLoad) -> tuple[float, ...]:
+    """A ROW with all that stays the same from step to step."""
+    sampling = load.sampling
+    return (
+        *(load.slot, 0, SAMPLE, NO_SCORES, sampling.top_k, sampling.adjusts_logits),
+        load.prompt_length + sampling.min_tokens,
+        *divmod(load.noise_key, 1 << 32),
+        0 if sampling.temperature < _GREEDY_BELOW else min(sampling.temperature, _HUGE),
+        *(sampling.top_p, sampling.min_p, sampling.presence_penalty, sampling.frequency_penalty),
+        min(max(sampling.repetition_penalty, 1 / _HUGE), _HUGE),
+    )
+
+
+def slot_adjustments(load: SlotLoad, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Rebuild a slot's rows of `Adjustments` from the sequence's tokens."""
+    output = np.array(load.tokens[load.prompt_length :], np.int32)
+    history = (np.bincount(output, minlength=vocab_size) * _GENERATED).astype(np.int32)
+    history[load.tokens[: load.prompt_length]] |= _IN_PROMPT
+    history[list(load.sampling.stop_ids)] |= _STOPS
+    bias = np.zeros(vocab_size, np.float32)
+    bias[list(load.sampling.logit_bias)] = list(load.sampling.logit_bias.values())
+    return history, bias
+
+
+def sample(
+    logits: Logits, packed_rows: Int[Array, "rows fields"], adjustments: Adjustments, max_alternatives: int
+) -> tuple[Sampled, Int[Array, " rows"], Adjustments]:
+    """Choose or score each row's token. Also returns the slot that each token extends, if any."""
+    row = {name: lax.bitcast_convert_type(packed_rows[:, i], ROW[name]) for i, name in enumerate(ROW.names or ())}
+    finite = jnp.isfinite(logits).all(-1)
+    samples = finite & (row["target"] == SAMPLE)
+    adjusts, is_random = samples & (row["adjusts"] != 0), samples & (row["temperature"] > 0)
+
+    def choose(logits: Logits) -> Array:
+        return lax.cond(is_random.any(), lambda: _draw(logits, row, is_random), lambda: _best(logits))
+
+    chosen = lax.cond(adjusts.any(), lambda: choose(_adjust(logits, row, adjusts, adjustments)), lambda: choose(logits))
+    tokens = jnp.where(samples, chosen, jnp.maximum(row["target"], 0))
+    shape = (len(logits), 1 + max_alternatives)
+    logprobs, ranking = lax.cond(
+        (row["alternatives"] != NO_SCORES).any(),
+        lambda: _score(logits, tokens, max_alternatives),
+        lambda: (jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)),
+    )
+    nowhere = len(adjustments.history)
+    history = adjustments.history.at[jnp.where(adjusts, row["slot"], nowhere), tokens].add(_GENERATED, mode="drop")
+    return (
+        Sampled(jnp.where(finite, tokens, -1), logprobs, ranking),
+        jnp.where(samples, row["slot"], nowhere),
+        Adjustments(history=history, bias=adjustments.bias),
+    )
+
+
+def _best(values: Logits) -> Int[Array, " rows"]:
+    # Two plain reductions vectorise on a CPU, and argmax does not.
+    ids = jnp.arange(values.shape[1], dtype=jnp.float32)
+    return jnp.where(values == values.max(-1, keepdims=True), ids, ids[-1]).min(-1).astype(jnp.int32)
+
+
+def _at(values: Logits, tokens: Int[Array, " rows"]) -> Float[Array, "rows 1"]:
+    return jnp.take_along_axis(values, tokens[:, None], axis=-1, mode="clip")
+
+
+def _adjust(logits: Logits, row: dict[str, Array], adjusts: Bool[Array, " rows"], state: Adjustments) -> Logits:
+    history, bias = (array.at[row["slot"]].get(mode="clip") for array in (state.history, state.bias))
+    generated, repetition = history // _GENERATED, row["repetition"][:, None]
+    adjusted = logits + bias
+    repeated = jnp.where(adjusted > 0, adjusted / repetition, adjusted * repetition)
+    adjusted = jnp.where((history & ~_STOPS) != 0, repeated, adjusted)
+    adjusted -= generated * row["frequency"][:, None] + (generated > 0) * row["presence"][:, None]
+    too_soon = ((history & _STOPS) != 0) & (row["position"] < row["may_stop_at"])[:, None]
+    return jnp.where(adjusts[:, None], jnp.where(too_soon, -jnp.inf, jnp.clip(adjusted, -_HUGE, _HUGE)), logits)
+
+
+def _noise(row: dict[str, Array], vocab_size: int) -> Logits:
+    def for_row(high: Array, low: Array, position: Array) -> Array:
+        key = jax.random.wrap_key_data(jnp.stack([high, low]), impl="threefry2x32")
+        return jax.random.gumbel(jax.random.fold_in(key, position), (vocab_size,))
+
+    return jax.vmap(for_row)(row["key_high"], row["key_low"], row["position"])
+
+
+def _draw(logits: Logits, row: dict[str, Array], is_random: Bool[Array, " rows"]) -> Int[Array, " rows"]:
+    """Apply temperature, min_p, top_k and top_p, in that order, and draw."""
+    scaled = (logits - logits.max(-1, keepdims=True)) / jnp.where(is_random, row["temperature"], 1)[:, None]
+    noisy = jnp.where(is_random[:, None], scaled + _noise(row, logits.shape[1]), scaled)
+    has_top_k, has_top_p = is_random & (row["top_k"] > 0), is_random & (row["top_p"] < 1)
+    floor = jnp.log(row["min_p"])
+    floor = lax.cond(
+        has_top_k.any(), lambda: jnp.maximum(floor, _top_k_floor(scaled, row["top_k"], has_top_k)), lambda: floor
+    )
+    allowed = scaled >= floor[:, None]
+    tokens = _best(jnp.where(allowed, noisy, -jnp.inf))
+    return lax.cond(
+        has_top_p.any(),
+        lambda: _within_nucleus(tokens, scaled, noisy, allowed, row["top_p"], has_top_p),
+        lambda: tokens,
+    )
+
+
+def _top_k_floor(scaled: Logits, k: Int[Array, " rows"], wanted: Bool[Array, " rows"]) -> Float[Array, " rows"]:
+    """Bisect for a value that the k best reach and the rest do not. Tokens that tie with the k-th stay in."""
+
+    def narrow(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        low, high, unsettled = state
+        middle = (low + high) / 2
+        reached = (scaled >= middle[:, None]).astype(jnp.float32).sum(-1)
+        goes_on = unsettled & (reached != k) & (low < middle) & (middle < high)
+        return jnp.where(unsettled & (reached >= k), middle, low), jnp.where(reached < k, middle, high), goes_on
+
+    # No noise can lift a token from further down than this, so nothing below it needs telling apart.
+    lowest = jnp.full(len(scaled), -64.0)
+    low, _, _ = lax.while_loop(lambda state: state[2].any(), narrow, (lowest, jnp.zeros_like(lowest), wanted))
+    return jnp.where(wanted, low, -jnp.inf)
+
+
+def _within_nucleus(
+    tokens: Int[Array, " rows"], scaled: Logits, noisy: Logits, allowed: Array, top_p: Array, wanted: Array
+) -> Int[Array, " rows"]:
+    """While a row's token lies outside the nucleus, take the best noisy one among those likelier than it.
+
+    The nucleus survives every such cut, so this ends on its best noisy token: an exact draw from it. Each
+    turn discards a random share of the remaining mass, so there are few turns.
+    """
+    weights = jnp.where(allowed, jnp.exp(scaled), 0)
+    nucleus = top_p * weights.sum(-1)
+
+    def is_outside(tokens: Array) -> Array:
+        likelier = jnp.where(scaled > _at(scaled, tokens), weights, 0).sum(-1)
+        return wanted & (likelier >= nucleus) & (likelier > 0)
+
+    def retry(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        tokens, outside = state
+        tokens = jnp.where(outside, _best(jnp.where(scaled > _at(scaled, tokens), noisy, -jnp.inf)), tokens)
+        return tokens, is_outside(tokens)
+
+    return lax.while_loop(lambda state: state[1].any(), retry, (tokens, is_outside(tokens)))[0]
+
+
+def _score(logits: Logits, tokens: Int[Array, " rows"], max_alternatives: int) -> tuple[Array, Array]:
+    own = _at(logits, tokens)
+    rank = 1 + (logits > own).sum(-1, keepdims=True, dtype=jnp.int32)
+    top, top_ids = _top(logits, max_alternatives)
+    # One subtraction serves both, so that a token's logprob equals its entry among the alternatives exactly.
+    logprobs = jnp.concatenate([own, top], -1) - jax.nn.logsumexp(logits, -1, keepdims=True)
+    return jnp.minimum(logprobs, 0), jnp.concatenate([rank, top_ids], -1)
+
+
+def _top(logits: Logits, k: int, block: int = 128) -> tuple[Array, Array]:
+    """lax.top_k sorts its whole input on a GPU. The k best lie in the k best blocks, so it is given only those."""
+    rows, vocab_size = logits.shape
+    blocks = jnp.pad(logits, ((0, 0), (0, -vocab_size % block)), constant_values=-jnp.inf).reshape(rows, -1, block)
+    best_blocks = jnp.sort(lax.top_k(blocks.max(-1), min(max(k, 1), blocks.shape[1]))[1])
+    values, places = lax.top_k(jnp.take_along_axis(blocks, best_blocks[..., None], axis=1).reshape(rows, -1), k)
+    return values, jnp.take_along_axis(best_blocks, places // block, axis=1) * block + places % block

@@ -1,0 +1,48 @@
+"""One choice of a request, as the scheduler sees it: tokens, some of them computed."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+
+from jaxserve.messages import Sampling
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Sequence:
+    id: int
+    rank: tuple[int, int]
+    """Priority, then arrival. Lower goes first."""
+    sampling: Sampling
+    noise_key: int
+    prompt_length: int
+    tokens: list[int]
+    cache_scope: bytes
+    """Sequences share pages only within one scope."""
+    prompt_logprobs: int | None = None
+    num_scored: int = 0
+    """Prompt positions whose logits have been reported."""
+    followers: list["Sequence"] = field(default_factory=list)
+    """Other choices of the request, held back until they can share this one's prompt pages."""
+    digests: list[bytes] = field(default_factory=list)
+
+    # What a preemption takes away.
+    slot: int = -1
+    pages: list[int] = field(default_factory=list)
+    num_published_pages: int = 0
+    num_dispatched: int = 0
+    """Tokens whose keys and values are in the pool, or will be once the steps in flight end."""
+    length: int = 0
+    """`len(tokens)`, plus those that the steps in flight are sampling."""
+    epoch: int = 0
+    """Counts preemptions and removal. A result from an earlier epoch is dropped."""
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.prompt_logprobs is not None and self.num_scored < self.prompt_length - 1
+
+    def digests_up_to(self, num_pages: int, page_size: int) -> list[bytes]:
+        """Extend `digests`, each of which names a full page's tokens and everything before them."""
+        for page in range(len(self.digests), num_pages):
+            tokens = array("i", self.tokens[page * page_size : (page + 1) * page_size])
+            self.digests.append(hashlib.sha256((self.digests[-1] if page else self.cache_scope) + tokens).digest())
+        return self.digests

@@ -1,0 +1,53 @@
+"""A step in the making or in flight: its plan, and which sequence each part of it belongs to."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jaxserve.runtime.plan import NO_SCORES, ON_DEVICE, SAMPLE, Plan
+from jaxserve.runtime.sequence import Sequence
+
+
+class Chunk(NamedTuple):
+    sequence: Sequence
+    epoch: int
+    end: int
+    """The sequence's computed tokens once this step ends."""
+    scoring_rows: range | None
+    sampling_row: int | None
+
+
+@dataclass
+class Step:
+    plan: Plan = field(default_factory=Plan)
+    chunks: list[Chunk] = field(default_factory=list)
+
+    def add(self, sequence: Sequence, count: int, page_size: int) -> None:
+        """Compute the sequence's next `count` tokens in this step, and sample if that catches it up."""
+        plan, tokens, sampling = self.plan, sequence.tokens, sequence.sampling
+        start = sequence.num_dispatched
+        end = sequence.num_dispatched = start + count
+        shift = len(plan.token_ids) - start
+        plan.slots.append(sequence.slot)
+        plan.token_counts.append(count)
+        plan.context_lengths.append(end)
+        if count == 1:
+            plan.token_ids.append(tokens[start] if start < len(tokens) else ON_DEVICE)
+            plan.token_pages.append(sequence.pages[start // page_size])
+        else:
+            plan.token_ids += tokens[start:end]
+            plan.token_pages += [sequence.pages[position // page_size] for position in range(start, end)]
+
+        scoring_rows = sampling_row = None
+        if sequence.prompt_logprobs is not None:
+            scored = range(max(start, sequence.num_scored), min(end, sequence.prompt_length - 1))
+            scoring_rows = range(len(plan.row_tokens), len(plan.row_tokens) + len(scored))
+            plan.row_tokens += [position + shift for position in scored]
+            plan.row_targets += [tokens[position + 1] for position in scored]
+            plan.row_alternatives += [sequence.prompt_logprobs] * len(scored)
+        if end == sequence.length and sampling.max_tokens:
+            sequence.length += 1
+            sampling_row = len(plan.row_tokens)
+            plan.row_tokens.append(end - 1 + shift)
+            plan.row_targets.append(SAMPLE)
+            plan.row_alternatives.append(NO_SCORES if sampling.logprobs is None else sampling.logprobs)
+        self.chunks.append(Chunk(sequence, sequence.epoch, end, scoring_rows, sampling_row))
