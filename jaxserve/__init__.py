@@ -1,0 +1,37 @@
+"""An LLM inference and serving engine in JAX, where a fault costs at most the request that caused it."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxserve.config import AsyncEngineArgs, EngineArgs
+from jaxserve.errors import EngineUnavailableError, InvalidRequestError, RequestFailedError, StartupError
+from jaxserve.outputs import CompletionOutput, Logprob, RequestOutput
+from jaxserve.sampling_params import RequestOutputKind, SamplingParams
+
+if TYPE_CHECKING:
+    from jaxserve.engine.async_engine import AsyncLLMEngine
+    from jaxserve.engine.llm import LLM
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLMEngine",
+    "CompletionOutput",
+    "EngineArgs",
+    "EngineUnavailableError",
+    "InvalidRequestError",
+    "Logprob",
+    "RequestFailedError",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+    "StartupError",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The engines load on first use, so that the core and `--help` do not pay for them."""
+    if module := {"LLM": "llm", "AsyncLLMEngine": "async_engine"}.get(name):
+        return getattr(importlib.import_module(f"jaxserve.engine.{module}"), name)
+    raise AttributeError(f"module 'jaxserve' has no attribute {name!r}")

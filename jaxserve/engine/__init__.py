@@ -1,0 +1,1 @@
+"""The front: the truth about every request, and the supervisor of a core that holds only caches."""

@@ -1,0 +1,98 @@
+"""Finds the request that kills every core it touches, and never blames another.
+
+After a crash, those that were in flight go on trial: group by group, each with the core to itself and overlap
+off, until it has got past the point of the crash. A group that crashes is split. A request is blamed once it
+has crashed twice alone, in the same way and at the same token.
+"""
+
+import hashlib
+import time
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import msgspec
+
+from jaxserve.engine.request import Request
+
+TRIAL_TOKENS = 2
+"""Two steps may have been in flight, so a crash lies within this many tokens of the last one delivered."""
+REFUSAL_SECONDS = 600
+
+_GROUPS = 8
+_STRIKES = 2
+# A signal from outside says little about the request that happened to be running.
+_OUTSIDE_CAUSES, _OUTSIDE_STRIKES = ("killed", "stopped"), 6
+_MOST_REFUSED = 4096
+
+
+@dataclass
+class _Trial:
+    requests: list[Request]
+    last_crash: tuple[str, int] | None = None
+    strikes: int = 0
+
+
+class Blame:
+    def __init__(self) -> None:
+        self._trials: list[_Trial] = []
+        self._has_begun = False
+        self._last_suspects: set[tuple[int, int]] = set()
+        self._refused_until: OrderedDict[bytes, float] = OrderedDict()
+
+    @property
+    def is_trying(self) -> bool:
+        return bool(self._trials)
+
+    def next_trial(self) -> list[Request]:
+        """Whom to run now, given that the core has nothing to do. None at all means that everyone may run."""
+        if self._has_begun:
+            self._trials.pop(0)
+        while self._trials and all(request.is_finished for request in self._trials[0].requests):
+            self._trials.pop(0)
+        self._has_begun = bool(self._trials)
+        return [request for request in self._trials[0].requests if not request.is_finished] if self._trials else []
+
+    def after_crash(self, present: list[Request | None], cause: str, *, may_strike: bool = True) -> Request | None:
+        """Returns the culprit, if this crash proves one. None in `present` stands for a request that has ended."""
+        suspects = [request for request in present if request]
+        was_trying, self._has_begun = self._has_begun, False
+        marks = {(id(request), request.progress) for request in suspects}
+        repeats, self._last_suspects = bool(marks & self._last_suspects), marks
+        if not was_trying:
+            if cause not in _OUTSIDE_CAUSES or repeats:
+                self._trials[:0] = _split(suspects)
+            return None
+        trial = self._trials[0]
+        if len(trial.requests) > 1:
+            if suspects:
+                self._trials[:1] = _split(suspects)
+        elif present == trial.requests and may_strike:
+            crash = cause, suspects[0].progress
+            trial.strikes, trial.last_crash = trial.strikes + 1 if crash == trial.last_crash else 1, crash
+            if trial.strikes >= (_OUTSIDE_STRIKES if cause in _OUTSIDE_CAUSES else _STRIKES):
+                self._trials.pop(0)
+                self._refused_until[_fingerprint(suspects[0])] = time.monotonic() + REFUSAL_SECONDS
+                if len(self._refused_until) > _MOST_REFUSED:
+                    self._refused_until.popitem(last=False)
+                return suspects[0]
+        return None
+
+    def refuses(self, request: Request) -> bool:
+        """Whether an identical request was blamed lately. Safe to call from any thread."""
+        return bool(self._refused_until) and self._refused_until.get(_fingerprint(request), 0) > time.monotonic()
+
+
+def _split(suspects: list[Request]) -> list[_Trial]:
+    """The culprit is usually a newcomer, so each of those is tried alone, and first."""
+    newcomers = [request for request in suspects if request.progress == 0]
+    if len(newcomers) > _GROUPS**2:
+        newcomers = []
+    others = [request for request in suspects if request not in newcomers]
+    groups = [[request] for request in newcomers] + [others[start::_GROUPS] for start in range(_GROUPS)]
+    return [_Trial(group) for group in groups if group]
+
+
+def _fingerprint(request: Request) -> bytes:
+    params = request.params
+    identity = request.prompt_token_ids, request.sampling, params.n, str(params.seed), params.prompt_logprobs
+    return hashlib.sha256(msgspec.msgpack.encode(identity, order="deterministic")).digest()

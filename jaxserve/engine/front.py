@@ -1,0 +1,164 @@
+"""The engine as its callers see it: one thread of its own, behind methods that any thread may call."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import threading
+from concurrent.futures import Future
+from dataclasses import replace
+
+from jaxserve.config import EngineArgs
+from jaxserve.engine.admission import Admission
+from jaxserve.engine.mailbox import Mailbox
+from jaxserve.engine.request import Request
+from jaxserve.engine.supervisor import Supervisor
+from jaxserve.errors import EngineUnavailableError, InvalidRequestError, brief
+from jaxserve.messages import CoreInfo
+from jaxserve.model_files import ModelFiles
+from jaxserve.text.chat import ChatTemplate, read_template
+from jaxserve.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_LOG_SECONDS = 10
+
+
+class Front:
+    def __init__(self, args: EngineArgs) -> None:
+        """Returns once a core is ready to serve."""
+        self.args = args = replace(args)
+        self.supervisor = Supervisor(args, self._release_id)
+        self._lock, self._pid = threading.RLock(), os.getpid()
+        self._open: dict[str, Request] = {}
+        self._closed: EngineUnavailableError | None = None
+        self._loop = asyncio.new_event_loop()
+        self._files: Future[ModelFiles] = Future()
+        self._info: Future[CoreInfo] = Future()
+        self._stop = asyncio.Event()
+        self._thread = threading.Thread(target=self._run_thread, name="jaxserve-engine", daemon=True)
+        self._thread.start()
+        try:
+            template = read_template(args.chat_template) if args.chat_template is not None else None
+            files = ModelFiles.find(args.model, revision=args.revision, download_dir=args.download_dir)
+            files.read_json("config.json", required=True)
+            self._files.set_result(files)
+            tokenizer = self._load_tokenizer(files)  # While the core loads the weights.
+            source = template or (tokenizer and tokenizer.chat_template)
+            chat = ChatTemplate(source, tokenizer.special_tokens) if tokenizer and source else None
+            self.info = self._info.result()
+            self.admission = Admission(args, files, self.info, tokenizer, chat)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def is_healthy(self) -> bool:
+        return self._closed is None and self.supervisor.is_healthy
+
+    def submit(self, requests: list[Request], mailbox: Mailbox[Request]) -> None:
+        """Start all of these requests, or raise and start none. `mailbox` hears whenever one has news."""
+        if any(map(self.supervisor.blame.refuses, requests)):
+            problem = (
+                "An identical request brought the engine's core down a moment ago. Change the prompt or its options."
+            )
+            raise InvalidRequestError(problem, "prompt", code="request_blamed")
+        with self._lock:
+            if self._closed or os.getpid() != self._pid:
+                raise EngineUnavailableError(str(self._closed or "An engine cannot be used from a forked process."))
+            for request in requests:
+                if request.id in self._open:
+                    raise InvalidRequestError(f"request_id {brief(request.id)} is already running.", "request_id")
+            for request in requests:
+                request.mailbox, self._open[request.id] = mailbox, request
+                self._loop.call_soon_threadsafe(self.supervisor.add, request)
+
+    def find(self, request_id: str) -> Request | None:
+        return self._open.get(request_id)
+
+    def abort(self, request: Request) -> None:
+        """Valid in any state, any number of times. The request's id is free again at once."""
+        with self._lock:
+            if not self._closed and not request.is_finished:
+                self._release_id(request)
+                self._loop.call_soon_threadsafe(self.supervisor.abort, request)
+
+    def close(self) -> None:
+        """Fail whatever is still running, and end the cores."""
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            if not self._closed:
+                self._closed = EngineUnavailableError("The engine was shut down.")
+                self._loop.call_soon_threadsafe(self._stop.set)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _load_tokenizer(self, files: ModelFiles) -> Tokenizer | None:
+        if self.args.skip_tokenizer_init:
+            return None
+        if self.args.tokenizer:
+            files = ModelFiles.find(self.args.tokenizer, download_dir=self.args.download_dir)
+        try:
+            return Tokenizer(files)
+        except Exception:
+            self._info.result()  # If the model itself is refused, that is the better thing to hear.
+            raise
+
+    def _release_id(self, request: Request) -> None:
+        with self._lock:
+            if self._open.get(request.id) is request:
+                del self._open[request.id]
+
+    def _run_thread(self) -> None:
+        with contextlib.closing(self._loop):
+            self._loop.run_until_complete(self._run())
+
+    async def _run(self) -> None:
+        jobs = self._supervise(), self.supervisor.watch(), self._log_stats(), self._stop.wait()
+        tasks = [asyncio.create_task(job) for job in jobs]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        error = next(filter(None, (task.exception() for task in done)), None)
+        with self._lock:
+            self._closed = self._closed or EngineUnavailableError(f"The engine stopped: {error!r}")
+        if not self._info.done():
+            self._info.set_exception(error or self._closed)
+        elif error:
+            logger.error("The engine stopped.", exc_info=error)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.sleep(0)  # Requests submitted before the close are now in the journal.
+        self.supervisor.fail_everyone(self._closed)
+        await self.supervisor.launcher.close()
+        await asyncio.sleep(0)
+
+    async def _supervise(self) -> None:
+        self.supervisor.launcher.prepare_standby()  # Its imports overlap with finding the model.
+        info = await self.supervisor.launcher.start(await asyncio.shield(asyncio.wrap_future(self._files)))
+        self._info.set_result(info)
+        await self.supervisor.run(info)
+
+    async def _log_stats(self) -> None:
+        stats, before = self.supervisor.stats, (0, 0)
+        while True:
+            await asyncio.sleep(_LOG_SECONDS)
+            now, live = (stats.prompt_tokens, stats.generation_tokens), self.supervisor.journal.num_unfinished
+            if not self.args.disable_log_stats and (live or now != before):
+                logger.info(
+                    "prompt %.0f tokens/s, output %.0f tokens/s, running %d, waiting %d, pool %.0f%% full, "
+                    "prefix hits %.0f%%, restarts %d",
+                    *((new - old) / _LOG_SECONDS for new, old in zip(now, before, strict=True)),
+                    *self.load,
+                    100 * stats.pages_in_use / self._info.result().num_pages,
+                    100 * stats.prefix_cache_hits / max(stats.prefix_cache_queries, 1),
+                    stats.restarts.total(),
+                )
+            before = now
+
+    @property
+    def load(self) -> tuple[int, int]:
+        """The sequences that are running, and those that wait, whether in the core or for one."""
+        live = self.supervisor.journal.num_unfinished
+        running = min(self.supervisor.stats.num_running, live)
+        return running, live - running

@@ -1,0 +1,66 @@
+"""One short report for each time that the core failed."""
+
+import contextlib
+import json
+import logging
+import os
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from jaxserve.config import EngineArgs, cache_dir
+from jaxserve.engine.request import Request
+from jaxserve.errors import brief
+from jaxserve.messages import StepStarted
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_MOST_KEPT = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class Incident:
+    cause: str
+    details: str
+    """A signal or a traceback. Its last line is the summary."""
+    core_survived: bool = False
+
+    @property
+    def summary(self) -> str:
+        return self.details.strip().rpartition("\n")[2][:300]
+
+
+def report(
+    incident: Incident, args: EngineArgs, *, steps: list[StepStarted], suspects: list[Request], blamed: Request | None
+) -> None:
+    """Log one line and write one file. A full disk must not get in the way of recovery."""
+    now = datetime.now(UTC)
+    content = {
+        "version": FORMAT_VERSION,
+        "time": now.isoformat(),
+        "model": args.model,
+        "cause": incident.cause,
+        "details": incident.details[-8000:].splitlines(),
+        "steps_in_flight": [{"bucket": s.bucket, "tokens": s.num_tokens, "sequences": len(s.ids)} for s in steps],
+        "requests": [
+            {"id": request.id, "prompt_tokens": len(request.prompt_token_ids), "output_tokens": request.progress}
+            | ({"prompt": request.prompt or request.prompt_token_ids} if args.incident_prompts else {})
+            for request in suspects
+        ],
+        "blamed": blamed.id if blamed else None,
+    }
+    folder = Path(args.incident_dir) if args.incident_dir else cache_dir() / "incidents"
+    path = folder / f"incident-{now:%Y%m%dT%H%M%S.%f}-{os.getpid()}.json"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.touch(mode=0o600)
+        path.write_text(json.dumps(content, indent=1))
+        where = f"Report: {path}"
+    except OSError as error:
+        where = f"No report could be written to {folder}: {error.strerror}"
+    with contextlib.suppress(OSError):
+        for old in sorted(folder.glob("incident-*.json"))[:-_MOST_KEPT]:
+            old.unlink()
+    verdict = f"Request {brief(blamed.id)} is blamed." if blamed else f"{len(suspects)} requests were in flight."
+    logger.warning("The core failed (%s): %s %s Recovering. %s", incident.cause, incident.summary, verdict, where)

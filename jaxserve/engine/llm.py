@@ -1,0 +1,189 @@
+"""The engine for scripts and notebooks: a batch of prompts in, their outputs back in the same order."""
+
+import logging
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import count
+from numbers import Integral
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TextColumn
+
+from jaxserve.config import EngineArgs
+from jaxserve.engine.admission import PromptInput, refuse_adapter
+from jaxserve.engine.front import Front
+from jaxserve.engine.mailbox import Mailbox
+from jaxserve.engine.request import Request
+from jaxserve.errors import EngineUnavailableError, InvalidRequestError
+from jaxserve.outputs import CompletionOutput, RequestOutput
+from jaxserve.sampling_params import RequestOutputKind, SamplingParams
+from jaxserve.text.chat import ChatTemplate
+
+logger = logging.getLogger(__name__)
+
+type _Params = SamplingParams | Sequence[SamplingParams] | None
+type _Conversation = Sequence[Mapping[str, Any]]
+
+
+class LLM:
+    """Safe to call from many threads, and inside a running event loop. Keywords are the fields of EngineArgs."""
+
+    def __init__(self, model: str, **options: Any) -> None:
+        self._front = Front(EngineArgs(model, **options))
+        self._close = weakref.finalize(self, self._front.close)
+        self._ids = count()
+
+    def generate(
+        self,
+        prompts: PromptInput | Iterable[PromptInput],
+        sampling_params: _Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: None = None,
+        priority: Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        """Complete each prompt.
+
+        In a list, a prompt that is refused or fails comes back with its `error` set, and the rest complete.
+        A single prompt that is not in a list raises its error.
+        """
+        refuse_adapter(lora_request)
+        is_single = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
+        batch: list[Any] = [prompts] if is_single else list(prompts)
+        if not is_single and batch and all(isinstance(token, Integral) for token in batch):
+            is_single, batch = True, [batch]
+        outputs = self._run(batch, lambda prompt: prompt, sampling_params, priority, use_tqdm)
+        return _raising(outputs) if is_single else outputs
+
+    def chat(
+        self,
+        messages: _Conversation | Sequence[_Conversation],
+        sampling_params: _Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: None = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each of a list of them. Errors are treated as in `generate`."""
+        refuse_adapter(lora_request)
+        admission, template = self._front.admission, None
+        if chat_template is not None:
+            template = ChatTemplate(chat_template, admission.tokenizer("chat_template").special_tokens)
+
+        def render(conversation: Any) -> Any:
+            return admission.render_chat(
+                conversation,
+                template=template,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                variables=chat_template_kwargs,
+            )
+
+        is_batch = isinstance(messages, list | tuple) and any(isinstance(item, list | tuple) for item in messages)
+        outputs = self._run(list(messages) if is_batch else [messages], render, sampling_params, None, use_tqdm)
+        return outputs if is_batch else _raising(outputs)
+
+    def get_tokenizer(self) -> Any:
+        """The model's transformers tokenizer."""
+        return self._front.admission.tokenizer("get_tokenizer").for_callers
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return SamplingParams(**self._front.admission.sampling_defaults)
+
+    def shutdown(self) -> None:
+        """Free the devices. This also happens when the engine is garbage-collected or the program ends."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def _run(
+        self, inputs: list[Any], to_prompt: Callable[[Any], Any], params: _Params, priority: Any, shows_progress: bool
+    ) -> list[RequestOutput]:
+        all_params = _one_each(
+            "sampling_params", self.get_default_sampling_params() if params is None else params, inputs
+        )
+        priorities = _one_each("priority", 0 if priority is None else priority, inputs)
+        for priority in priorities:
+            if not isinstance(priority, Integral):
+                raise InvalidRequestError.expected("priority", "an integer for each prompt", priority)
+        ids = [str(next(self._ids)) for _ in inputs]
+        # Only a few steps' worth is submitted at a time, so that a replay costs the same however long the batch.
+        to_start, window = (
+            sorted(range(len(inputs)), key=priorities.__getitem__)[::-1],
+            4 * self._front.info.max_num_seqs,
+        )
+        mailbox: Mailbox[Request] = Mailbox()
+        running: dict[Request, int] = {}
+        outputs: dict[int, RequestOutput] = {}
+        num_tokens = 0
+        columns = *Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[speed]}")
+        try:
+            with Progress(
+                *columns, console=Console(stderr=True), disable=not shows_progress, redirect_stdout=False
+            ) as bar:
+                task = bar.add_task("Generating", total=len(inputs), speed="")
+                while to_start or running:
+                    while to_start and len(running) < window:
+                        place = to_start.pop()
+                        try:
+                            prompt = to_prompt(inputs[place])
+                            request = self._front.admission.admit(
+                                prompt, all_params[place], ids[place], priorities[place]
+                            )
+                            request.params.output_kind = RequestOutputKind.FINAL_ONLY
+                            running[request] = place
+                            self._front.submit([request], mailbox)
+                        except EngineUnavailableError:
+                            raise
+                        except Exception as error:
+                            running = {request: other for request, other in running.items() if other != place}
+                            outputs[place] = _refusal(ids[place], inputs[place], error)
+                    for request in mailbox.wait_blocking() if running else []:
+                        if output := request.take():
+                            if isinstance(output.error, EngineUnavailableError):
+                                raise output.error
+                            outputs[running.pop(request)] = output
+                            num_tokens += request.progress
+                    speed = num_tokens / (bar.tasks[0].elapsed or 1)
+                    bar.update(task, completed=len(outputs), speed=f"{speed:,.0f} tokens/s")
+        finally:
+            for request in running:
+                self._front.abort(request)
+        if len(inputs) > 1 and (errors := [output.error for output in outputs.values() if output.error]):
+            logger.warning(
+                "%d of %d prompts failed; see each output's error. One: %s", len(errors), len(inputs), errors[0]
+            )
+        return [outputs[place] for place in range(len(inputs))]
+
+
+def _one_each(name: str, value: Any, inputs: list[Any]) -> list[Any]:
+    if isinstance(value, SamplingParams | Integral):
+        return [value] * len(inputs)
+    if not isinstance(value, list | tuple) or len(value) != len(inputs):
+        raise InvalidRequestError.expected(name, f"one value, or a list of {len(inputs)}, one for each prompt", value)
+    return list(value)
+
+
+def _refusal(request_id: str, prompt: Any, error: Exception) -> RequestOutput:
+    return RequestOutput(
+        request_id=request_id,
+        prompt=prompt if isinstance(prompt, str) else None,
+        prompt_token_ids=[],
+        outputs=[CompletionOutput(index=0, text="", token_ids=[], finish_reason="error")],
+        finished=True,
+        error=error,
+    )
+
+
+def _raising(outputs: list[RequestOutput]) -> list[RequestOutput]:
+    if outputs[0].error:
+        raise outputs[0].error
+    return outputs

@@ -1,0 +1,133 @@
+"""How to generate for one request, and the checks on that which need no model."""
+
+import enum
+import math
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from jaxserve.errors import InvalidRequestError
+
+MAX_CHOICES = 1024
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024
+
+
+class RequestOutputKind(enum.Enum):
+    CUMULATIVE = 0
+    """Each output holds everything so far."""
+    DELTA = 1
+    """Each output holds what is new."""
+    FINAL_ONLY = 2
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """The names and defaults are vLLM's. A bad value raises InvalidRequestError, which is a ValueError."""
+
+    n: int = 1
+    max_tokens: int | None = 16
+    """None runs to the end of the context."""
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 or -1 keeps every token."""
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
+    """Keep only this many tokens from the prompt's end; -1 keeps as many as leave room for max_tokens."""
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+
+    def __post_init__(self) -> None:
+        """Check every field, and turn each into a plain Python value that the caller holds no reference to."""
+        self.n = integer("n", self.n, 1, MAX_CHOICES)
+        self.min_tokens = integer("min_tokens", self.min_tokens, 0)
+        self.top_k = integer("top_k", self.top_k, -1)
+        for name, least in ("max_tokens", 0), ("logprobs", 0), ("prompt_logprobs", 0), ("truncate_prompt_tokens", -1):
+            if getattr(self, name) is not None:
+                setattr(self, name, integer(name, getattr(self, name), least))
+        if self.seed is not None:
+            self.seed = integer("seed", self.seed, -(2**63), 2**64 - 1)
+        self.temperature = _number("temperature", self.temperature, 0)
+        self.top_p = _number("top_p", self.top_p, 0, 1)
+        self.min_p = _number("min_p", self.min_p, 0, 1)
+        self.presence_penalty = _number("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = _number("frequency_penalty", self.frequency_penalty, -2, 2)
+        self.repetition_penalty = _number("repetition_penalty", self.repetition_penalty, 0)
+        for name in "repetition_penalty", "truncate_prompt_tokens":
+            if getattr(self, name) == 0:
+                raise InvalidRequestError.expected(name, "above 0", 0)
+        for name in "ignore_eos", "include_stop_str_in_output", "detokenize", "skip_special_tokens":
+            if not isinstance(getattr(self, name), bool):
+                raise InvalidRequestError.expected(name, "true or false", getattr(self, name))
+        if not isinstance(self.output_kind, RequestOutputKind):
+            raise InvalidRequestError.expected("output_kind", "a RequestOutputKind", self.output_kind)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidRequestError.expected("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+        self._check_collections()
+
+    def clone(self) -> "SamplingParams":
+        return deepcopy(self)
+
+    def _check_collections(self) -> None:
+        self.stop = _stop_list("stop", [self.stop] if isinstance(self.stop, str) and self.stop else self.stop)
+        for stop in self.stop:
+            if not (isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH):
+                raise InvalidRequestError.expected("stop", f"text of 1 to {MAX_STOP_LENGTH} characters", stop)
+        if self.stop and not self.detokenize:
+            raise InvalidRequestError("stop strings are matched on text, so they need detokenize=True.", "stop")
+        stop_ids = _stop_list("stop_token_ids", self.stop_token_ids)
+        self.stop_token_ids = [integer("stop_token_ids", token, 0) for token in stop_ids]
+        if self.logit_bias is not None:
+            if not isinstance(self.logit_bias, Mapping):
+                raise InvalidRequestError.expected("logit_bias", "a map from token ids to numbers", self.logit_bias)
+            self.logit_bias = {
+                _token_key(token): _number("logit_bias", bias, -100, 100) for token, bias in self.logit_bias.items()
+            }
+
+
+def integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | Integral) or not least <= int(value) <= most:
+        raise InvalidRequestError.expected(name, f"an integer {_span(least, most)}", value)
+    return int(value)
+
+
+def _number(name: str, value: Any, least: float, most: float = math.inf) -> float:
+    # Written so that NaN, infinity and an integer too large for a float all fail.
+    if isinstance(value, bool) or not isinstance(value, Real) or not (least <= value <= min(most, 1e300)):  # type: ignore[operator]
+        raise InvalidRequestError.expected(name, f"a number {_span(least, most)}", value)
+    return float(value)
+
+
+def _span(least: float, most: float) -> str:
+    return f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+
+
+def _stop_list(name: str, value: Any) -> list[Any]:
+    if value is None or (isinstance(value, str) and not value):
+        return []
+    if not isinstance(value, list | tuple | set | frozenset) or len(value) > MAX_STOPS:
+        raise InvalidRequestError.expected(name, f"a list of at most {MAX_STOPS} entries", value)
+    return list(value)
+
+
+def _token_key(key: Any) -> int:
+    is_digits = isinstance(key, str) and key.isascii() and key.isdigit() and len(key) < 19
+    if is_digits or (isinstance(key, Integral) and not isinstance(key, bool) and int(key) >= 0):
+        return int(key)
+    raise InvalidRequestError.expected("logit_bias", "keyed by token ids", key)

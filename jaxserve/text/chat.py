@@ -1,0 +1,140 @@
+"""From a conversation to a prompt. Templates come with checkpoints, so they render in a sandbox."""
+
+import codecs
+import json
+import os
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from jaxserve.errors import InvalidRequestError, StartupError, brief
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+        environment.globals |= {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(f"The chat template has an error on line {error.lineno}: {error.message}") from error
+        self._variables = {**special_tokens, "tools": None, "documents": None}
+        self._knows_developer = bool(re.search("""['"]developer['"]""", source))
+
+    def render(
+        self,
+        messages: Any,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        if not isinstance(messages, list | tuple) or not messages:
+            raise InvalidRequestError.expected("messages", "a list of at least one message", messages)
+        if add_generation_prompt and continue_final_message:
+            raise InvalidRequestError(
+                "continue_final_message needs add_generation_prompt off.", "continue_final_message"
+            )
+        conversation = [self._normalise(message, f"messages[{place}]") for place, message in enumerate(messages)]
+        own = {"messages": conversation, "add_generation_prompt": add_generation_prompt}
+        if taken := [name for name in variables or () if name in own]:
+            raise InvalidRequestError(f"chat_template_kwargs cannot set {taken[0]}.", "chat_template_kwargs")
+        try:
+            prompt = self._template.render({**self._variables, **(variables or {}), **own})
+        except Exception as error:
+            raise InvalidRequestError(f"The chat template rejects these messages: {error}", "messages") from error
+        return _cut_after(prompt, conversation[-1]["content"]) if continue_final_message else prompt
+
+    def _normalise(self, message: Any, name: str) -> dict[str, Any]:
+        if not isinstance(message, Mapping):
+            raise InvalidRequestError.expected(name, "an object with a role and content", message)
+        role, content = message.get("role"), message.get("content")
+        if role not in _ROLES:
+            raise InvalidRequestError.expected(f"{name}.role", f"one of {', '.join(_ROLES[:5])}", role)
+        plain = {key: value for key, value in message.items() if value is not None and value != []}
+        plain["role"] = "system" if role == "developer" and not self._knows_developer else role
+        may_be_empty = role in ("assistant", "tool", "function")
+        plain["content"] = "" if content is None and may_be_empty else _text_of(content, f"{name}.content")
+        if calls := plain.get("tool_calls"):
+            plain["tool_calls"] = _with_parsed_arguments(calls, f"{name}.tool_calls")
+        return plain
+
+
+def read_template(value: str) -> str:
+    """`value` is a template, or the path of a file that holds one."""
+    if not os.path.isfile(value):
+        if "{{" in value or "{%" in value:
+            return value
+        raise StartupError(f"chat_template is {brief(value)}, which is neither a file nor a Jinja template.")
+    try:
+        data = Path(value).read_bytes()
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"The chat template {value} cannot be read as UTF-8 text: {error}") from error
+    if "{{" not in text and "{%" not in text:
+        raise StartupError(f"{value} holds no Jinja template.")
+    # Blank lines around the template would end up in every prompt.
+    return re.sub(r"\A\s*[\r\n]|(?<=[%}#]\})\s+\Z", "", text)
+
+
+def _text_of(content: Any, name: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise InvalidRequestError.expected(name, "text or a list of text parts", content)
+    texts = []
+    for part in content:
+        kind = part.get("type", "text") if isinstance(part, Mapping) else "text"
+        if kind not in ("text", "input_text", "output_text", "refusal"):
+            raise InvalidRequestError(f"{name} has a part of type {brief(kind)}, and this model reads only text.", name)
+        text = part.get("refusal" if kind == "refusal" else "text") if isinstance(part, Mapping) else part
+        if not isinstance(text, str):
+            raise InvalidRequestError.expected(name, "made of parts that each have a text", part)
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def _with_parsed_arguments(calls: Any, name: str) -> list[dict[str, Any]]:
+    """On the wire a call's arguments are a JSON string. Templates expect the object."""
+    try:
+        parsed = [{**call, "function": dict(call["function"])} for call in calls]
+        for function in (call["function"] for call in parsed):
+            if isinstance(arguments := function.get("arguments") or {}, str):
+                arguments = json.loads(arguments)
+            function["arguments"] = arguments
+    except (TypeError, KeyError, ValueError, RecursionError) as error:
+        raise InvalidRequestError.expected(name, "a list of function calls with JSON arguments", calls) from error
+    return parsed
+
+
+def _cut_after(prompt: str, content: str) -> str:
+    for text in content, content.strip():  # Some templates trim what they are given.
+        if text and text in prompt:
+            return prompt[: prompt.rindex(text) + len(text)]
+    raise InvalidRequestError("The final message leaves no text in the prompt to continue.", "continue_final_message")
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for trainers, and renders as its contents."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)

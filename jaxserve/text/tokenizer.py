@@ -1,0 +1,111 @@
+"""A model's tokenizer, exactly as transformers builds it, and safe to use from many threads."""
+
+import importlib.metadata
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import tokenizers
+
+from jaxserve.disk_cache import DiskCache
+from jaxserve.errors import StartupError
+from jaxserve.model_files import ModelFiles
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_PRINTABLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
+# Byte-level vocabularies spell a printable byte as itself, and number the others from U+0100.
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
+    chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE_BYTES)))
+}
+
+
+class _Prepared(msgspec.Struct):
+    """What transformers makes of a folder. Importing it takes seconds, so this is cached."""
+
+    backend: str
+    chat_template: str | None
+    special_tokens: dict[str, Any]
+    eos_token_id: int | None
+    is_byte_level: bool
+    longest_token: int
+
+
+class Tokenizer:
+    def __init__(self, files: ModelFiles) -> None:
+        self._files = files
+        prepared = _prepare(files)
+        self.backend = tokenizers.Tokenizer.from_str(prepared.backend)
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.chat_template, self.special_tokens = prepared.chat_template, prepared.special_tokens
+        self.eos_token_id, self.longest_token = prepared.eos_token_id, prepared.longest_token
+        self._is_byte_level = prepared.is_byte_level
+        self._added = set(self.backend.get_added_tokens_decoder())
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        # Only the batch methods release the GIL.
+        return self.backend.encode_batch_fast([well_formed(text)], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, token_ids: list[int], *, skip_special_tokens: bool = False) -> str:
+        return self.backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """A token's own bytes, which need not be whole characters. A model may have ids that spell nothing."""
+        token = self.backend.id_to_token(token_id) or ""
+        if token_id in self._added:
+            return token.encode()
+        if self._is_byte_level:
+            return b"".join(bytes([_BYTE_OF[letter]]) if letter in _BYTE_OF else letter.encode() for letter in token)
+        if match := _BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(match[1])
+        return token.replace("\u2581", " ").encode()
+
+    @cached_property
+    def for_callers(self) -> Any:
+        """A transformers tokenizer of the caller's own, so that changing its settings cannot affect the engine."""
+        return _load_with_transformers(self._files)
+
+
+def well_formed(text: str) -> str:
+    """Replace lone surrogates, such as half an emoji, with U+FFFD."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _prepare(files: ModelFiles) -> _Prepared:
+    sources = [
+        path for path in sorted(Path(files.folder).iterdir()) if path.is_file() and path.suffix != ".safetensors"
+    ]
+    stamps = [(str(path), path.stat().st_size, path.stat().st_ctime_ns) for path in sources]
+    versions = [importlib.metadata.version(package) for package in ("transformers", "tokenizers")]
+    cache, key = DiskCache("tokenizers"), repr((_Prepared.__struct_fields__, versions, stamps))
+    if stored := cache.get(key):
+        return msgspec.msgpack.decode(stored, type=_Prepared)
+    loaded = _load_with_transformers(files)
+    backend, template = loaded.backend_tokenizer.to_str(), loaded.chat_template
+    prepared = _Prepared(
+        backend=backend,
+        chat_template=template.get("default") if isinstance(template, dict) else template,
+        special_tokens={name: str(token) for name, token in loaded.special_tokens_map.items()},
+        eos_token_id=loaded.eos_token_id,
+        is_byte_level="ByteLevel" in str(msgspec.json.decode(backend).get("decoder")),
+        longest_token=max(map(len, loaded.get_vocab())),
+    )
+    cache.put(key, msgspec.msgpack.encode(prepared))
+    return prepared
+
+
+def _load_with_transformers(files: ModelFiles) -> Any:
+    name, advice = files.repository or files.folder, "Pass tokenizer, or skip_tokenizer_init to work with token ids."
+    if not any(Path(files.folder, file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise StartupError(f"{name} has no tokenizer. {advice}")
+    from transformers import AutoTokenizer
+
+    try:
+        loaded = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+    except Exception as error:
+        raise StartupError(f"The tokenizer of {name} cannot be loaded: {str(error).strip()[:300]} {advice}") from error
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise StartupError(f"The tokenizer of {name} is not one that the tokenizers library can run. {advice}")
+    return loaded
