@@ -92,14 +92,12 @@ def _attend_split(queries_ref: Ref, ring: PageRing, weights_ref: Ref, geometry: 
     acc = plgpu.Layout.MMA_ACC(dtype, m_warps=m_warps)
     lhs = plgpu.Layout.MMA_LHS(dtype, m_warps=m_warps)
     rhs = plgpu.Layout.MMA_RHS(dtype, m_warps=m_warps)
-    scores_shape = (tile.rows, tile.keys)
 
     @pl.loop(0, jnp.minimum(tile.stages, ring.num_chunks))
     def _(chunk: Array) -> None:
         ring.fetch(chunk, ring.locate(chunk))
 
     queries = plgpu.load(queries_ref, layout=lhs, optimized=False)
-    positions = lax.div(split.context_row + _iota(scores_shape, 0, acc), geometry.group)
 
     def attend_chunk(chunk: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, result = carry
@@ -109,22 +107,22 @@ def _attend_split(queries_ref: Ref, ring: PageRing, weights_ref: Ref, geometry: 
         values_ref = ring.values.at[stage]
         pl.when(first_key + tile.keys > split.key_stop)(lambda: _clear_from(values_ref, split.key_stop - first_key))
 
-        keys = plgpu.load(ring.keys.at[stage].transpose((1, 0)), layout=rhs)
-        scores = plgpu.mma(_full(scores_shape, 0, acc), queries, keys) * (scale * math.log2(math.e))
-        # A split ends on a chunk's edge or after its tile's last token, so causality hides all that is past its end.
-        offsets = _iota(scores_shape, 1, acc)
-        visible = offsets <= positions - first_key
-        if geometry.window is not None:
-            visible &= offsets > positions - first_key - geometry.window
-        scores = jnp.where(visible, scores, -jnp.inf)
+        # Both products take their right operand in strips: a whole one can fill half of a thread's registers.
+        scores = _full((tile.rows, tile.keys), 0, acc)
+        for strip in _strips(head_dim, 64):
+            keys = plgpu.load(ring.keys.at[stage, :, strip].transpose((1, 0)), layout=rhs)
+            scores = plgpu.mma(scores, queries[:, strip], keys)
+        scores = _hide_unseen(scores * (scale * math.log2(math.e)), split.context_row, first_key, geometry, acc)
 
         new_peak = jnp.maximum(peak, scores.max(axis=1))
         decay = jnp.exp2(peak - new_peak)
         weights = jnp.exp2(scores - _widen(new_peak, tile.keys, acc))
-        weights_ref[...] = weights.astype(dtype)  # No cast leads from the accumulator's layout to an operand's.
         total = total * decay + weights.sum(axis=1)
+        weights_ref[...] = weights.astype(dtype)  # No cast leads from the accumulator's layout to an operand's.
         result *= _widen(decay, head_dim, acc)
-        result = plgpu.mma(result, plgpu.load(weights_ref, layout=lhs), plgpu.load(values_ref, layout=rhs))
+        weights = plgpu.load(weights_ref, layout=lhs)
+        for strip in _strips(tile.keys, 32):
+            result = plgpu.mma(result, weights[:, strip], plgpu.load(values_ref.at[strip], layout=rhs))
         pl.when(chunk + tile.stages < ring.num_chunks)(lambda: ring.fetch(chunk + tile.stages, next_pages))
         return new_peak, total, result
 
@@ -132,6 +130,26 @@ def _attend_split(queries_ref: Ref, ring: PageRing, weights_ref: Ref, geometry: 
     # A row that saw a key has a total of at least 1. One that saw none keeps a zero result and no weight in a merge.
     total = jnp.maximum(total, 1.0)
     return [result * _widen(1 / total, head_dim, acc), peak + jnp.log2(total)]
+
+
+def _hide_unseen(scores: Array, first_row: Array, first_key: Array, geometry: Geometry, layout: Any) -> Array:
+    """Mask the keys that are after a row's token or before its window. Most chunks have none, and skip the work.
+
+    A split ends on a chunk's edge or after its tile's last token, so this also hides all that is past its end.
+    """
+    (rows, keys), group, window = scores.shape, geometry.group, geometry.window
+    has_unseen = first_key + keys - 1 > lax.div(first_row, group)
+    if window is not None:
+        has_unseen |= first_key <= lax.div(first_row + rows - 1, group) - window
+
+    def hide() -> Array:
+        # Two-dimensional iotas would hold a register for each score, for the whole loop.
+        positions = lax.div(first_row + _iota((rows,), 0, layout.reduce(1)), group)
+        offsets = lax.broadcast_in_dim(_iota((keys,), 0, layout.reduce(0)), scores.shape, (1,))
+        ages = _widen(positions - first_key, keys, layout) - plgpu.layout_cast(offsets, layout)
+        return jnp.where(ages >= 0 if window is None else (ages >= 0) & (ages < window), scores, -jnp.inf)
+
+    return lax.cond(has_unseen, hide, lambda: scores)
 
 
 def _clear_from(values_ref: Ref, first_stale: Array) -> None:
@@ -206,6 +224,10 @@ def _nothing_seen(rows: int, head_dim: int, layout: Any) -> tuple[Array, Array, 
     """The peak, total and result with which a running softmax starts."""
     column = layout.reduce(1)
     return _full((rows,), NO_SCORE, column), _full((rows,), 0, column), _full((rows, head_dim), 0, layout)
+
+
+def _strips(size: int, width: int) -> list[slice]:
+    return [slice(start, min(start + width, size)) for start in range(0, size, width)]
 
 
 def _full(shape: tuple[int, ...], value: float, layout: Any) -> Array:

@@ -47,6 +47,6 @@ def default_tiles(*, compute_capability: int, head_dim: int) -> Tiles:
     processors, small, medium, large = table.get(compute_capability, table[86])
     keys = small if head_dim <= 64 else medium if head_dim <= 128 else large
     return Tiles(
-        decode=Tile(rows=16, keys=keys, stages=3 if head_dim <= 64 else 2, blocks=4 * processors),
+        decode=Tile(rows=16, keys=keys, stages=2, blocks=4 * processors),
         prefill=Tile(rows=64 if head_dim <= 128 else 32, keys=keys, stages=2, blocks=2 * processors, min_split=512),
     )

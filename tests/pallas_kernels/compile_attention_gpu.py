@@ -1,0 +1,103 @@
+"""Compile the GPU attention kernel to machine code, without a GPU, and print what it needs as JSON.
+
+    python -m tests.pallas_kernels.compile_attention_gpu 86 head_dim=128 head_dim=64,window=4096,tokens=64
+
+The first argument is the architecture. Each other is one compilation, given as changes to `Variant`'s defaults.
+"""
+
+import json
+import os
+import re
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxserve.pallas_kernels.attention_gpu import paged_attention
+from jaxserve.pallas_kernels.batch import RaggedBatch
+from jaxserve.pallas_kernels.gpu_tiles import default_tiles
+from tests.gpu_support import absent_gpus, compiling_for
+
+LAYERS, KV_HEADS, POOL_BYTES = 32, 8, 64 * 10**9
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    tokens: int = 2048
+    group: int = 4
+    head_dim: int = 128
+    page_size: int = 16
+    window: int | None = None
+    float16: int = 0
+    prefill_rows: int | None = None
+    prefill_stages: int | None = None
+
+
+def lower(sm, variant):
+    sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(absent_gpus(sm)), "gpu"), jax.P())
+
+    def array(*shape, dtype=jnp.int32):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+    dtype, sequences = jnp.float16 if variant.float16 else jnp.bfloat16, min(variant.tokens, 256)
+    page = (2, KV_HEADS, variant.page_size, variant.head_dim)
+    pool = array(LAYERS, POOL_BYTES // (2 * LAYERS * int(np.prod(page))), *page, dtype=dtype)
+    queries = array(variant.tokens, KV_HEADS * variant.group, variant.head_dim, dtype=dtype)
+    batch = RaggedBatch(
+        query_starts=array(sequences + 1),
+        context_lengths=array(sequences),
+        slots=array(sequences),
+        page_table=array(256, 8192),
+        num_sequences=array(),
+        num_decodes=array(),
+    )
+    tiles = default_tiles(compute_capability=sm, head_dim=variant.head_dim)
+    rows, stages = variant.prefill_rows or tiles.prefill.rows, variant.prefill_stages or tiles.prefill.stages
+    tiles = replace(tiles, prefill=replace(tiles.prefill, rows=rows, stages=stages))
+    attend = partial(paged_attention, scale=0.1, window=variant.window, compute_capability=sm, tiles=tiles)
+    with compiling_for(sm):
+        return jax.jit(attend).lower(queries, pool, array(), batch)
+
+
+def measure(sm, variant):
+    try:
+        lowered = lower(sm, variant)
+    except ValueError as error:
+        return {"error": str(error)}
+    # Mosaic's compiler prints the PTX and ptxas's report from C++, so only the file descriptor sees them.
+    with tempfile.NamedTemporaryFile() as capture:
+        stdout = os.dup(1)
+        os.dup2(capture.fileno(), 1)
+        try:
+            compiled = lowered.compile()
+        finally:
+            os.dup2(stdout, 1)
+        log = Path(capture.name).read_text()
+    return {
+        "targets": sorted(set(re.findall(r"\.target sm_(\d+)", log))),
+        "registers": [int(count) for count in re.findall(r"Used (\d+) registers", log)],
+        "spilled_bytes": [int(count) for count in re.findall(r"stack frame, (\d+) bytes spill stores", log)],
+        "loads": sorted(set(re.findall(r"cp\.async\.(?:ca|cg|bulk\.tensor)", log))),
+        "wide_row_offsets": bool(re.search(rf"mul\.wide\.s32\s+%rd\d+, %r\d+, {2 * variant.head_dim};", log)),
+        "temporary_bytes": compiled.memory_analysis().temp_size_in_bytes,
+    }
+
+
+def main(sm, *variants):
+    os.environ.update(MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_PTXAS="1")
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)
+    reports = {}
+    for text in variants:
+        changes = {name: int(value) for name, value in (change.split("=") for change in text.split(","))}
+        reports[text] = measure(int(sm), Variant(**changes))
+    print(json.dumps(reports))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
