@@ -48,7 +48,7 @@ class Admission:
         template: ChatTemplate | None,
     ) -> None:
         self._info, self._tokenizer, self._template = info, tokenizer, template
-        self._max_logprobs = min(args.max_logprobs, info.vocab_size)
+        self.max_logprobs = min(args.max_logprobs, info.vocab_size)
         self._seeds = random.Random(args.seed)
         generation = files.read_json("generation_config.json")
         self._eos_ids = _eos_ids([generation, files.read_json("config.json")], tokenizer, info.vocab_size)
@@ -88,7 +88,7 @@ class Admission:
         priority = integer("priority", priority, -(2**63), 2**63 - 1)
         for name in "logprobs", "prompt_logprobs":
             if getattr(params, name) is not None:
-                integer(name, getattr(params, name), 0, self._max_logprobs)
+                integer(name, getattr(params, name), 0, self.max_logprobs)
         if params.stop:
             self.tokenizer("stop")
         text, token_ids = self._read_prompt(prompt, params)

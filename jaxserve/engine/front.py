@@ -31,6 +31,7 @@ class Front:
         self.supervisor = Supervisor(args, self._release_id)
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._open: dict[str, Request] = {}
+        self.num_open_choices = 0
         self._closed: EngineUnavailableError | None = None
         self._loop = asyncio.new_event_loop()
         self._files: Future[ModelFiles] = Future()
@@ -71,6 +72,7 @@ class Front:
                     raise InvalidRequestError(f"request_id {brief(request.id)} is already running.", "request_id")
             for request in requests:
                 request.mailbox, self._open[request.id] = mailbox, request
+                self.num_open_choices += len(request.choices)
                 self._loop.call_soon_threadsafe(self.supervisor.add, request)
 
     def find(self, request_id: str) -> Request | None:
@@ -109,6 +111,7 @@ class Front:
         with self._lock:
             if self._open.get(request.id) is request:
                 del self._open[request.id]
+                self.num_open_choices -= len(request.choices)
 
     def _run_thread(self) -> None:
         with contextlib.closing(self._loop):

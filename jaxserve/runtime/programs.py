@@ -39,8 +39,12 @@ class Shapes:
         sequences, rows = min(bucket, self.limits.num_slots), min(bucket, self.limits.row_buckets.sizes[-1])
         sizes = {
             **dict.fromkeys(("token_ids", "positions", "token_slots", "token_pages"), bucket),
-            "query_starts": sequences + 1, "context_lengths": sequences, "slots": sequences, "row_tokens": rows,
-            "num_sequences": 1, "num_decodes": 1,
+            "query_starts": sequences + 1,
+            "context_lengths": sequences,
+            "slots": sequences,
+            "row_tokens": rows,
+            "num_sequences": 1,
+            "num_decodes": 1,
         }
         ends = accumulate(sizes.values())
         return {name: slice(end - size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}

@@ -1,0 +1,61 @@
+"""Every error as a status, headers and a body in OpenAI's shape."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from jaxserve.errors import EngineUnavailableError, InvalidRequestError, RequestFailedError
+from jaxserve.text.tokenizer import well_formed
+
+logger = logging.getLogger(__name__)
+
+_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, headers
+        kind = _TYPES.get(status, "invalid_request_error")
+        self.body = {"error": {"message": well_formed(message), "type": kind, "param": param, "code": code}}
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        match error:
+            case ApiError():
+                return error
+            case InvalidRequestError():
+                return cls(400, str(error), param=error.param, code=error.code)
+            case RequestFailedError():
+                return cls(500, str(error), code="request_failed", headers={"x-should-retry": "false"})
+            case EngineUnavailableError():
+                return cls(503, str(error), code="engine_unavailable")
+            case HTTPException():
+                return cls(error.status_code, f"{error.detail}. /openapi.json lists the routes.", headers=error.headers)
+        logger.error("A request failed in the server.", exc_info=error)
+        return cls.of(RequestFailedError(f"This request failed: {type(error).__name__}: {error}"))
+
+    def response(self) -> Response:
+        return json_response(self.body, self.status, self.headers)
+
+
+def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")

@@ -1,0 +1,97 @@
+"""The engine's counters in Prometheus's format. Those that vLLM has keep its names, for dashboards and routers."""
+
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from jaxserve.engine.front import Front
+from jaxserve.engine.stats import Histogram
+
+
+def build_registry(front: Front, model_name: str) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    registry.register(_EngineCollector(front, model_name))
+    ProcessCollector(registry=registry)
+    return registry
+
+
+class _EngineCollector(Collector):
+    def __init__(self, front: Front, model_name: str) -> None:
+        self._front, self._model_name = front, model_name
+
+    def collect(self) -> Iterator[Metric]:
+        front, stats, info = self._front, self._front.supervisor.stats, self._front.info
+        running, waiting = front.load
+        yield self._gauge("vllm:num_requests_running", "Sequences that hold a slot.", running)
+        yield self._gauge("vllm:num_requests_waiting", "Sequences that wait for one.", waiting)
+        yield self._gauge(
+            "vllm:kv_cache_usage_perc", "Share of the pool in use, 0 to 1.", stats.pages_in_use / info.num_pages
+        )
+        yield self._gauge(
+            "vllm:cache_config_info",
+            "The pool's settings.",
+            1,
+            block_size=info.page_size,
+            num_gpu_blocks=info.num_pages,
+            cache_dtype=info.dtype,
+            enable_prefix_caching=front.args.enable_prefix_caching,
+            gpu_memory_utilization=front.args.gpu_memory_utilization,
+        )
+        adapters = {"max_lora": 0, "running_lora_adapters": "", "waiting_lora_adapters": ""}
+        yield self._gauge("vllm:lora_requests_info", "Adapters in use.", 1, **adapters)
+        about = {name: getattr(info, name) for name in info.__struct_fields__}
+        yield self._gauge("jaxserve:core_info", "The device, the kernel and the sizes in force.", 1, **about)
+        core = front.supervisor.launcher.core
+        yield self._gauge("jaxserve:core_pid", "The core's process id; 0 between cores.", core.pid if core else 0)
+
+        for name, description, value in (
+            ("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.", stats.prefix_cache_queries),
+            ("vllm:prefix_cache_hits", "Prompt tokens found there.", stats.prefix_cache_hits),
+            ("vllm:num_preemptions", "Times that a sequence gave up its pages.", stats.preemptions),
+            ("vllm:prompt_tokens", "Tokens of the prompts that were started.", stats.prompt_tokens),
+            ("vllm:generation_tokens", "Tokens generated.", stats.generation_tokens),
+            ("jaxserve:compiles_while_serving", "Compilations since start-up; always 0.", stats.compiles_while_serving),
+            ("jaxserve:replayed_tokens", "Tokens submitted again after a fault.", stats.replayed_tokens),
+            ("jaxserve:blamed_requests", "Requests shown to bring the core down.", stats.blamed_requests),
+            ("jaxserve:failed_requests", "Requests that ended in an error.", stats.failed_requests),
+            ("jaxserve:device_idle_seconds", "Time that the device waited for the host.", stats.device_idle_seconds),
+        ):
+            counter = CounterMetricFamily(name, description, labels=["model_name"])
+            counter.add_metric([self._model_name], value)
+            yield counter
+        yield self._counters("vllm:request_success", "Sequences that ended.", "finished_reason", stats.finished)
+        yield self._counters(
+            "jaxserve:core_restarts", "Times that the core was reset or replaced.", "cause", stats.restarts
+        )
+        yield self._counters("jaxserve:steps", "Steps run.", "bucket", stats.steps)
+        yield self._counters(
+            "jaxserve:computed_tokens", "Tokens computed, less padding.", "bucket", stats.computed_tokens
+        )
+
+        yield self._histogram("vllm:time_to_first_token_seconds", "Arrival to first token.", stats.time_to_first_token)
+        yield self._histogram("vllm:inter_token_latency_seconds", "One token to the next.", stats.inter_token_latency)
+        yield self._histogram("vllm:e2e_request_latency_seconds", "Arrival to end.", stats.request_latency)
+        yield self._histogram("vllm:request_queue_time_seconds", "Arrival to first turn.", stats.queue_time)
+
+    def _gauge(self, name: str, description: str, value: float, **labels: Any) -> Metric:
+        gauge = GaugeMetricFamily(name, description, labels=["model_name", *labels])
+        gauge.add_metric([self._model_name, *map(str, labels.values())], value)
+        return gauge
+
+    def _counters(self, name: str, description: str, label: str, counts: Mapping[Any, int]) -> Metric:
+        counter = CounterMetricFamily(name, description, labels=["model_name", label])
+        for key, value in sorted(dict(counts).items()):
+            counter.add_metric([self._model_name, str(key)], value)
+        return counter
+
+    def _histogram(self, name: str, description: str, histogram: Histogram) -> Metric:
+        family = HistogramMetricFamily(name, description, labels=["model_name"])
+        bounds = [*(str(float(bound)) for bound in histogram.BOUNDS), "+Inf"]
+        family.add_metric(
+            [self._model_name], list(zip(bounds, accumulate(histogram.counts), strict=True)), histogram.total
+        )
+        return family

@@ -1,0 +1,94 @@
+"""/v1/completions."""
+
+import codecs
+from collections.abc import Sequence
+from typing import Any
+
+from jaxserve.api.openai.reply import Json, OpenAIReply
+from jaxserve.api.openai.schema import CompletionBody
+from jaxserve.api.service import Service
+from jaxserve.engine.admission import TextPrompt
+from jaxserve.errors import InvalidRequestError
+from jaxserve.outputs import CompletionOutput, Logprob, RequestOutput
+
+MAX_SEQUENCES = 4096
+"""Prompts times n, in one call."""
+
+
+class _Offsets:
+    """Where each of a choice's tokens starts in its text."""
+
+    def __init__(self) -> None:
+        self._decoder, self._letters = codecs.getincrementaldecoder("utf-8")("replace"), 0
+
+    def advance(self, data: bytes) -> int:
+        start = self._letters
+        self._letters += len(self._decoder.decode(data))
+        return start
+
+
+class CompletionReply(OpenAIReply):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, service: Service, body: CompletionBody) -> None:
+        super().__init__(service, body)
+        self._body = body
+        self._offsets: dict[tuple[int, int], _Offsets] = {}
+        own: Json = {"max_tokens": 16 if body.max_tokens is None else body.max_tokens, "logprobs": body.logprobs}
+        if body.echo and body.logprobs is not None and body.prompt_logprobs is None:
+            own["prompt_logprobs"] = body.logprobs
+        params = self._sampling_params(**own)
+        if body.echo:
+            self._admission.tokenizer("echo")
+        is_batch = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
+        prompts: Sequence[Any] = body.prompt if is_batch else [body.prompt]
+        if len(prompts) * params.n > MAX_SEQUENCES:
+            problem = (
+                f"{len(prompts)} prompts with n={params.n} are over the limit of {MAX_SEQUENCES} choices in a call."
+            )
+            raise InvalidRequestError(problem, "prompt")
+        self.requests = []
+        for place, prompt in enumerate(prompts):
+            if isinstance(prompt, str):
+                prompt = TextPrompt(text=prompt, add_special_tokens=body.add_special_tokens)
+            try:
+                self.requests.append(self._admission.admit(prompt, params, f"{self.id}-{place}", body.priority))
+            except InvalidRequestError as error:
+                if len(prompts) > 1 and error.param == "prompt":
+                    error.args = (f"prompt[{place}]: {error}",)
+                raise
+
+    def _choice(self, place: int, output: RequestOutput, choice: CompletionOutput) -> Json | None:
+        body, request, key = self._body, self.requests[place], (place, choice.index)
+        is_first = key not in self._offsets
+        if not (self._has_news(choice) or is_first):
+            return None
+        fields: Json = {"text": choice.text, "logprobs": None}
+        tokens, logprobs = choice.token_ids, list[dict[int, Logprob] | None](choice.logprobs or ())
+        if is_first:
+            self._offsets[key] = _Offsets()
+            if body.echo:
+                prompt = request.prompt or self._admission.tokenizer("echo").decode(request.prompt_token_ids)
+                fields["text"] = prompt + choice.text
+                tokens, logprobs = request.prompt_token_ids + tokens, (request.prompt_logprobs or []) + logprobs
+            if body.prompt_logprobs is not None:
+                fields["prompt_logprobs"] = request.prompt_logprobs
+            if body.return_token_ids:
+                fields["prompt_token_ids"] = request.prompt_token_ids
+        if body.logprobs is not None:
+            names = list(map(self._spell, tokens))
+            fields["logprobs"] = {
+                "tokens": [name for name, _ in names],
+                "text_offset": [self._offsets[key].advance(data) for _, data in names],
+                "token_logprobs": [
+                    entry[token].logprob if entry else None for token, entry in zip(tokens, logprobs, strict=False)
+                ],
+                "top_logprobs": [self._top(entry) if entry else None for entry in logprobs],
+            }
+        return fields
+
+    def _top(self, logprobs: dict[int, Logprob]) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, entry in sorted(logprobs.items(), key=lambda item: item[1].rank):
+            top.setdefault(self._spell(token)[0], entry.logprob)
+        return top

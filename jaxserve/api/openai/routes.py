@@ -1,0 +1,85 @@
+"""The routes of OpenAI's API, and vLLM's /tokenize and /detokenize."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from jaxserve.api.errors import json_response
+from jaxserve.api.generation import Generation, Reply
+from jaxserve.api.openai import chat
+from jaxserve.api.openai.completions import CompletionReply
+from jaxserve.api.openai.reply import Json
+from jaxserve.api.openai.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, parse
+from jaxserve.api.service import Service
+from jaxserve.engine.admission import TextPrompt
+from jaxserve.errors import InvalidRequestError
+
+
+def _inline_schema(kind: type) -> Json:
+    """The body's schema for /openapi.json, with each reference replaced by what it names."""
+    schema = msgspec.json.schema(kind)
+
+    def expand(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return [expand(item) for item in node] if isinstance(node, list) else node
+        if "$ref" in node:
+            return expand(schema["$defs"][node["$ref"].rpartition("/")[2]])
+        return {key: expand(value) for key, value in node.items()}
+
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": expand(schema)}}}}
+
+
+def _tokenize(service: Service, body: TokenizeBody) -> Response:
+    admission = service.front.admission
+    service.model_name(body.model)
+    if (body.prompt is None) == (body.messages is None):
+        raise InvalidRequestError("Send either prompt or messages.", "prompt")
+    if body.prompt is None:
+        prompt = chat.render(admission, body)
+    else:
+        prompt = TextPrompt(text=body.prompt, add_special_tokens=body.add_special_tokens is not False)
+    tokenizer = admission.tokenizer(prompt.param)
+    tokens = tokenizer.encode(prompt.text, add_special_tokens=prompt.add_special_tokens)
+    names = list(map(tokenizer.backend.id_to_token, tokens)) if body.return_token_strs else None
+    context = service.front.info.max_model_len
+    return json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names})
+
+
+def _detokenize(service: Service, body: DetokenizeBody) -> Response:
+    admission = service.front.admission
+    service.model_name(body.model)
+    return json_response({"prompt": admission.tokenizer("tokens").decode(admission.token_ids("tokens", body.tokens))})
+
+
+def build_router(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    def post(path: str, summary: str, kind: Any, answer: Callable[[Service, Any], Reply | Response]) -> None:
+        def prepare(data: bytes) -> Reply | Response:
+            return answer(service, parse(data, kind, service.unknown_fields))
+
+        @router.post(path, summary=summary, openapi_extra=_inline_schema(kind))
+        async def handle(request: Request) -> Response:
+            async with service.preparing(request, prepare) as prepared:
+                return prepared if isinstance(prepared, Response) else Generation(service.front, prepared)
+
+    post("/v1/chat/completions", "Answer a conversation", ChatBody, chat.ChatReply)
+    post("/v1/completions", "Continue one or more prompts", CompletionBody, CompletionReply)
+    post("/tokenize", "Turn text or a conversation into token ids", TokenizeBody, _tokenize)
+    post("/detokenize", "Turn token ids into text", DetokenizeBody, _detokenize)
+
+    def card(name: str) -> Json:
+        about = {"root": service.front.args.model, "max_model_len": service.front.info.max_model_len}
+        return {"id": name, "object": "model", "created": service.started_at, "owned_by": "jaxserve", **about}
+
+    @router.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": list(map(card, service.model_names))})
+
+    @router.get("/v1/models/{name:path}")
+    async def describe_model(name: str) -> Response:
+        return json_response(card(service.model_name(name)))
+
+    return router

@@ -1,0 +1,134 @@
+"""The fields of each request, and what becomes of those that we do not know or cannot honour.
+
+Only types are declared here. Values are checked at admission, as they are for Python callers.
+"""
+
+import logging
+import re
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from jaxserve.api.body import parse_object
+from jaxserve.errors import InvalidRequestError, brief
+
+logger = logging.getLogger(__name__)
+
+_MOST_LOGGED = 256
+
+# Known fields that are refused, but for the values that ask for nothing. Null, [] and {} never do.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("tools", "functions", "structured_outputs", "structural_tag", "documents"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("audio", "prediction", "web_search_options", "verbosity", "mm_processor_kwargs"), ()),
+    **dict.fromkeys(("bad_words", "allowed_token_ids", "logits_processors", "prompt_embeds"), ()),
+    **dict.fromkeys(("suffix", "chat_template", "cache_salt"), ("",)),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    **dict.fromkeys(("use_beam_search", "store", "echo"), (False,)),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "length_penalty": (1,),
+}
+# Fields that have no bearing on what is generated.
+_BOOKKEEPING = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"}
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class SamplingFields(Struct, kw_only=True):
+    """Those that SamplingParams takes under the same names."""
+
+    n: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = None
+
+
+class GenerationBody(SamplingFields, kw_only=True):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    best_of: int | None = None
+    priority: int = 0
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+
+class CompletionBody(GenerationBody, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    echo: bool = False
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+
+class ChatBody(GenerationBody, kw_only=True):
+    messages: list[dict[str, Any]]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int | None = None
+    add_special_tokens: bool = False
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class TokenizeBody(Struct, kw_only=True):
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    return_token_strs: bool = False
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class DetokenizeBody(Struct, kw_only=True):
+    model: str | None = None
+    tokens: list[int]
+
+
+def parse[Body: Struct](data: bytes, kind: type[Body], already_logged: set[str]) -> Body:
+    fields = {}
+    for name, value in parse_object(data).items():
+        if value is None or name in _BOOKKEEPING:
+            continue
+        if name in kind.__struct_fields__:
+            # Some clients know no integers, and write 16 as 16.0.
+            fields[name] = (
+                int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+            )
+        elif name in _UNSUPPORTED:
+            if value not in ([], {}, *_UNSUPPORTED[name]):
+                raise InvalidRequestError(
+                    f"{name} is not supported here. Leave it out.", name, code="unsupported_parameter"
+                )
+        elif brief(name) not in already_logged and len(already_logged) < _MOST_LOGGED:
+            already_logged.add(brief(name))
+            logger.warning("A request has the unknown field %s, which has no effect. This is said once.", brief(name))
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        found = re.search(r"at `\$\.(\w+)|required field `(\w+)", str(error))
+        name = (found[1] or found[2]) if found else None
+        raise InvalidRequestError(f"{name or 'The body'} is not valid: {error}.", name) from error

@@ -1,0 +1,100 @@
+"""The server's life: take the port, start the engine, serve, drain, and exit with an honest status."""
+
+import contextlib
+import gc
+import logging
+import math
+import resource
+import signal
+import socket
+import sys
+import time
+from types import FrameType
+
+import uvicorn
+
+from jaxserve.api.app import build_app
+from jaxserve.api.service import Service
+from jaxserve.config import EngineArgs, ServerArgs
+from jaxserve.engine.front import Front
+from jaxserve.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+STALLED_CLIENT_SECONDS = 120
+
+
+def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
+    """Run until a signal or until no core will start. Returns the exit status."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until there are requests, there is nothing to drain.
+    with contextlib.suppress(ValueError, OSError):  # Every waiting request holds a descriptor.
+        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    with _bind(args) as listener, contextlib.closing(Front(engine_args)) as front:
+        server, info = _Server(Service(front, args), args), front.info
+        try:
+            listener.listen(server.config.backlog)
+        except OSError as error:
+            raise _port_error(args, error) from error
+        logger.info(
+            "%s on %s in %s, with %s attention: a context of %s tokens, a pool of %s, and %d sequences at once.",
+            *(engine_args.model, info.device, info.dtype, info.attention_backend),
+            *(f"{info.max_model_len:,}", f"{info.num_pages * info.page_size:,}", info.max_num_seqs),
+        )
+        host = f"[{args.host}]" if ":" in args.host else args.host
+        logger.info("Serving at http://%s:%d", host, listener.getsockname()[1])
+        gc.freeze()
+        server.run([listener])
+        return server.status
+
+
+def _bind(args: ServerArgs) -> socket.socket:
+    """Comes before the model loads, so that a busy port is found out at once."""
+    listener = socket.socket(socket.AF_INET6 if ":" in args.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if sys.platform == "linux":  # The kernel drops a client that has stopped reading, which ends its request.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALLED_CLIENT_SECONDS)
+    try:
+        listener.bind((args.host, args.port))
+    except OSError as error:
+        listener.close()
+        raise _port_error(args, error) from error
+    return listener
+
+
+def _port_error(args: ServerArgs, error: OSError) -> StartupError:
+    return StartupError(f"Cannot listen on {args.host}:{args.port}: {error.strerror}. Pass another --port or --host.")
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service, args: ServerArgs) -> None:
+        config = uvicorn.Config(
+            build_app(service, args),
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            timeout_keep_alive=75,  # Longer than clients and load balancers keep theirs, so that they close first.
+            timeout_graceful_shutdown=5,
+        )
+        super().__init__(config)
+        self.status = 0
+        self._service, self._drain_seconds, self._deadline = service, args.shutdown_timeout, math.inf
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._deadline = 0 if self._service.is_draining else time.monotonic() + self._drain_seconds
+        self._service.is_draining = True
+
+    async def on_tick(self, counter: int) -> bool:
+        service, front = self._service, self._service.front
+        if failure := front.supervisor.failure:
+            logger.error("Exiting. %s", failure)
+            self.status = 1
+            return True
+        if service.is_draining:
+            if not (service.num_preparing or front.num_open_choices) or time.monotonic() > self._deadline:
+                front.close()  # Whoever is left gets an error, and not a stream that merely stops.
+                return True
+            if counter % 50 == 0:
+                logger.info("Draining %d sequences. Signal again to stop at once.", front.num_open_choices)
+        return await super().on_tick(counter)
