@@ -137,8 +137,8 @@ def absent_gpus(sm, count=1):
 def compiling_for(sm):
     """Lower Mosaic GPU kernels for compute capability `sm`, and refuse one that needs too much shared memory.
 
-    Use one architecture in a process, as XLA keeps the first that it compiles a kernel for. On a real sm_90 card,
-    `compiling_for(80)` lets the cp.async path run.
+    Use one architecture in a process: JAX's lowering caches do not know of this override. For an sm_90 card,
+    `compiling_for(80)` selects the cp.async path.
     """
     with (
         mock.patch.object(mosaic_utils, "_infer_arch", lambda: divmod(sm, 10)),
