@@ -19,7 +19,8 @@ type Ref = Any
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike, width: int) -> Any:
     """Shared memory for 16-bit matrices, in 8 x `width` pieces that tensor cores read without bank conflicts."""
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)))
+    transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def ring_scratch(tile: Tile, *, page_size: int, head_dim: int, dtype: DTypeLike, tma: bool) -> dict[str, Any]:

@@ -3,6 +3,7 @@
     python -m tests.pallas_kernels.compile_attention_gpu 86 head_dim=128 head_dim=64,window=4096,tokens=64
 
 The first argument is the architecture. Each other is one compilation, given as changes to `Variant`'s defaults.
+A kernel that two compilations share is compiled once, and appears only in the first one's report.
 """
 
 import json
