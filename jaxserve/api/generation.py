@@ -85,15 +85,18 @@ class Generation(Response):
         async def write(data: bytes, *, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
-        def tick() -> None:
-            nonlocal timer, is_quiet
-            if is_quiet:
-                self._mailbox.nudge()
-            timer, is_quiet = loop.call_later(KEEP_ALIVE_SECONDS / 2, tick), True
+        is_quiet = False
+
+        async def tick() -> None:
+            nonlocal is_quiet
+            while True:
+                await asyncio.sleep(KEEP_ALIVE_SECONDS / 2)
+                if is_quiet:
+                    self._mailbox.nudge()
+                is_quiet = True
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        loop, is_quiet = asyncio.get_running_loop(), False
-        timer = loop.call_later(KEEP_ALIVE_SECONDS / 2, tick)
+        ticker = asyncio.create_task(tick())
         data = _encode(self._reply.first_events())
         try:
             while self._running and not self._is_disconnected:
@@ -101,7 +104,7 @@ class Generation(Response):
                     await write(data)
                     is_quiet = False
                 news = await self._mailbox.wait()
-                data, is_quiet = (b"", is_quiet) if news else (b": keep-alive\n\n", False)
+                data = b"" if news else b": keep-alive\n\n"
                 for request in news:
                     if request.params.prompt_logprobs is None or request.prompt_logprobs:
                         data += self._take_events(request)
@@ -113,7 +116,7 @@ class Generation(Response):
         except Exception as error:  # A stream that merely closed would raise nothing in the client.
             data += _encode([ApiError.of(error).body])
         finally:
-            timer.cancel()
+            ticker.cancel()
         await write(data + b"data: [DONE]\n\n", more=False)
 
     def _take_events(self, request: Request) -> bytes:

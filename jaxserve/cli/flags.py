@@ -43,12 +43,13 @@ def engine_args(parsed: argparse.Namespace) -> EngineArgs:
     return EngineArgs(**given_options(parsed, EngineArgs))
 
 
-def as_flags(options: dict[str, Any]) -> list[str]:
-    """The command line that would give these options."""
-    flags = {f"--{name.replace('_', '-')}": value for name, value in options.items()}
-    return [
-        (flag if value else f"--no-{flag[2:]}") if isinstance(value, bool) else f"{flag}={value}"
-        for flag, value in flags.items()
+def server_command(parsed: argparse.Namespace) -> tuple[str, list[str]]:
+    """The model and the flags that pass this command's engine options on to `jaxserve serve`."""
+    options = given_options(parsed, EngineArgs)
+    model, named = options.pop("model"), {name.replace("_", "-"): value for name, value in options.items()}
+    return model, [
+        f"--{'' if value else 'no-'}{name}" if isinstance(value, bool) else f"--{name}={value}"
+        for name, value in named.items()
     ]
 
 
@@ -62,3 +63,9 @@ def count(text: str) -> int:
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", text):
         return int(float(match[1]) * (1024 if match[2].isupper() else 1000) ** (1 + "kmg".index(match[2].lower())))
     return int(text)
+
+
+def positive(text: str) -> int:
+    if (value := count(text)) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, and is {value}")
+    return value

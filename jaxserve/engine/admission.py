@@ -190,7 +190,7 @@ def _choice(index: int, seed: int, params: SamplingParams, prompt: list[int], to
 
 
 def _eos_ids(configs: list[dict[str, Any]], tokenizer: Tokenizer | None, vocab_size: int) -> frozenset[int]:
-    given = next((config["eos_token_id"] for config in configs if config.get("eos_token_id") is not None), [])
+    given: Any = next((config["eos_token_id"] for config in configs if config.get("eos_token_id") is not None), [])
     ids = given if isinstance(given, list) else [given]
     if not all(isinstance(token, int) for token in ids):
         raise StartupError(f"The model's eos_token_id must be a token id or a list of them, and is {brief(given)}.")

@@ -10,8 +10,6 @@ import time
 from collections import OrderedDict
 from dataclasses import dataclass
 
-import msgspec
-
 from jaxserve.engine.request import Request
 
 TRIAL_TOKENS = 2
@@ -93,6 +91,11 @@ def _split(suspects: list[Request]) -> list[_Trial]:
 
 
 def _fingerprint(request: Request) -> bytes:
-    params = request.params
-    identity = request.prompt_token_ids, request.sampling, params.n, str(params.seed), params.prompt_logprobs
-    return hashlib.sha256(msgspec.msgpack.encode(identity, order="deterministic")).digest()
+    identity = (
+        request.prompt_token_ids,
+        request.sampling,
+        request.params.n,
+        request.params.seed,
+        request.params.prompt_logprobs,
+    )
+    return hashlib.sha256(repr(identity).encode()).digest()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -45,7 +46,9 @@ class Weight(nnx.Module):
         self.stacked = layers is not None and (layout.stacked or len(axes) == 1)
         shape, axes = ((layers, *source.shape), (None, *axes)) if self.stacked else (source.shape, axes)
         abstract = jax.ShapeDtypeStruct(shape, layout.dtype, sharding=layout.sharding(*axes))
-        self.arrays = nnx.List([nnx.Param(abstract) for _ in range(1 if self.stacked else layers or 1)])
+        self.arrays: nnx.List[nnx.Param[Any]] = nnx.List(
+            [nnx.Param(abstract) for _ in range(1 if self.stacked else layers or 1)]
+        )
 
     def at(self, layer: Int[Array, ""] | None = None) -> Array:
         return self.apply(lambda array: array, layer)

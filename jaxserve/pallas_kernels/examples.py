@@ -41,4 +41,5 @@ def example_step(
         num_sequences=jnp.int32(len(lengths)),
         num_decodes=jnp.int32(len(list(takewhile(lambda count: count == 1, counts)))),
     )
-    return *draw(filled), jnp.int32(1), batch
+    queries, pool = draw(filled)
+    return queries, pool, jnp.int32(1), batch

@@ -5,7 +5,9 @@ import logging
 import os
 import pickle
 import platform
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -28,23 +30,45 @@ class Executables:
         self._cache = DiskCache("programs")
         self._environment = _describe_environment(self._devices)
 
-    def get(self, description: str, lower: Lowering) -> jax.stages.Compiled:
-        """`description` must tell apart any two programs that this version of the code can lower."""
-        key = f"{self._environment}\n{description}"
+    def get(
+        self, lowerings: Mapping[str, Lowering], description: str, on_each: Callable[[], None]
+    ) -> dict[str, jax.stages.Compiled]:
+        """`description` and a name must tell apart any two programs that this version of the code can lower."""
+        tracing = threading.Lock()  # XLA compiles in parallel, but Mosaic's lowering must take turns.
+
+        def get_one(name: str) -> jax.stages.Compiled:
+            key = f"{self._environment}\n{description}\n{name}"
+            if compiled := self._load(key):
+                return compiled
+            with tracing:
+                lowered = lowerings[name]()
+            self._store(key, compiled := lowered.compile())
+            return compiled
+
+        # On a GPU, XLA times candidate kernels as it compiles, and two at once would spoil each other's timings.
+        workers = min(os.cpu_count() or 1, 8) if self._devices[0].platform == "cpu" else 1
+        with ThreadPoolExecutor(workers) as pool:
+            executables = {}
+            for name, compiled in zip(lowerings, pool.map(get_one, lowerings), strict=True):
+                executables[name] = compiled
+                on_each()
+        return executables
+
+    def _load(self, key: str) -> jax.stages.Compiled | None:
         if stored := self._cache.get(key):
             try:
                 serialized, in_tree, out_tree = pickle.loads(stored)
-                return serialize_executable.deserialize_and_load(
-                    serialized, in_tree, out_tree, self._devices[0].client, self._devices
-                )
+                backend = self._devices[0].client
+                return serialize_executable.deserialize_and_load(serialized, in_tree, out_tree, backend, self._devices)
             except Exception as error:
                 logger.warning("A cached program did not load (%r), and is compiled again.", error)
-        compiled = lower().compile()
+        return None
+
+    def _store(self, key: str, compiled: jax.stages.Compiled) -> None:
         try:
             self._cache.put(key, pickle.dumps(serialize_executable.serialize(compiled)))
         except Exception as error:
             logger.warning("A program cannot be cached (%r), so start-up and recovery will be slow.", error)
-        return compiled
 
 
 class CompileCounter:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Int
 
 from jaxserve.models.llama import Llama
@@ -83,7 +84,6 @@ class Programs:
     def lowerings(self) -> dict[str, Lowering]:
         limits = self.shapes.limits
         return {
-            "new_state": self._new_state,
             "load_pages": self._load_pages,
             "load_adjustments": self._load_adjustments,
             **{f"forward_{bucket}": partial(self.forward, bucket) for bucket in limits.token_buckets.sizes},
@@ -138,14 +138,25 @@ class Programs:
             sampled, slots, adjustments = sampler.sample(logits, rows, adjustments, self.shapes.max_alternatives)
             return last_tokens.at[slots].set(sampled.tokens, mode="drop"), adjustments, sampled
 
-        rows = self._everywhere(bucket, len(sampler.ROW))
+        rows = self._everywhere(bucket, sampler.ROW.itemsize // 4)
         program = jax.jit(sample, donate_argnums=(2, 3), out_shardings=self._layout.sharding())
         return program.lower(self._weights, self._hidden, self._last_tokens, self._adjustments, rows)
 
-    def _new_state(self) -> jax.stages.Lowered:
+    def new_state(self) -> jax.stages.Lowered:
+        """Not among `lowerings`, because on a CPU it holds a Python callback and so cannot be stored."""
+        mesh = self._layout.mesh
+
+        def unwritten(abstract: jax.ShapeDtypeStruct) -> Array:
+            if mesh.devices.flat[0].platform != "cpu":
+                return jnp.zeros_like(abstract)
+            # Never read before it is written. Zeroing it would take a second, and commit memory that may never be used.
+            sharding: Any = abstract.sharding
+            shard = jax.ShapeDtypeStruct(sharding.shard_shape(abstract.shape), abstract.dtype)
+            leave_alone = buffer_callback(lambda context, output: None, shard)
+            return jax.shard_map(leave_alone, mesh=mesh, in_specs=(), out_specs=sharding.spec, check_vma=False)()
+
         def new_state() -> tuple[Any, ...]:
-            # The large arrays are never read before they are written, and a CPU commits only the memory it touches.
-            pool, adjustments = jax.tree.map(lambda a: lax.empty(a.shape, a.dtype), (self.pool, self._adjustments))
+            pool, adjustments = jax.tree.map(unwritten, (self.pool, self._adjustments))
             return pool, jnp.zeros_like(self._table), jnp.zeros_like(self._last_tokens), adjustments
 
         return jax.jit(new_state, out_shardings=jax.tree.map(lambda array: array.sharding, self.state)).lower()
@@ -168,5 +179,5 @@ class Programs:
     def _model(self, weights: list[Array]) -> Llama:
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights))
 
-    def _everywhere(self, *shape: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
+    def _everywhere(self, *shape: int, dtype: Any = jnp.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self._layout.sharding())

@@ -88,10 +88,8 @@ def sample(
     samples = finite & (row["target"] == SAMPLE)
     adjusts, is_random = samples & (row["adjusts"] != 0), samples & (row["temperature"] > 0)
 
-    def choose(logits: Logits) -> Array:
-        return lax.cond(is_random.any(), lambda: _draw(logits, row, is_random), lambda: _best(logits))
-
-    chosen = lax.cond(adjusts.any(), lambda: choose(_adjust(logits, row, adjusts, adjustments)), lambda: choose(logits))
+    adjusted = lax.cond(adjusts.any(), lambda: _adjust(logits, row, adjusts, adjustments), lambda: logits)
+    chosen = lax.cond(is_random.any(), lambda: _draw(adjusted, row, is_random), lambda: _best(adjusted))
     tokens = jnp.where(samples, chosen, jnp.maximum(row["target"], 0))
     shape = (len(logits), 1 + max_alternatives)
     logprobs, ranking = lax.cond(
@@ -158,7 +156,7 @@ def _draw(logits: Logits, row: dict[str, Array], is_random: Bool[Array, " rows"]
 def _top_k_floor(scaled: Logits, k: Int[Array, " rows"], wanted: Bool[Array, " rows"]) -> Float[Array, " rows"]:
     """Bisect for a value that the k best reach and the rest do not. Tokens that tie with the k-th stay in."""
 
-    def narrow(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def narrow(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         low, high, unsettled = state
         middle = (low + high) / 2
         reached = (scaled >= middle[:, None]).astype(jnp.float32).sum(-1)

@@ -28,7 +28,7 @@ from jaxserve.runtime.core import Device, StepCost
 from jaxserve.runtime.devices import memory_limit, open_devices
 from jaxserve.runtime.executables import CompileCounter, Executables
 from jaxserve.runtime.kernel_choice import choose_kernel
-from jaxserve.runtime.programs import Programs, Shapes
+from jaxserve.runtime.programs import Lowering, Programs, Shapes
 from jaxserve.runtime.runner import Runner
 from jaxserve.runtime.scheduler import Limits, Scheduler
 
@@ -76,8 +76,10 @@ def start(message: Start, send: Callable[[ToFront], None], kernel: AttentionKern
             randomise_weights(model)
         compiler = _Compiler(model, layout, kernel, Executables(devices))
         shapes = _size_pool(compiler, shapes, args, devices)
-        names = compiler.programs(shapes).lowerings()
-        executables = compiler.compile(shapes, list(names), bar("Compiling programs", len(names)))
+        programs = compiler.programs(shapes)
+        lowerings = programs.lowerings()
+        executables = compiler.compile(shapes, lowerings, partial(bar("Compiling programs", len(lowerings)), 1))
+        executables["new_state"] = programs.new_state().compile()
 
     runner = Runner(executables, _arrays(model), shapes, config.vocab_size)
     info = _describe(compiler, shapes, devices)
@@ -101,15 +103,19 @@ class _Compiler:
         return Programs(self.model, self.layout, self.kernel, shapes)
 
     def compile(
-        self, shapes: Shapes, names: list[str], advance: Callable[[int], None] = lambda _: None
+        self, shapes: Shapes, lowerings: dict[str, Lowering], on_each: Callable[[], None] = lambda: None
     ) -> dict[str, jax.stages.Compiled]:
-        limits, lowerings, compiled = shapes.limits, self.programs(shapes).lowerings(), {}
+        limits = shapes.limits
         sizes = limits.num_pages, limits.page_size, limits.num_slots, limits.row_buckets.sizes[-1], shapes.table_width
-        shared = type(self.model), self.model.config, self.layout.dtype, self.kernel, sizes, shapes.max_alternatives
-        for name in names:
-            compiled[name] = self.executables.get(repr((name, shared)), lowerings[name])
-            advance(1)
-        return compiled
+        description = (
+            type(self.model),
+            self.model.config,
+            self.layout.dtype,
+            self.kernel,
+            sizes,
+            shapes.max_alternatives,
+        )
+        return self.executables.get(lowerings, repr(description), on_each)
 
 
 def _arrays(model: Llama) -> list[jax.Array]:
@@ -134,9 +140,10 @@ def _size_pool(compiler: _Compiler, shapes: Shapes, args: EngineArgs, devices: l
     page_bytes = sizing.bytes_per_device(programs.pool)
     memory = [limit for device in devices if (limit := memory_limit(device)) is not None]
     if memory and not (args.num_gpu_blocks_override or args.kv_cache_memory_bytes):
-        names = [f"forward_{limits.token_buckets.sizes[-1]}", f"sample_{limits.row_buckets.sizes[-1]}"]
+        names = f"forward_{limits.token_buckets.sizes[-1]}", f"sample_{limits.row_buckets.sizes[-1]}"
+        largest = compiler.compile(shapes, {name: programs.lowerings()[name] for name in names})
         resident = sizing.bytes_per_device((_arrays(compiler.model), programs.state))
-        default_bytes = sizing.spare_bytes(min(memory), resident, list(compiler.compile(shapes, names).values()))
+        default_bytes = sizing.spare_bytes(min(memory), resident, list(largest.values()))
     else:
         default_bytes = min(sizing.CPU_POOL_BYTES // len(devices), limits.num_slots * shapes.table_width * page_bytes)
     return sizing.with_pool(shapes, args, page_bytes=page_bytes, default_bytes=default_bytes)

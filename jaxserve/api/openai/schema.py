@@ -130,5 +130,5 @@ def parse[Body: Struct](data: bytes, kind: type[Body], already_logged: set[str])
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
         found = re.search(r"at `\$\.(\w+)|required field `(\w+)", str(error))
-        name = (found[1] or found[2]) if found else None
-        raise InvalidRequestError(f"{name or 'The body'} is not valid: {error}.", name) from error
+        param = (found[1] or found[2]) if found else None
+        raise InvalidRequestError(f"{param or 'The body'} is not valid: {error}.", param) from error

@@ -1,0 +1,1 @@
+"""Instruments: benchmarks, the chaos run and the GPU check."""

@@ -1,0 +1,102 @@
+"""The real core, plus the faults that a FaultFolder asks for."""
+
+import ctypes
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxserve.bench.faults import FOLDER_VARIABLE, Action, Fault, FaultFolder
+from jaxserve.errors import StartupError
+from jaxserve.messages import Add, Start, ToFront
+from jaxserve.runtime import process, startup
+from jaxserve.runtime.core import Core, Device
+from jaxserve.runtime.plan import StepResult
+from jaxserve.runtime.sequence import Sequence
+from jaxserve.runtime.step import Step
+
+
+def _due(actions: tuple[Action, ...], applies: Callable[[Fault], Any]) -> Iterator[Fault]:
+    for path, fault in FaultFolder(os.environ[FOLDER_VARIABLE]).read().items():
+        if fault.action in actions and applies(fault):
+            if fault.once:
+                path.unlink(missing_ok=True)
+            yield fault
+
+
+def _victims(fault: Fault, step: Step) -> list[Sequence]:
+    return [
+        chunk.sequence
+        for chunk in step.chunks
+        if chunk.sequence.tokens[: len(fault.prompt)] == fault.prompt
+        and chunk.end - chunk.sequence.prompt_length >= (fault.after_tokens or -chunk.sequence.prompt_length)
+        and len(step.plan.token_ids) >= fault.step_tokens
+    ]
+
+
+class FaultyCore(Core):
+    def __init__(self, channel: socket.socket, device: Device) -> None:
+        super().__init__(channel, device)
+        self._runner: Any = device.runner
+        pool = self._runner.pool
+        spoil = jax.jit(lambda pool, page: pool.at[:, page].set(jnp.nan), donate_argnums=0, out_shardings=pool.sharding)
+        self._spoil_page = spoil.lower(pool, np.int32(0)).compile()
+        device.take_compiles()
+
+    def add(self, request: Add) -> None:
+        for _ in _due(("add_error",), lambda fault: request.prompt[: len(fault.prompt)] == fault.prompt):
+            raise KeyError("injected while adding a request")
+        super().add(request)
+
+    def plan(self) -> Step | None:
+        step = super().plan()
+        for _ in _due(("scheduler_error",), lambda fault: step and _victims(fault, step)):
+            raise AssertionError("injected in the scheduler")
+        return step
+
+    def dispatch(self, step: Step) -> Callable[[], StepResult]:
+        fetch = super().dispatch(step)
+        for fault in _due(("nan",), lambda fault: _victims(fault, step)):
+            page = _victims(fault, step)[0].pages[-1]  # Its last page is its own, and its next step reads it.
+            self._runner.pool = self._spoil_page(self._runner.pool, np.int32(page))
+        actions: tuple[Action, ...] = "segfault", "hang", "slow", "step_error", "device_error", "out_of_memory"
+        faults = list(_due(actions, lambda fault: _victims(fault, step)))
+
+        def fetch_with_faults() -> StepResult:
+            for fault in faults:
+                _strike(fault)
+            return fetch()
+
+        return fetch_with_faults
+
+
+def _strike(fault: Fault) -> None:
+    match fault.action:
+        case "segfault":
+            ctypes.memset(0, 0, 1)
+        case "hang":
+            threading.Event().wait()
+        case "slow":
+            time.sleep(fault.seconds)
+        case "out_of_memory":
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while allocating (injected)")
+        case "device_error":
+            raise jax.errors.JaxRuntimeError("INTERNAL: CUDA_ERROR_ILLEGAL_ADDRESS (injected)")
+        case _:
+            raise IndexError("injected in a step")
+
+
+def _start(message: Start, send: Callable[[ToFront], None]) -> Device:
+    for _ in _due(("no_device",), lambda _: True):
+        raise StartupError("JAX found no device (injected).")
+    return startup.start(message, send)
+
+
+if __name__ == "__main__":
+    process.main(lambda: _start, FaultyCore)

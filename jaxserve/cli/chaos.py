@@ -1,0 +1,59 @@
+"""Check the promise on this machine: start a server, load it, inject real faults and compare every stream."""
+
+import argparse
+import sys
+import tempfile
+from functools import partial
+from typing import Any
+
+from jaxserve.cli.flags import add_flags, engine_args, positive, server_command
+from jaxserve.config import EngineArgs
+
+USAGE = "jaxserve chaos MODEL [options]"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--faults", type=positive, default=12, help="How many to inject. Default: 12, one of each kind.")
+    mode.add_argument(
+        "--soak", type=positive, metavar="REQUESTS", help="Inject none: send this many, and look for leaks."
+    )
+    parser.add_argument("--clients", type=positive, default=32, help="Requests in flight at once. Default: 32.")
+    add_flags(parser, EngineArgs)
+
+
+def run(parsed: argparse.Namespace) -> int:
+    args = engine_args(parsed)
+    import asyncio
+
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from jaxserve.bench.chaos import run_chaos
+    from jaxserve.bench.faults import FaultFolder
+    from jaxserve.bench.server_process import ServerProcess
+    from jaxserve.bench.soak import run_soak
+
+    print("Starting a server. Its first start compiles, which takes a while.", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = FaultFolder(scratch)
+        model, flags = server_command(parsed)
+        flags = [f"--incident-dir={scratch}/incidents", f"--max-queued-requests={4 * parsed.clients}", *flags]
+        with (
+            ServerProcess(model, flags, None if parsed.soak else folder.environment) as server,
+            Progress(console=Console(stderr=True)) as bar,
+        ):
+            task = bar.add_task("Requests" if parsed.soak else "Faults", total=parsed.soak or parsed.faults)
+            advance, shared = partial(bar.advance, task), {"clients": parsed.clients, "seed": args.seed or 0}
+            result: Any
+            try:
+                if parsed.soak:
+                    result = asyncio.run(run_soak(server, requests=parsed.soak, on_request=advance, **shared))
+                else:
+                    result = asyncio.run(run_chaos(server, folder, faults=parsed.faults, on_fault=advance, **shared))
+            except (OSError, RuntimeError) as error:
+                print(f"{server.log[-4000:]}\nFAILED: the server stopped answering: {error!r}")
+                return 1
+    Console().print(*result.tables())
+    print("\n".join(f"FAILED: {problem}" for problem in result.problems) or "The promise held.")
+    return 1 if result.problems else 0
