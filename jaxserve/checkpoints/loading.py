@@ -16,12 +16,12 @@ from jaxserve.models.weights import Source, Weight, weights_of
 
 def load_weights(model: Llama, tensors: TensorFiles, on_progress: Callable[[int], None]) -> None:
     """Put each weight on its devices. `on_progress` is told the bytes of each array as it lands."""
-    weights = weights_of(model)
+    weights, arena = weights_of(model), _Arena()
     _account_for_every_tensor(model, weights, tensors.shapes)
     for weight in weights:
         for index, variable in enumerate(weight.arrays):
             layers = range(weight.layers or 1) if weight.stacked else [index]
-            array = _load_array(weight, layers, variable.get_value(), tensors)
+            array = _load_array(weight, layers, variable.get_value(), tensors, arena)
             variable.set_value(array)
             on_progress(array.nbytes)
 
@@ -72,7 +72,7 @@ def _account_for_every_tensor(model: Llama, weights: list[Weight], found: dict[s
 
 
 def _load_array(
-    weight: Weight, layers: Iterable[int], abstract: jax.ShapeDtypeStruct, tensors: TensorFiles
+    weight: Weight, layers: Iterable[int], abstract: jax.ShapeDtypeStruct, tensors: TensorFiles, arena: "_Arena"
 ) -> jax.Array:
     source, indices = weight.source, weight.source.indices
     sharding = abstract.sharding
@@ -84,7 +84,8 @@ def _load_array(
         return index[source.axis + weight.stacked].indices(len(indices))
 
     for index in sharding.addressable_devices_indices_map(abstract.shape).values():
-        shards.setdefault(span(index), _aligned_zeros(sharding.shard_shape(abstract.shape), abstract.dtype))
+        if span(index) not in shards:
+            shards[span(index)] = arena.zeros(sharding.shard_shape(abstract.shape), abstract.dtype)
     for place, layer in enumerate(layers):
         copy = partial(_copy_rows, source, [tensors.read(name.format(layer)) for name in source.tensors])
         for (start, stop, _), shard in shards.items():
@@ -104,9 +105,22 @@ def _copy_rows(source: Source, tensors: list[np.ndarray], indices: np.ndarray, t
         first += len(tensor)
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """A CPU device adopts an array that is aligned to 64 bytes, and copies any other."""
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.zeros(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype).reshape(shape)
+class _Arena:
+    """Zeroed, aligned host memory, cut from large blocks.
+
+    A CPU device adopts an aligned array without copying it. NumPy asks the kernel for huge pages only for large
+    arrays, and weights stream faster from those. A block is freed with the last array that was cut from it.
+    """
+
+    _BLOCK_BYTES, _ALIGNMENT = 64 << 20, 64
+
+    def __init__(self) -> None:
+        self._rest = np.zeros(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize
+        if size + self._ALIGNMENT > len(self._rest):
+            self._rest = np.zeros(max(size + self._ALIGNMENT, self._BLOCK_BYTES), np.uint8)
+        start = -self._rest.ctypes.data % self._ALIGNMENT
+        array, self._rest = self._rest[start : start + size], self._rest[start + size :]
+        return array.view(dtype).reshape(shape)

@@ -32,20 +32,19 @@ class Linear(nnx.Module):
         bias_source = Source(vectors, 0, source.order if source.axis == 0 else None)
         self.weight = Weight(Source(matrices, source.axis, source.order), axes, layout, layers)
         self.bias = Weight(bias_source, axes[:1], layout, layers) if bias else None
-        self.dtype = layout.dtype
+        self.dtype, self.on_cpu = layout.dtype, layout.on_cpu
         # Across GPUs, partial sums travel in the weights' type, which halves the traffic.
-        self.result_dtype = layout.dtype if layout.stacked and source.axis == 1 else jnp.float32
+        self.result_dtype = layout.dtype if source.axis == 1 and not layout.on_cpu else jnp.float32
 
     def __call__(
         self, inputs: Float[Array, "rows inputs"], layer: LayerIndex | None = None
     ) -> Float[Array, "rows outputs"]:
-        inputs = inputs.astype(self.dtype)
+        # With many rows, a CPU is quicker when it has only the weights to widen.
+        inputs = inputs.astype(jnp.float32 if self.on_cpu and len(inputs) >= 256 else self.dtype)
         precision = lax.Precision.HIGHEST if self.dtype == jnp.float32 else None
 
         def multiply(weight: Array) -> Array:
-            return jnp.einsum(
-                "ri,oi->ro", inputs, weight, precision=precision, preferred_element_type=self.result_dtype
-            )
+            return lax.dot_general(inputs, weight, (((1,), (1,)), ((), ())), precision, self.result_dtype)
 
         outputs = self.weight.apply(multiply, layer).astype(jnp.float32)
         return outputs if self.bias is None else outputs + self.bias.at(layer)

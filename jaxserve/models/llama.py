@@ -41,7 +41,7 @@ class Llama(nnx.Module):
     def __call__(
         self, token_ids: Int[Array, " tokens"], positions: Int[Array, " tokens"], attend: PagedAttention, pool: Pool
     ) -> tuple[Hidden, Pool]:
-        rotation = self.config.rope.at(positions)
+        rotation, attend = self.config.rope.at(positions), attend.for_layers(pool, group=self.attention.group)
 
         def block(layer: LayerIndex, carried: tuple[Hidden, Pool]) -> tuple[Hidden, Pool]:
             hidden, pool = carried

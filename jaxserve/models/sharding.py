@@ -20,9 +20,10 @@ def make_mesh(devices: Sequence[jax.Device]) -> Mesh:
 class Layout:
     mesh: Mesh
     dtype: Any
-    stacked: bool
-    """Whether a weight's layers share one array. XLA reads a layer of a stack in place on a GPU, and copies
-    it first on a CPU, where a small batch then takes half as long again."""
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.mesh.devices.flat[0].platform == "cpu"
 
     def sharding(self, *logical_axes: str | None) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(*(_MESH_AXES[axis] for axis in logical_axes)))

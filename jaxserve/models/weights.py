@@ -43,7 +43,8 @@ class Weight(nnx.Module):
     def __init__(self, source: Source, axes: tuple[str | None, ...], layout: Layout, layers: int | None = None) -> None:
         self.source = source
         self.layers = layers
-        self.stacked = layers is not None and (layout.stacked or len(axes) == 1)
+        # XLA reads a layer of a stack in place on a GPU. On a CPU it copies it first, which takes a third of a step.
+        self.stacked = layers is not None and (len(axes) == 1 or not layout.on_cpu)
         shape, axes = ((layers, *source.shape), (None, *axes)) if self.stacked else (source.shape, axes)
         abstract = jax.ShapeDtypeStruct(shape, layout.dtype, sharding=layout.sharding(*axes))
         self.arrays: nnx.List[nnx.Param[Any]] = nnx.List(

@@ -1,6 +1,6 @@
 """Paged attention behind one function, whichever kernel runs it and however many devices share the heads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxserve.pallas_kernels import attention_xla
 from jaxserve.pallas_kernels.batch import Pool, RaggedBatch
+from jaxserve.pallas_kernels.gpu_tiles import HEAD_DIMS, Tiles
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,9 @@ class XlaAttention:
     def pool_head_dim(self, head_dim: int) -> int:
         return head_dim
 
+    def prepare(self, batch: RaggedBatch, **shape: Any) -> dict[str, Any]:
+        return {}
+
     def __call__(self, queries: Array, pool: Pool, layer: Array, batch: RaggedBatch, **options: Any) -> Array:
         return attention_xla.paged_attention(queries, pool, layer, batch, blocking=self.blocking, **options)
 
@@ -28,24 +32,33 @@ class XlaAttention:
 @dataclass(frozen=True, kw_only=True)
 class PallasAttention:
     compute_capability: int
+    tiles: Tiles | None = None
     interpret: Any = None
     name = "pallas"
 
     def pool_head_dim(self, head_dim: int) -> int:
-        return head_dim + -head_dim % 64
+        return next((size for size in HEAD_DIMS if size >= head_dim), head_dim)
 
-    def unsupported(self, dtype: Any, head_dim: int, page_size: int) -> str | None:
-        from jaxserve.pallas_kernels.attention_gpu import unsupported
+    def unsupported(self, **shape: Any) -> str | None:
+        return _gpu_kernel().unsupported(compute_capability=self.compute_capability, **shape)
 
-        return unsupported(
-            dtype=dtype, head_dim=head_dim, page_size=page_size, compute_capability=self.compute_capability
-        )
+    def prepare(self, batch: RaggedBatch, **shape: Any) -> dict[str, Any]:
+        """Arguments that all of a step's layers can share."""
+        return {
+            "work": _gpu_kernel().plan_work(
+                batch, compute_capability=self.compute_capability, tiles=self.tiles, **shape
+            )
+        }
 
     def __call__(self, queries: Array, pool: Pool, layer: Array, batch: RaggedBatch, **options: Any) -> Array:
-        from jaxserve.pallas_kernels import attention_gpu  # Slow to import, and a CPU never needs it.
+        options |= {"compute_capability": self.compute_capability, "tiles": self.tiles, "interpret": self.interpret}
+        return _gpu_kernel().paged_attention(queries.astype(pool.dtype), pool, layer, batch, **options)
 
-        options |= {"compute_capability": self.compute_capability, "interpret": self.interpret}
-        return attention_gpu.paged_attention(queries.astype(pool.dtype), pool, layer, batch, **options)
+
+def _gpu_kernel() -> Any:
+    from jaxserve.pallas_kernels import attention_gpu  # Slow to import, and a CPU never needs it.
+
+    return attention_gpu
 
 
 type AttentionKernel = XlaAttention | PallasAttention
@@ -69,6 +82,16 @@ class PagedAttention:
     head_axis: str
     batch: RaggedBatch
     placement: Placement
+    window: int | None = None
+    prepared: dict[str, Any] = field(default_factory=dict)
+
+    def for_layers(self, pool: Pool, *, group: int, window: int | None = None) -> "PagedAttention":
+        """Do once, outside the loop over layers, what is the same for all those with this window."""
+        *_, kv_heads, page_size, head_dim = pool.shape
+        kv_heads //= self.mesh.shape[self.head_axis]
+        shape = {"tokens": len(self.placement.pages), "heads": kv_heads * group, "kv_heads": kv_heads}
+        prepared = self.kernel.prepare(self.batch, **shape, head_dim=head_dim, page_size=page_size, window=window)
+        return replace(self, window=window, prepared=prepared)
 
     def __call__(
         self,
@@ -76,8 +99,6 @@ class PagedAttention:
         keys_and_values: Float[Array, "tokens 2 kv_heads head_dim"],
         pool: Pool,
         layer: Int[Array, ""],
-        *,
-        window: int | None = None,
     ) -> tuple[Float[Array, "tokens heads head_dim"], Pool]:
         """Store this step's keys and values, then attend each token to the earlier tokens of its own sequence."""
         head_dim = queries.shape[-1]
@@ -86,22 +107,30 @@ class PagedAttention:
             return jnp.pad(heads, [(0, 0)] * (heads.ndim - 1) + [(0, pool.shape[-1] - head_dim)])
 
         def on_each_device(
-            queries: Array, new: Array, pool: Pool, layer: Array, batch: RaggedBatch, placement: Placement
+            queries: Array,
+            new: Array,
+            pool: Pool,
+            layer: Array,
+            batch: RaggedBatch,
+            placement: Placement,
+            prepared: Any,
         ) -> tuple[Array, Pool]:
             pool = _store(pool, layer, placement, widen(new))
-            output = self.kernel(widen(queries), pool, layer, batch, scale=head_dim**-0.5, window=window)
+            output = self.kernel(
+                widen(queries), pool, layer, batch, scale=head_dim**-0.5, window=self.window, **prepared
+            )
             return output[..., :head_dim], pool
 
         heads, new_heads, pool_heads = (P(*[None] * axis, self.head_axis) for axis in (1, 2, 3))
         sharded = jax.shard_map(
             on_each_device,
             mesh=self.mesh,
-            in_specs=(heads, new_heads, pool_heads, P(), P(), P()),
+            in_specs=(heads, new_heads, pool_heads, P(), P(), P(), P()),
             out_specs=(heads, pool_heads),
             check_vma=False,
         )
         run = sharded if self.mesh.size > 1 else on_each_device
-        return run(queries, keys_and_values, pool, layer, self.batch, self.placement)
+        return run(queries, keys_and_values, pool, layer, self.batch, self.placement, self.prepared)
 
 
 def _store(pool: Pool, layer: Array, placement: Placement, new: Float[Array, "tokens 2 kv_heads head_dim"]) -> Pool:

@@ -58,7 +58,7 @@ def choose_kernel(
 def find_problem(kernel: PallasAttention, twin: XlaAttention, **shape: Any) -> str | None:
     """Why `kernel` cannot stand in for `twin` at this shape, if there is a reason."""
     try:
-        if reason := kernel.unsupported(shape["dtype"], shape["head_dim"], shape["page_size"]):
+        if reason := kernel.unsupported(dtype=shape["dtype"], head_dim=shape["head_dim"], page_size=shape["page_size"]):
             return reason.rstrip(".")
         for lengths in _CHECKED_STEPS:
             arguments = example_step(lengths, **shape)

@@ -147,7 +147,7 @@ class Programs:
         mesh = self._layout.mesh
 
         def unwritten(abstract: jax.ShapeDtypeStruct) -> Array:
-            if mesh.devices.flat[0].platform != "cpu":
+            if not self._layout.on_cpu:
                 return jnp.zeros_like(abstract)
             # Never read before it is written. Zeroing it would take a second, and commit memory that may never be used.
             sharding: Any = abstract.sharding

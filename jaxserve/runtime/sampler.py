@@ -128,11 +128,19 @@ def _adjust(logits: Logits, row: dict[str, Array], adjusts: Bool[Array, " rows"]
 
 
 def _noise(row: dict[str, Array], vocab_size: int) -> Logits:
-    def for_row(high: Array, low: Array, position: Array) -> Array:
-        key = jax.random.wrap_key_data(jnp.stack([high, low]), impl="threefry2x32")
-        return jax.random.gumbel(jax.random.fold_in(key, position), (vocab_size,))
+    """Gumbel noise. Each token's is a keyed hash of its id, which costs a fifth of what jax.random's does on a CPU."""
 
-    return jax.vmap(for_row)(row["key_high"], row["key_low"], row["position"])
+    def mix(bits: Array) -> Array:  # MurmurHash3's finaliser.
+        bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
+        bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
+        return bits ^ bits >> 16
+
+    low = mix(row["key_low"] ^ mix(row["position"].astype(jnp.uint32)))
+    high = mix(row["key_high"] + low)
+    bits = mix(mix(jnp.arange(vocab_size, dtype=jnp.uint32) ^ low[:, None]) + high[:, None])
+    # Small values keep all their bits as floats, and it is they that let an unlikely token win.
+    uniform = ((bits >> 1).astype(jnp.int32).astype(jnp.float32) + 0.5) * ((1 - 2**-23) / 2**31)
+    return -jnp.log(-jnp.log1p(-uniform))
 
 
 def _draw(logits: Logits, row: dict[str, Array], is_random: Bool[Array, " rows"]) -> Int[Array, " rows"]:

@@ -46,11 +46,10 @@ def start(message: Start, send: Callable[[ToFront], None], kernel: AttentionKern
     args, config_json = EngineArgs(**message.args), message.files.read_json("config.json", required=True)
     family, config = family_of(config_json), ModelConfig.from_json(config_json)
     devices = open_devices(args)
-    on_cpu = devices[0].platform == "cpu"
-    shapes = sizing.initial_shapes(args, config, on_cpu=on_cpu)
+    shapes = sizing.initial_shapes(args, config, on_cpu=devices[0].platform == "cpu")
     stored_as = config_json.get("dtype") or config_json.get("torch_dtype")
     dtype = _DTYPES.get(args.dtype) or (jnp.float16 if stored_as == "float16" else jnp.bfloat16)
-    layout = Layout(mesh=make_mesh(devices), dtype=dtype, stacked=not on_cpu)
+    layout = Layout(mesh=make_mesh(devices), dtype=dtype)
     model = family(config, layout)
     _check_that_weights_fit(model, devices)
 
