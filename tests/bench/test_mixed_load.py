@@ -1,0 +1,38 @@
+import asyncio
+
+import pytest
+
+from jaxserve.bench import mixed_load
+from jaxserve.bench.client import open_session
+from jaxserve.bench.mixed_load import MixedLoad
+
+
+def lose(values):
+    return values[1:] + values[-1:]
+
+
+@pytest.mark.parametrize(
+    ("damage", "verdict"), [("none", "identical"), ("tokens", "corrupt"), ("text", "corrupt"), ("seed", "near-tie")]
+)
+def test_the_judge_tells_a_damaged_stream_from_a_sound_one(server, monkeypatch, damage, verdict):
+    answers = mixed_load._answers
+    changes = {
+        "tokens": lambda a: mixed_load._Answer(lose(a.tokens), a.text, lose(a.logprobs)),
+        "text": lambda a: mixed_load._Answer(a.tokens, a.text + "x", a.logprobs),
+    }
+
+    async def run():
+        async with open_session() as session:
+            load = MixedLoad(session, server.url, server.metrics().labels("jaxserve:core_info"), seed=0, longest=16)
+            load._bodies = [load._bodies[1] | {"max_tokens": 12}] * len(load._bodies)
+            await load.record_references()
+            load._bodies = [body | {"seed": body["seed"] + (damage == "seed")} for body in load._bodies]
+            monkeypatch.setattr(
+                mixed_load, "_answers", lambda s: list(map(changes.get(damage, lambda a: a), answers(s)))
+            )
+            for _ in range(6):
+                await load.one_request()
+            await load.judge()
+            return set(load.outcomes) - {"hung up"}
+
+    assert asyncio.run(run()) == {verdict}

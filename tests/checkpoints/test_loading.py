@@ -1,0 +1,111 @@
+import json
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from jaxserve import LLM, StartupError
+from jaxserve.checkpoints.loading import load_weights
+from jaxserve.checkpoints.tensor_files import TensorFiles
+from jaxserve.model_files import ModelFiles
+from jaxserve.models.config import ModelConfig
+from jaxserve.models.llama import Llama
+from jaxserve.models.sharding import Layout, make_mesh
+from tests.engines import TINY, greedy
+
+NORM = "model.norm.weight"
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def load(folder):
+    files = ModelFiles.find(str(folder))
+    layout = Layout(mesh=make_mesh(jax.devices()[:1]), dtype=jnp.float32)
+    model = Llama(ModelConfig.from_json(files.read_json("config.json")), layout)
+    load_weights(model, TensorFiles(files, lambda: None), lambda _: None)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({NORM: None}, f"lacks tensors {NORM}"),
+        ({"model.extra": np.zeros(1, np.float32)}, "unexpected tensors model.extra"),
+        ({NORM: np.zeros(5, np.float32)}, rf"misshapen tensors {NORM} \(\[5\], not \[48\]\)"),
+        ({NORM: np.zeros(48, np.int8)}, f"{NORM} is of type I8"),
+    ],
+)
+def test_every_tensor_is_accounted_for(folder, change, message):
+    tensors = load_file(folder / "model.safetensors") | change
+    save_file({name: value for name, value in tensors.items() if value is not None}, folder / "model.safetensors")
+    with pytest.raises(StartupError, match=message):
+        load(folder)
+
+
+@pytest.mark.parametrize("kept", [0, 5, 200, -1])
+def test_a_truncated_file_is_refused_by_name(folder, kept):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(StartupError, match=r"model\.safetensors is truncated"):
+        load(folder)
+
+
+def test_the_index_decides_between_shards_that_hold_the_same_tensor(folder):
+    tensors = load_file(folder / "model.safetensors")
+    save_file({NORM: tensors[NORM] + 1, "leftover": tensors[NORM]}, folder / "a.safetensors")
+    index = {"weight_map": dict.fromkeys(tensors, "model.safetensors") | {NORM: "a.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text("\ufeff" + json.dumps(index, indent=1), newline="\r\n")
+    np.testing.assert_array_equal(load(folder).final_norm.scale.at(), tensors[NORM] + 1)
+
+
+@pytest.mark.parametrize(
+    ("shard", "message"), [("../other.safetensors", "outside its folder"), ("gone", "has no gone")]
+)
+def test_an_index_that_names_a_missing_or_foreign_file_is_refused(folder, shard, message):
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {NORM: shard}}))
+    with pytest.raises(StartupError, match=message):
+        load(folder)
+
+
+def test_a_pickled_checkpoint_is_never_opened(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(StartupError, match="must be in the safetensors format"):
+        load(folder)
+
+
+def test_an_unknown_architecture_is_refused_by_name_and_its_code_is_not_run(folder):
+    (folder / "custom.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    own_code = {"AutoConfig": "custom.Config", "AutoTokenizer": ["custom.Tokenizer", None]}
+    edit(folder / "config.json", architectures=["OtterForCausalLM"], model_type="otter", auto_map=own_code)
+    edit(folder / "tokenizer_config.json", auto_map=own_code, tokenizer_class="Tokenizer")
+    with pytest.raises(StartupError, match="OtterForCausalLM"):
+        LLM(folder, **TINY)
+    assert not (folder / "ran").exists()
+
+
+def test_a_head_of_its_own_is_used_although_the_config_says_tied(folder, tiny_reference):
+    edit(folder / "config.json", tie_word_embeddings=True)
+    edit(folder / "generation_config.json", top_k=1)
+    with LLM(folder, **TINY) as llm:
+        tiny_reference.assert_greedy(llm.generate("the fox", greedy())[0])
+        tiny_reference.assert_greedy(llm.generate("the fox")[0])  # By the default from generation_config.json.
+
+
+def test_random_weights_run_from_a_config_alone(folder):
+    for path in folder.iterdir():
+        if path.name != "config.json":
+            path.unlink()
+    with LLM(folder, **TINY, load_format="dummy", skip_tokenizer_init=True) as llm:
+        assert len(llm.generate([5, 6], greedy(3))[0].outputs[0].token_ids) == 3
+        with pytest.raises(ValueError, match="needs a tokenizer"):
+            llm.generate("text")

@@ -1,0 +1,61 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_compile_cache(tmp_path_factory):
+    """Tests share compiled programs with each other, and with earlier runs only if JAXSERVE_CACHE_DIR is set."""
+    os.environ.setdefault("JAXSERVE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.tiny_model import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_reference(tiny_model):
+    from tests.reference import Reference
+
+    return Reference(tiny_model)
+
+
+@pytest.fixture(scope="session")
+def real_reference():
+    from tests.engines import REAL_MODEL
+    from tests.reference import Reference
+
+    return Reference(REAL_MODEL)
+
+
+@pytest.fixture(scope="session")
+def tiny_llm(tiny_model):
+    from jaxserve import LLM
+    from tests.engines import TINY, stats_of
+
+    with LLM(tiny_model, **TINY) as llm:
+        yield llm
+        assert stats_of(llm).compiles_while_serving == 0
+        assert stats_of(llm).restarts.total() == 0
+
+
+@pytest.fixture(scope="session")
+def server(tiny_model):
+    from jaxserve.bench.server_process import ServerProcess
+    from tests.engines import TINY, flags
+
+    with ServerProcess(tiny_model, [*flags(TINY), "--served-model-name", "tiny", 'a"b\nc']) as server:
+        yield server
+        assert server.metrics()["jaxserve:compiles_while_serving_total"] == 0
+        assert server.metrics()["jaxserve:core_restarts_total"] == 0
+        assert "Traceback" not in server.log

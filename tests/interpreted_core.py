@@ -1,0 +1,13 @@
+"""A core whose attention is the GPU kernel, run in Pallas's interpreter."""
+
+from functools import partial
+
+from jaxserve.pallas_kernels.attention import PallasAttention
+from jaxserve.pallas_kernels.gpu_tiles import Tile, Tiles
+from jaxserve.runtime import process, startup
+from tests.gpu_support import install_interpreter_shims
+
+if __name__ == "__main__":
+    tiles = Tiles(decode=Tile(rows=16, keys=32, stages=2, blocks=1), prefill=Tile(rows=64, keys=32, stages=2, blocks=1))
+    kernel = PallasAttention(compute_capability=90, tiles=tiles, interpret=install_interpreter_shims())
+    process.main(lambda: partial(startup.start, kernel=kernel))

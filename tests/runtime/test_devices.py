@@ -1,0 +1,74 @@
+import logging
+
+import jax.numpy as jnp
+import pytest
+
+from jaxserve import EngineArgs
+from jaxserve.pallas_kernels.attention import XlaAttention
+from jaxserve.runtime import devices
+from jaxserve.runtime.executables import CompileCounter
+from jaxserve.runtime.kernel_choice import find_problem
+
+
+@pytest.mark.parametrize(
+    ("text", "major"),
+    [
+        ("NVRM version: NVIDIA UNIX x86_64 Kernel Module  535.104.05  Sat Aug 19 01:15:15 UTC 2023", 535),
+        ("NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  580.65.06  Release Build", 580),
+    ],
+)
+def test_the_drivers_version_is_read_from_the_kernel(tmp_path, text, major):
+    assert devices.nvidia_driver(tmp_path) is None
+    (tmp_path / "proc/driver/nvidia").mkdir(parents=True)
+    (tmp_path / "proc/driver/nvidia/version").write_text(text)
+    assert devices.nvidia_driver(tmp_path) == major
+
+
+@pytest.mark.parametrize(
+    ("driver", "plugins", "advice"),
+    [
+        (470, [], "Upgrade the driver"),
+        (525, [], "jax[cuda12]"),
+        (580, [], "jax[cuda13]"),
+        (535, ["cuda13"], "Uninstall"),
+    ],
+)
+def test_an_unusable_gpu_comes_with_what_to_install(driver, plugins, advice):
+    assert advice in devices.gpu_advice(driver, plugins)
+
+
+def test_falling_back_to_the_cpu_beside_a_gpu_is_announced(monkeypatch, caplog):
+    monkeypatch.setattr(devices, "nvidia_driver", lambda: 535)
+    monkeypatch.setattr(devices.jax.config, "update", lambda *_: None)
+    monkeypatch.setattr(devices.os, "environ", {})
+    with caplog.at_level(logging.WARNING):
+        devices.open_devices(EngineArgs("any"))
+    assert "NVIDIA GPU (driver 535), and JAX cannot use it" in caplog.text
+
+
+def test_the_compile_counter_sees_even_an_eager_operation():
+    counter = CompileCounter()
+    jnp.zeros((3, 1237)).sum()
+    assert counter.take() > 0
+    assert counter.take() == 0
+
+
+@pytest.mark.parametrize(
+    ("spoil", "problem"),
+    [
+        (lambda x: x, None),
+        (lambda x: x.at[1].mul(0.5), "differs"),
+        (lambda x: x * jnp.nan, "differs"),
+        (lambda x: 1 / 0, "Zero"),
+    ],
+)
+def test_a_kernel_is_trusted_only_if_it_matches_its_twin(spoil, problem):
+    class Kernel(XlaAttention):
+        def unsupported(self, **_):
+            return None
+
+        def __call__(self, *arguments, **options):
+            return spoil(super().__call__(*arguments, **options))
+
+    found = find_problem(Kernel(), XlaAttention(), kv_heads=1, group=2, head_dim=64, page_size=16, dtype=jnp.bfloat16)
+    assert found is None if problem is None else problem in found

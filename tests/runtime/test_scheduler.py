@@ -1,0 +1,265 @@
+"""The scheduler against a model of the device, in which a token's key is the whole text that led up to it."""
+
+from collections import deque
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from jaxserve.messages import Add, Sampling, SequenceFailed, SequenceState, TokenScores
+from jaxserve.runtime.buckets import Ladder
+from jaxserve.runtime.plan import NO_SCORES, ON_DEVICE, SAMPLE, StepResult
+from jaxserve.runtime.scheduler import Limits, Scheduler
+
+PAGE, STOP = 4, 0
+
+
+def next_token(text, key):
+    return hash((*text, key)) % 7
+
+
+class Simulation:
+    """Runs plans as the device does, and fails if a sequence would read a key that is not its own."""
+
+    def __init__(self, *, pages=16, slots=4, budget=16, caching=True):
+        self.limits = Limits(
+            num_pages=pages,
+            page_size=PAGE,
+            num_slots=slots,
+            token_buckets=Ladder.up_to(budget, halves_from=8),
+            row_buckets=Ladder.up_to(min(max(slots, 3), budget), halves_from=8),
+            tolerated_padding=1,
+            prefix_caching=caching,
+        )
+        self.scheduler = Scheduler(self.limits)
+        self.memory, self.table, self.last_token, self.keys = {}, {}, {}, {}
+        self.in_flight, self.plans, self.reports = deque(), [], []
+        self.requests, self.outputs, self.scores, self.ended, self.dropped = {}, {}, {}, [], set()
+
+    def add(self, prompt, max_tokens=4, *, n=1, priority=0, stops=False, scoring=False):
+        ids = list(range(len(self.requests), len(self.requests) + n))
+        sampling = Sampling(max_tokens=max_tokens, stop_ids=frozenset([STOP] * stops))
+        states = [SequenceState(id=i, noise_key=i, prompt_logprobs=0 if scoring and i == ids[0] else None) for i in ids]
+        self.scheduler.add(Add(prompt=prompt, sampling=sampling, sequences=states, priority=priority))
+        for state in states:
+            self.requests[state.id], self.outputs[state.id] = (prompt, sampling), []
+            if state.prompt_logprobs is not None:
+                self.scores[state.id] = []
+        return ids
+
+    def abort(self, sequence_id):
+        self.scheduler.remove(sequence_id)
+        self.dropped.add(sequence_id)
+
+    def dispatch(self, broken=frozenset()):
+        if step := self.scheduler.plan():
+            self.plans.append(step.plan)
+            self.in_flight.append((step, self._execute(step.plan, broken)))
+        return step
+
+    def finish(self):
+        *failures, report = self.scheduler.finish(*self.in_flight.popleft())
+        self.reports.append(report)
+        for failure in failures:
+            assert isinstance(failure, SequenceFailed) and "NaN" in failure.reason
+            self.dropped.add(failure.id)
+        for sequence_id, position, scores in report.prompt_scores:
+            assert position == len(self.scores[sequence_id]) + 1
+            self.scores[sequence_id] += [score.rank for score in scores]
+        for sequence_id, token in zip(report.ids, report.tokens, strict=True):
+            assert sequence_id not in self.dropped
+            self.outputs[sequence_id].append(token)
+        self.ended += [i for i in report.ids + report.prefilled if i not in self.scheduler.sequences]
+
+    def drain(self):
+        for _ in range(5000):
+            had_step = bool(self.in_flight)
+            if len(self.in_flight) < 2 and not self.dispatch() and not had_step:
+                break
+            if had_step:
+                self.finish()
+        self.scheduler.check_idle()
+        assert len(set(self.ended)) == len(self.ended)
+        assert set(self.ended) | self.dropped == set(self.requests)
+        for sequence_id in set(self.ended):
+            prompt, sampling = self.requests[sequence_id]
+            expected = []
+            while len(expected) < sampling.max_tokens and not set(expected) & sampling.stop_ids:
+                expected.append(next_token(prompt + expected, sequence_id))
+            assert self.outputs[sequence_id] == expected
+            if sequence_id in self.scores:
+                assert self.scores[sequence_id] == [hash((*prompt[: end + 1],)) for end in range(1, len(prompt))]
+
+    def _execute(self, plan, broken):
+        assert len(plan.token_ids) <= self.scheduler.step_budget
+        assert len(plan.row_tokens) <= self.limits.row_buckets.sizes[-1]
+        assert len(set(plan.slots)) == len(plan.slots)
+        for load in plan.loads:
+            self.table[load.slot], self.keys[load.slot] = dict(enumerate(load.cached_pages)), load.noise_key
+        texts, written = [], set()
+        for place, (slot, count, length) in enumerate(
+            zip(plan.slots, plan.token_counts, plan.context_lengths, strict=True)
+        ):
+            for position in range(length - count, length):
+                token, page = plan.token_ids[len(texts)], plan.token_pages[len(texts)]
+                self.table[slot][position // PAGE] = page
+                keys = [self.memory[self.table[slot][p // PAGE], p % PAGE] for p in range(position)]
+                before = keys[-1] if keys else ()
+                assert keys == [before[: p + 1] for p in range(position)], "A page held another text's keys, or NaN."
+                assert (page, position % PAGE) not in written
+                written.add((page, position % PAGE))
+                text = self.memory[page, position % PAGE] = (
+                    *before,
+                    self.last_token[slot] if token == ON_DEVICE else token,
+                )
+                texts.append((slot, text, place))
+        tokens, scores = [], {}
+        for row, (index, target) in enumerate(zip(plan.row_tokens, plan.row_targets, strict=True)):
+            slot, text, _ = texts[index]
+            if target == SAMPLE:
+                target = self.last_token[slot] = next_token(text, self.keys[slot])
+            tokens.append(target)
+            if plan.row_alternatives[row] != NO_SCORES:
+                scores[row] = TokenScores(0.0, hash((*text, target)), [], [])
+        return StepResult(tokens=tokens, scores=scores, broken=broken)
+
+
+@settings(max_examples=400, stateful_step_count=60)
+class SchedulerHistories(RuleBasedStateMachine):
+    @initialize(pages=st.integers(2, 12), slots=st.integers(1, 6), budget=st.integers(1, 24), caching=st.booleans())
+    def start(self, **limits):
+        self.sim = Simulation(**limits)
+
+    @rule(
+        prompt=st.builds(
+            lambda run, rest: [1] * run + rest, st.integers(0, 20), st.lists(st.integers(1, 2), min_size=1)
+        ),
+        max_tokens=st.integers(0, 20),
+        n=st.integers(1, 3),
+        priority=st.integers(-1, 1),
+        stops=st.booleans(),
+        scoring=st.booleans(),
+    )
+    def add(self, prompt, max_tokens, **options):
+        capacity = self.sim.limits.num_pages * PAGE
+        prompt = prompt[:capacity]
+        self.sim.add(prompt, min(max_tokens, capacity + 1 - len(prompt)), **options)
+
+    @precondition(lambda self: len(self.sim.in_flight) < 2)
+    @rule(broken=st.sampled_from([(), (), (), (), (0,), (1,)]))
+    def dispatch(self, broken):
+        self.sim.dispatch(frozenset(broken))
+
+    @precondition(lambda self: self.sim.in_flight)
+    @rule()
+    def finish(self):
+        self.sim.finish()
+
+    @rule(turns=st.integers(1, 8))
+    def run_overlapped(self, turns):
+        for _ in range(turns):
+            if len(self.sim.in_flight) == 2 or (not self.sim.dispatch() and self.sim.in_flight):
+                self.sim.finish()
+
+    @rule(sequence_id=st.integers(0, 20))
+    def abort(self, sequence_id):
+        if sequence_id in self.sim.requests:
+            self.sim.abort(sequence_id)
+
+    @rule(budget=st.integers(1, 24))
+    def change_the_budget(self, budget):
+        self.sim.scheduler.step_budget = min(budget, self.sim.limits.token_buckets.sizes[-1])
+
+    @invariant()
+    def every_page_is_accounted_for(self):
+        self.sim.scheduler.pool.check(page for s in self.sim.scheduler.sequences.values() for page in s.pages)
+
+    def teardown(self):
+        if hasattr(self, "sim"):
+            self.sim.drain()
+
+
+TestNoPageLeaksOrIsWronglySharedAndEveryRequestEnds = SchedulerHistories.TestCase
+
+
+def computed(sim):
+    return sum(len(plan.token_ids) for plan in sim.plans)
+
+
+def test_the_simulation_notices_a_wrongly_shared_page():
+    sim = Simulation()
+    sim.add([1] * 9)
+    sim.add([2] * 6)
+    sim.scheduler.pool.allocate = lambda allocate=sim.scheduler.pool.allocate: allocate() % 2
+    with pytest.raises(AssertionError):
+        sim.drain()
+
+
+def test_a_leaked_page_is_noticed_when_idle():
+    scheduler = Simulation().scheduler
+    scheduler.pool.allocate()
+    with pytest.raises(RuntimeError, match="do not balance"):
+        scheduler.check_idle()
+
+
+def test_abort_during_chunked_prefill_frees_every_page():
+    sim = Simulation()
+    [sequence_id] = sim.add([1] * 40)
+    sim.dispatch()
+    sim.abort(sequence_id)
+    sim.abort(sequence_id)
+    assert sim.scheduler.pool.num_held == 0
+    sim.drain()
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_choices_compute_their_prompts_full_pages_once(caching):
+    sim = Simulation(caching=caching)
+    sim.add([1] * 21, 1, n=4)
+    sim.drain()
+    assert computed(sim) == 21 + 3
+
+
+@pytest.mark.parametrize(("caching", "expected"), [(True, 21 + 1), (False, 21 + 21)])
+def test_a_repeated_prompt_is_computed_again_only_without_prefix_caching(caching, expected):
+    sim = Simulation(caching=caching)
+    for _ in range(2):
+        sim.add([1] * 21, 1)
+        sim.drain()
+    assert computed(sim) == expected
+
+
+def test_pages_of_a_sequence_that_met_nan_leave_the_prefix_cache():
+    sim = Simulation()
+    sim.add([1] * 30, 1)
+    sim.dispatch()
+    sim.finish()
+    sim.dispatch(broken=frozenset([0]))
+    sim.drain()
+    sim.add([1] * 30, 1)
+    sim.drain()
+    assert [entry for report in sim.reports for entry in report.admitted] == [(0, 30, 0), (1, 30, 0)]
+
+
+def test_decodes_go_first_and_a_step_ends_on_a_buckets_edge():
+    sim = Simulation(budget=32)
+    sim.add([1], 9)
+    sim.dispatch()
+    sim.add([2] * 19)
+    assert sim.dispatch().plan.token_counts == [1, 15]
+    sim.drain()
+
+
+def test_a_lower_priority_value_overtakes_both_waiting_and_running_sequences():
+    sim = Simulation(slots=1)
+    [running], [waiting] = sim.add([1], 9), sim.add([2], 9)
+    sim.dispatch()
+    [urgent] = sim.add([3], 9, priority=-1)
+    sim.drain()
+    assert sim.ended == [urgent, running, waiting]
+
+
+def test_a_request_that_could_never_finish_is_refused():
+    with pytest.raises(ValueError, match="could never finish"):
+        Simulation(pages=2).add([1] * 8, 2)
