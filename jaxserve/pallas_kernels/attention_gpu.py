@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from jaxserve.pallas_kernels.attention_gpu_blocks import attend_tiles
 from jaxserve.pallas_kernels.attention_gpu_plan import Geometry, Work, plan_launches
 from jaxserve.pallas_kernels.batch import Pool, RaggedBatch
-from jaxserve.pallas_kernels.gpu_tiles import Tiles, default_tiles
+from jaxserve.pallas_kernels.gpu_tiles import HEAD_DIMS, Tiles, default_tiles
 
 
 def unsupported(*, dtype: DTypeLike, head_dim: int, page_size: int, compute_capability: int) -> str | None:
@@ -19,7 +19,7 @@ def unsupported(*, dtype: DTypeLike, head_dim: int, page_size: int, compute_capa
         return f"The GPU attention kernel needs an sm_80 card or a later one, not sm_{compute_capability}."
     if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
         return f"The GPU attention kernel takes bfloat16 or float16, not {jnp.dtype(dtype).name}."
-    if head_dim not in (64, 96, 128, 192, 256):
+    if head_dim not in HEAD_DIMS:
         return f"The GPU attention kernel takes heads of size 64, 96, 128, 192 or 256, not {head_dim}."
     if page_size not in (16, 32, 64):
         return f"The GPU attention kernel takes pages of 16, 32 or 64 tokens, not {page_size}."

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+HEAD_DIMS = (64, 96, 128, 192, 256)
 MMA_ROWS = 16
 """The fewest rows that a tensor-core instruction multiplies."""
 WARPS = 4
