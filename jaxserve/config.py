@@ -119,7 +119,9 @@ class EngineArgs:
         None, "Where incident reports go. Default: incidents/ in the cache folder.", group="Recovery"
     )
     incident_prompts: bool = option(False, "Include the suspects' prompts in incident reports.", group="Recovery")
-    disable_log_stats: bool = option(False, "Do not log a line of statistics every 10 s.", group="Recovery")
+
+    disable_log_stats: bool = option(False, "Do not log a line of statistics every 10 s.", group="Diagnosis")
+    profile_dir: str | None = option(None, "Write a Perfetto trace of every step to this folder.", group="Diagnosis")
 
     def __post_init__(self) -> None:
         _check(self)

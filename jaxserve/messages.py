@@ -55,6 +55,7 @@ class Start(_Message, frozen=True):
     """The fields of an EngineArgs."""
     files: ModelFiles
     is_first: bool
+    trace_file: str | None = None
 
 
 class Add(_Message, frozen=True):
@@ -105,6 +106,8 @@ class CoreInfo(Struct, frozen=True, kw_only=True):
     flops_per_token: int
     """In the layers' matmuls; logits add `flops_per_row` for each row of them."""
     flops_per_row: int
+    flops_per_pair: int
+    """For a query that meets a key, in all layers."""
 
 
 class Ready(_Message, frozen=True):

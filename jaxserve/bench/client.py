@@ -2,26 +2,12 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
 import msgspec
 
-
-@dataclass(kw_only=True)
-class Stream:
-    """What one request got, and when, by time.monotonic."""
-
-    started_at: float = field(default_factory=time.monotonic)
-    ended_at: float = 0.0
-    chunk_times: list[float] = field(default_factory=list)
-    choices: list[dict[str, Any]] = field(default_factory=list)
-    """Every chunk's choices, if they were to be kept."""
-    prompt_tokens: int = 0
-    output_tokens: int = 0
-    status: int = 0
-    error: str | None = None
+from jaxserve.bench.stream import Stream
 
 
 def open_session(api_key: str | None = None) -> aiohttp.ClientSession:
@@ -76,3 +62,4 @@ def _take_event(stream: Stream, event: dict[str, Any], keep_choices: bool) -> No
             stream.choices += choices
     if usage := event.get("usage"):
         stream.prompt_tokens, stream.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+        stream.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0

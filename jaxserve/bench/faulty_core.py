@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,8 @@ from jaxserve.messages import Add, Start, ToFront
 from jaxserve.runtime import process, startup
 from jaxserve.runtime.core import Core, Device
 from jaxserve.runtime.plan import StepResult
-from jaxserve.runtime.sequence import Sequence
-from jaxserve.runtime.step import Step
+from jaxserve.runtime.runner import Runner
+from jaxserve.runtime.step import Chunk, Step
 
 
 def _due(actions: tuple[Action, ...], applies: Callable[[Fault], Any]) -> Iterator[Fault]:
@@ -30,9 +30,9 @@ def _due(actions: tuple[Action, ...], applies: Callable[[Fault], Any]) -> Iterat
             yield fault
 
 
-def _victims(fault: Fault, step: Step) -> list[Sequence]:
+def _victims(fault: Fault, step: Step) -> list[Chunk]:
     return [
-        chunk.sequence
+        chunk
         for chunk in step.chunks
         if chunk.sequence.tokens[: len(fault.prompt)] == fault.prompt
         and chunk.end - chunk.sequence.prompt_length >= (fault.after_tokens or -chunk.sequence.prompt_length)
@@ -43,7 +43,7 @@ def _victims(fault: Fault, step: Step) -> list[Sequence]:
 class FaultyCore(Core):
     def __init__(self, channel: socket.socket, device: Device) -> None:
         super().__init__(channel, device)
-        self._runner: Any = device.runner
+        self._runner = cast(Runner, device.runner)
         pool = self._runner.pool
         spoil = jax.jit(lambda pool, page: pool.at[:, page].set(jnp.nan), donate_argnums=0, out_shardings=pool.sharding)
         self._spoil_page = spoil.lower(pool, np.int32(0)).compile()
@@ -63,7 +63,8 @@ class FaultyCore(Core):
     def dispatch(self, step: Step) -> Callable[[], StepResult]:
         fetch = super().dispatch(step)
         for fault in _due(("nan",), lambda fault: _victims(fault, step)):
-            page = _victims(fault, step)[0].pages[-1]  # Its last page is its own, and its next step reads it.
+            chunk = _victims(fault, step)[0]  # The page that it has just written is its own, and is read next.
+            page = chunk.sequence.pages[(chunk.end - 1) // self.device.limits.page_size]
             self._runner.pool = self._spoil_page(self._runner.pool, np.int32(page))
         actions: tuple[Action, ...] = "segfault", "hang", "slow", "step_error", "device_error", "out_of_memory"
         faults = list(_due(actions, lambda fault: _victims(fault, step)))

@@ -8,7 +8,8 @@ from typing import Any
 
 import aiohttp
 
-from jaxserve.bench.client import Stream, stream_completion
+from jaxserve.bench.client import stream_completion
+from jaxserve.bench.stream import Stream
 
 FIRST_ORDINARY_TOKEN = 40
 """Lower ids never start a prompt here, so that a fault can be aimed at a prompt that does start with one."""

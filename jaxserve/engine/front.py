@@ -134,6 +134,7 @@ class Front:
         await asyncio.sleep(0)  # Requests submitted before the close are now in the journal.
         self.supervisor.fail_everyone(self._closed)
         await self.supervisor.launcher.close()
+        self.supervisor.trace.end()
         await asyncio.sleep(0)
 
     async def _supervise(self) -> None:

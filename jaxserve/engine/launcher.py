@@ -20,13 +20,14 @@ _KERNEL_CHECK_SECONDS = 300
 
 
 class Launcher:
-    def __init__(self, args: EngineArgs, watchdog: Watchdog) -> None:
+    def __init__(self, args: EngineArgs, watchdog: Watchdog, trace_file: str | None) -> None:
         self.core: CoreProcess | None = None
         self.silence_limit: float | None = None
         """While a core is coming up, the seconds for which it may show no progress."""
         self.start_seconds = 0.0
         self._args, self._options, self._watchdog = args, asdict(args), watchdog
         self._standby: CoreProcess | None = None
+        self._trace_file = trace_file
 
     def prepare_standby(self) -> None:
         try:
@@ -90,7 +91,7 @@ class Launcher:
         usual_limit = self.silence_limit = math.inf if is_first else max(60, 3 * self.start_seconds)
         self._watchdog.watch_new_core()
         await self.core.connect()
-        self.core.send(Start(args=self._options, files=self._files, is_first=is_first))
+        self.core.send(Start(args=self._options, files=self._files, is_first=is_first, trace_file=self._trace_file))
         is_checking_kernel = False
         while message := await self.core.receive():
             self._watchdog.saw_progress()

@@ -20,6 +20,7 @@ from jaxserve.engine.stats import Stats
 from jaxserve.engine.watchdog import TICK_SECONDS, Watchdog
 from jaxserve.errors import EngineUnavailableError, RequestFailedError
 from jaxserve.messages import Alive, CoreInfo, Fault, Pace, SequenceFailed, StepFinished, StepStarted, ToCore
+from jaxserve.tracing import Trace
 
 logger = logging.getLogger(__name__)
 
@@ -30,12 +31,12 @@ _SHORTEST_IDLE_LIMIT = 2.0
 
 class Supervisor:
     def __init__(self, args: EngineArgs, on_finished: Callable[[Request], None]) -> None:
-        self.stats, self.blame = Stats(), Blame()
+        self.stats, self.blame, self.trace = Stats(), Blame(), Trace.begin(args.profile_dir)
         self.journal = Journal(
             self.stats, send=self._send, on_finished=on_finished, counts_hits=args.enable_prefix_caching
         )
         self._args, self._watchdog = args, Watchdog(args.step_timeout)
-        self.launcher = Launcher(args, self._watchdog)
+        self.launcher = Launcher(args, self._watchdog, self.trace.path)
         self.failure: EngineUnavailableError | None = None
         """Set while no core will start."""
         self._has_requests = asyncio.Event()
@@ -108,7 +109,8 @@ class Supervisor:
                     self._watchdog.step_started(message)
                 case StepFinished():
                     self.stats.count_step(self._watchdog.step_finished(), message)
-                    self.journal.record(message)
+                    with self.trace.span("detokenise"):
+                        self.journal.record(message)
                     self._is_working()
                 case SequenceFailed():
                     self.journal.fail_sequence(message.id, message.reason)

@@ -22,6 +22,9 @@ class XlaAttention:
     def pool_head_dim(self, head_dim: int) -> int:
         return head_dim
 
+    def unsupported(self, **shape: Any) -> str | None:
+        return None
+
     def prepare(self, batch: RaggedBatch, **shape: Any) -> dict[str, Any]:
         return {}
 

@@ -7,7 +7,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import msgspec
@@ -17,6 +17,7 @@ from jaxserve.messages import Abort, Add, Alive, Fault, Pace, Ready, Reset, Sequ
 from jaxserve.runtime.plan import Plan, StepResult
 from jaxserve.runtime.scheduler import Limits, Scheduler
 from jaxserve.runtime.step import Step
+from jaxserve.tracing import Trace
 
 _HEARTBEAT_SECONDS = 0.5
 
@@ -49,6 +50,7 @@ class Device:
     cost: StepCost
     ready: Ready
     take_compiles: Callable[[], int]
+    trace: Trace = field(default_factory=Trace)
 
 
 @dataclass(frozen=True)
@@ -108,8 +110,9 @@ class Core:
     async def _run_steps(self) -> None:
         running: _InFlight | None = None
         while True:
-            self._read_mail()
-            step = self.plan() if self._overlap or not running else None
+            with self.device.trace.span("schedule"):
+                self._read_mail()
+                step = self.plan() if self._overlap or not running else None
             following = await self._launch(step) if step else None
             if running:
                 await self._report(running)
@@ -157,12 +160,14 @@ class Core:
         self._send(StepStarted(ids=ids, num_tokens=num_tokens, bucket=bucket, work=self.device.cost.of(plan, bucket)))
         await self._writer.drain()  # The step may kill this process, so word of it must have left.
         try:
-            fetch = self.dispatch(step)
+            with self.device.trace.span("prepare"):
+                fetch = self.dispatch(step)
         except Exception as error:
             raise _StepError from error
+        dispatched_at = time.monotonic()
         outcome = asyncio.wrap_future(self._fetcher.submit(lambda: (fetch(), time.monotonic())))
         outcome.add_done_callback(_mark_as_seen)
-        return _InFlight(step, time.monotonic(), outcome)
+        return _InFlight(step, dispatched_at, outcome)
 
     async def _report(self, running: _InFlight) -> None:
         if running.outcome.done():
@@ -171,12 +176,18 @@ class Core:
             result, finished_at = await running.outcome
         except Exception as error:
             raise _StepError from error
-        idle = max(running.dispatched_at - (self._device_free_since or running.dispatched_at), 0.0)
-        self._device_free_since = finished_at
-        for message in self.scheduler.finish(
-            running.step, result, compiles=self.device.take_compiles(), idle_seconds=idle
-        ):
-            self._send(message)
+        trace, plan = self.device.trace, running.step.plan
+        free_since, self._device_free_since = self._device_free_since or running.dispatched_at, finished_at
+        started_at = max(running.dispatched_at, free_since)
+        forward_ended_at = max(result.forward_ended_at, started_at)
+        trace.record(
+            "run", started_at, forward_ended_at, "device", tokens=len(plan.token_ids), sequences=len(plan.slots)
+        )
+        trace.record("sample", forward_ended_at, finished_at, "device", rows=len(plan.row_tokens))
+        with trace.span("report"):
+            compiles, idle = self.device.take_compiles(), started_at - free_since
+            for message in self.scheduler.finish(running.step, result, compiles=compiles, idle_seconds=idle):
+                self._send(message)
 
     def _send(self, message: messages.ToFront) -> None:
         self._writer.write(messages.frame(message))

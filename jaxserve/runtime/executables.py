@@ -45,9 +45,9 @@ class Executables:
             self._store(key, compiled := lowered.compile())
             return compiled
 
-        # On a GPU, XLA times candidate kernels as it compiles, and two at once would spoil each other's timings.
-        workers = min(os.cpu_count() or 1, 8) if self._devices[0].platform == "cpu" else 1
-        with ThreadPoolExecutor(workers) as pool:
+        # On a GPU, XLA times candidate kernels as it compiles, in whatever memory the weights have left.
+        most = 8 if self._devices[0].platform == "cpu" else 4
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, most)) as pool:
             executables = {}
             for name, compiled in zip(lowerings, pool.map(get_one, lowerings), strict=True):
                 executables[name] = compiled

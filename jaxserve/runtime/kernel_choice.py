@@ -55,7 +55,7 @@ def choose_kernel(
     return twin
 
 
-def find_problem(kernel: PallasAttention, twin: XlaAttention, **shape: Any) -> str | None:
+def find_problem(kernel: AttentionKernel, twin: XlaAttention, *, window: int | None = None, **shape: Any) -> str | None:
     """Why `kernel` cannot stand in for `twin` at this shape, if there is a reason."""
     try:
         if reason := kernel.unsupported(dtype=shape["dtype"], head_dim=shape["head_dim"], page_size=shape["page_size"]):
@@ -63,7 +63,11 @@ def find_problem(kernel: PallasAttention, twin: XlaAttention, **shape: Any) -> s
         for lengths in _CHECKED_STEPS:
             arguments = example_step(lengths, **shape)
             got, expected = (
-                np.asarray(jax.jit(partial(attend, scale=shape["head_dim"] ** -0.5))(*arguments).astype(jnp.float32))
+                np.asarray(
+                    jax.jit(partial(attend, scale=shape["head_dim"] ** -0.5, window=window))(*arguments).astype(
+                        jnp.float32
+                    )
+                )
                 for attend in (kernel, twin)
             )
             if not np.allclose(got, expected, rtol=0.03, atol=0.03):

@@ -50,3 +50,5 @@ class StepResult(Struct, frozen=True, kw_only=True):
     """By row."""
     broken: frozenset[int] = frozenset()
     """The sequences, by place in the plan, that met NaN or infinity."""
+    forward_ended_at: float = 0.0
+    """By time.monotonic. Sampling took the rest of the step."""

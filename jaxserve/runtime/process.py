@@ -14,6 +14,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 
 import msgspec
 
@@ -21,6 +22,7 @@ from jaxserve.errors import StartupError
 from jaxserve.logs import configure_logging
 from jaxserve.messages import Alive, Refused, Start, ToFront, frame
 from jaxserve.runtime.core import Core, Device
+from jaxserve.tracing import Trace
 
 type Starter = Callable[[Start, Callable[[ToFront], None]], Device]
 
@@ -40,6 +42,7 @@ def main(load_starter: Callable[[], Starter], core_class: type[Core] = Core) -> 
         start = load_starter()  # A standby does its imports here, then waits.
         if message := _receive_start(channel):
             device = start(message, lambda message: channel.sendall(frame(message)))
+            device = replace(device, trace=Trace(message.trace_file, "core"))
             gc.freeze()  # A full collection would otherwise walk all of JAX's objects, in the middle of a step.
             asyncio.run(core_class(channel, device).serve())
     except StartupError as error:

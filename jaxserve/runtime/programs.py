@@ -19,7 +19,7 @@ from jaxserve.pallas_kernels.attention import AttentionKernel, PagedAttention, P
 from jaxserve.pallas_kernels.batch import Pool, RaggedBatch
 from jaxserve.runtime import sampler
 from jaxserve.runtime.plan import ON_DEVICE
-from jaxserve.runtime.sampler import Adjustments, Sampled
+from jaxserve.runtime.sampler import Adjustments, Sampled, Variant
 from jaxserve.runtime.scheduler import Limits
 
 type Lowering = Callable[[], jax.stages.Lowered]
@@ -30,6 +30,7 @@ class Shapes:
     limits: Limits
     max_model_len: int
     max_alternatives: int
+    sampler_variants: tuple[Variant, ...]
 
     @property
     def table_width(self) -> int:
@@ -87,7 +88,11 @@ class Programs:
             "load_pages": self._load_pages,
             "load_adjustments": self._load_adjustments,
             **{f"forward_{bucket}": partial(self.forward, bucket) for bucket in limits.token_buckets.sizes},
-            **{f"sample_{bucket}": partial(self.sample, bucket) for bucket in limits.row_buckets.sizes},
+            **{
+                f"sample_{variant}_{bucket}": partial(self.sample, bucket, variant)
+                for variant in self.shapes.sampler_variants
+                for bucket in limits.row_buckets.sizes
+            },
         }
 
     def forward(self, bucket: int) -> jax.stages.Lowered:
@@ -130,12 +135,14 @@ class Programs:
         program = jax.jit(forward, donate_argnums=(1, 2), out_shardings=(self.pool.sharding, *[everywhere] * 3))
         return program.lower(self._weights, self.pool, self._table, self._last_tokens, packed)
 
-    def sample(self, bucket: int) -> jax.stages.Lowered:
+    def sample(self, bucket: int, variant: Variant) -> jax.stages.Lowered:
         def sample(
             weights: list[Array], hidden: Array, last_tokens: Array, adjustments: Adjustments, rows: Array
         ) -> tuple[Array, Adjustments, Sampled]:
             logits = lax.with_sharding_constraint(self._model(weights).logits(hidden[:bucket]), self._layout.sharding())
-            sampled, slots, adjustments = sampler.sample(logits, rows, adjustments, self.shapes.max_alternatives)
+            sampled, slots, adjustments = sampler.sample(
+                logits, rows, adjustments, max_alternatives=self.shapes.max_alternatives, variant=variant
+            )
             return last_tokens.at[slots].set(sampled.tokens, mode="drop"), adjustments, sampled
 
         rows = self._everywhere(bucket, sampler.ROW.itemsize // 4)

@@ -1,5 +1,6 @@
 """Runs plans on the devices. Dispatch returns at once; the result is fetched later, from any thread."""
 
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import takewhile
@@ -46,8 +47,10 @@ class Runner:
         sampled = None
         if plan.row_tokens:
             rows = self._pack_rows(plan, slots, positions)
-            self._last_tokens, self._adjustments, sampled = self._run[f"sample_{len(rows)}"](
-                self._weights, hidden, self._last_tokens, self._adjustments, rows
+            variants = self._shapes.sampler_variants
+            variant = variants[0] if len(variants) == 1 else sampler.cheapest_variant(rows)
+            self._last_tokens, self._adjustments, sampled = self._run[f"sample_{variant}_{len(rows)}"](
+                self._weights, hidden, self._last_tokens, self._adjustments, rows.view(np.int32).reshape(len(rows), -1)
             )
             sampled.tokens.copy_to_host_async()
         return partial(_fetch, plan, owners, finite, sampled)
@@ -97,12 +100,12 @@ class Runner:
         real = rows[: len(tokens)]
         real["position"], real["target"] = positions[tokens] + 1, plan.row_targets
         real["alternatives"] = plan.row_alternatives
-        return rows.view(np.int32).reshape(len(rows), -1)
+        return rows
 
 
 def _fetch(plan: Plan, owners: np.ndarray, finite: jax.Array, sampled: Sampled | None) -> StepResult:
+    broken, forward_ended_at = owners[~np.asarray(finite)[: len(owners)]].tolist(), time.monotonic()
     tokens = np.asarray(sampled.tokens)[: len(plan.row_tokens)] if sampled else np.zeros(0, np.int32)
-    broken = owners[~np.asarray(finite)[: len(owners)]].tolist()
     broken += [owners[plan.row_tokens[row]].item() for row in np.flatnonzero(tokens < 0)]
     scores = {}
     if sampled and max(plan.row_alternatives) != NO_SCORES:
@@ -112,4 +115,6 @@ def _fetch(plan: Plan, owners: np.ndarray, finite: jax.Array, sampled: Sampled |
             for row, k in enumerate(plan.row_alternatives)
             if k != NO_SCORES
         }
-    return StepResult(tokens=tokens.tolist(), scores=scores, broken=frozenset(broken))
+    return StepResult(
+        tokens=tokens.tolist(), scores=scores, broken=frozenset(broken), forward_ended_at=forward_ended_at
+    )

@@ -4,8 +4,9 @@ A row's token is the best of its allowed logits plus Gumbel noise, and the noise
 sequence's key and the position alone. Each costly part runs only in a step where some row needs it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,11 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxserve.runtime.plan import NO_SCORES, SAMPLE, SlotLoad
 
 type Logits = Float[Array, "rows vocab"]
+type Variant = Literal["branching", "plain", "filtered", "full"]
+"""Who skips the costly parts. A CPU branches inside one program. A GPU would wait for the host at every branch,
+so there the host picks a program: plain has temperature and min_p, filtered adds top_k and top_p, and full has all.
+"""
+GPU_VARIANTS: tuple[Variant, ...] = "plain", "filtered", "full"
 
 _GREEDY_BELOW = 1e-5
 _HUGE = 1e30
@@ -79,8 +85,21 @@ def slot_adjustments(load: SlotLoad, vocab_size: int) -> tuple[np.ndarray, np.nd
     return history, bias
 
 
+def cheapest_variant(rows: np.ndarray) -> Variant:
+    """The least of GPU_VARIANTS that serves these rows."""
+    if rows["adjusts"].any() or (rows["alternatives"] != NO_SCORES).any():
+        return "full"
+    is_filtered = (rows["temperature"] > 0) & ((rows["top_k"] > 0) | (rows["top_p"] < 1))
+    return "filtered" if is_filtered.any() else "plain"
+
+
 def sample(
-    logits: Logits, packed_rows: Int[Array, "rows fields"], adjustments: Adjustments, max_alternatives: int
+    logits: Logits,
+    packed_rows: Int[Array, "rows fields"],
+    adjustments: Adjustments,
+    *,
+    max_alternatives: int,
+    variant: Variant,
 ) -> tuple[Sampled, Int[Array, " rows"], Adjustments]:
     """Choose or score each row's token. Also returns the slot that each token extends, if any."""
     row = {name: lax.bitcast_convert_type(packed_rows[:, i], ROW[name]) for i, name in enumerate(ROW.names or ())}
@@ -88,12 +107,20 @@ def sample(
     samples = finite & (row["target"] == SAMPLE)
     adjusts, is_random = samples & (row["adjusts"] != 0), samples & (row["temperature"] > 0)
 
-    adjusted = lax.cond(adjusts.any(), lambda: _adjust(logits, row, adjusts, adjustments), lambda: logits)
-    chosen = lax.cond(is_random.any(), lambda: _draw(adjusted, row, is_random), lambda: _best(adjusted))
+    def if_needed[T](needed: Bool[Array, " rows"], costly: Callable[[], T], cheap: Callable[[], T]) -> T:
+        if variant == "branching":
+            return lax.cond(needed.any(), costly, cheap)
+        return costly() if variant == "full" else cheap()
+
+    adjusted = if_needed(adjusts, lambda: _adjust(logits, row, adjusts, adjustments), lambda: logits)
+    if variant == "branching":
+        chosen = lax.cond(is_random.any(), lambda: _draw_adaptively(adjusted, row, is_random), lambda: _best(adjusted))
+    else:
+        chosen = _draw_in_fixed_time(adjusted, row, is_random, filters=variant != "plain")
     tokens = jnp.where(samples, chosen, jnp.maximum(row["target"], 0))
     shape = (len(logits), 1 + max_alternatives)
-    logprobs, ranking = lax.cond(
-        (row["alternatives"] != NO_SCORES).any(),
+    logprobs, ranking = if_needed(
+        row["alternatives"] != NO_SCORES,
         lambda: _score(logits, tokens, max_alternatives),
         lambda: (jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)),
     )
@@ -143,10 +170,44 @@ def _noise(row: dict[str, Array], vocab_size: int) -> Logits:
     return -jnp.log(-jnp.log1p(-uniform))
 
 
-def _draw(logits: Logits, row: dict[str, Array], is_random: Bool[Array, " rows"]) -> Int[Array, " rows"]:
-    """Apply temperature, min_p, top_k and top_p, in that order, and draw."""
+def _heat(logits: Logits, row: dict[str, Array], is_random: Bool[Array, " rows"]) -> tuple[Logits, Logits]:
+    """The logits over the temperature, with the best at 0, and the same with noise."""
     scaled = (logits - logits.max(-1, keepdims=True)) / jnp.where(is_random, row["temperature"], 1)[:, None]
-    noisy = jnp.where(is_random[:, None], scaled + _noise(row, logits.shape[1]), scaled)
+    return scaled, jnp.where(is_random[:, None], scaled + _noise(row, logits.shape[1]), scaled)
+
+
+def _draw_in_fixed_time(
+    logits: Logits, row: dict[str, Array], is_random: Bool[Array, " rows"], *, filters: bool
+) -> Int[Array, " rows"]:
+    """Draw the token that `_draw_adaptively` draws, without a branch or a loop whose length is data."""
+    scaled, noisy = _heat(logits, row, is_random)
+    allowed = scaled >= jnp.log(row["min_p"])[:, None]
+    if filters:
+        allowed &= _leading(scaled, jnp.ones_like(scaled), row["top_k"]) | (row["top_k"] <= 0)[:, None]
+        weights = jnp.where(allowed, jnp.exp(scaled), 0)
+        allowed &= _leading(scaled, weights, row["top_p"] * weights.sum(-1)) | (row["top_p"] >= 1)[:, None]
+    return _best(jnp.where(allowed, noisy, -jnp.inf))
+
+
+def _leading(scaled: Logits, weights: Logits, needed: Array) -> Bool[Array, "rows vocab"]:
+    """The fewest best tokens whose weights add up to `needed`, and those that tie with the last of them.
+
+    Floats of one sign are ordered as their bits are, so the edge is found exactly, one hexadecimal digit a pass.
+    """
+    depth = lax.bitcast_convert_type(jnp.abs(scaled), jnp.uint32)
+
+    def next_digit(turn: Array, edge: Array) -> Array:
+        shift = (28 - 4 * turn).astype(jnp.uint32)
+        candidates = edge[:, None] + (jnp.arange(1, 16, dtype=jnp.uint32) << shift)
+        above = jnp.where(depth[:, None] < candidates[..., None], weights[:, None], 0).sum(-1)
+        return edge + ((above < needed[:, None]).sum(-1, dtype=jnp.uint32) << shift)
+
+    return depth <= lax.fori_loop(0, 8, next_digit, jnp.zeros(len(scaled), jnp.uint32))[:, None]
+
+
+def _draw_adaptively(logits: Logits, row: dict[str, Array], is_random: Bool[Array, " rows"]) -> Int[Array, " rows"]:
+    """Apply temperature, min_p, top_k and top_p, in that order, and draw."""
+    scaled, noisy = _heat(logits, row, is_random)
     has_top_k, has_top_p = is_random & (row["top_k"] > 0), is_random & (row["top_p"] < 1)
     floor = jnp.log(row["min_p"])
     floor = lax.cond(

@@ -12,6 +12,7 @@ from jaxserve.errors import StartupError
 from jaxserve.models.config import ModelConfig
 from jaxserve.runtime.buckets import Ladder
 from jaxserve.runtime.programs import Shapes
+from jaxserve.runtime.sampler import GPU_VARIANTS
 from jaxserve.runtime.scheduler import Limits
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,10 @@ def initial_shapes(args: EngineArgs, config: ModelConfig, *, on_cpu: bool) -> Sh
     )
     max_model_len = args.max_model_len or config.context_length
     return Shapes(
-        limits=limits, max_model_len=max_model_len, max_alternatives=min(args.max_logprobs, config.vocab_size)
+        limits=limits,
+        max_model_len=max_model_len,
+        max_alternatives=min(args.max_logprobs, config.vocab_size),
+        sampler_variants=("branching",) if on_cpu else GPU_VARIANTS,
     )
 
 

@@ -82,11 +82,7 @@ def start(message: Start, send: Callable[[ToFront], None], kernel: AttentionKern
 
     runner = Runner(executables, _arrays(model), shapes, config.vocab_size)
     info = _describe(compiler, shapes, devices)
-    cost = StepCost(
-        token=info.flops_per_token,
-        row=info.flops_per_row,
-        pair=4 * config.num_layers * config.num_heads * config.head_dim,
-    )
+    cost = StepCost(token=info.flops_per_token, row=info.flops_per_row, pair=info.flops_per_pair)
     ready = Ready(info=info, seconds_per_work=_try_a_step(runner, shapes.limits, cost))
     return Device(runner=runner, limits=shapes.limits, cost=cost, ready=ready, take_compiles=CompileCounter().take)
 
@@ -139,7 +135,7 @@ def _size_pool(compiler: _Compiler, shapes: Shapes, args: EngineArgs, devices: l
     page_bytes = sizing.bytes_per_device(programs.pool)
     memory = [limit for device in devices if (limit := memory_limit(device)) is not None]
     if memory and not (args.num_gpu_blocks_override or args.kv_cache_memory_bytes):
-        names = f"forward_{limits.token_buckets.sizes[-1]}", f"sample_{limits.row_buckets.sizes[-1]}"
+        names = f"forward_{limits.token_buckets.sizes[-1]}", f"sample_full_{limits.row_buckets.sizes[-1]}"
         largest = compiler.compile(shapes, {name: programs.lowerings()[name] for name in names})
         resident = sizing.bytes_per_device((_arrays(compiler.model), programs.state))
         default_bytes = sizing.spare_bytes(min(memory), resident, list(largest.values()))
@@ -165,6 +161,7 @@ def _describe(compiler: _Compiler, shapes: Shapes, devices: list[jax.Device]) ->
         pool_bytes=_nbytes(compiler.programs(shapes).pool),
         flops_per_token=2 * in_layers,
         flops_per_row=2 * model.config.vocab_size * model.config.hidden_size,
+        flops_per_pair=4 * model.config.num_layers * model.config.num_heads * model.config.head_dim,
     )
 
 

@@ -1,8 +1,10 @@
 import json
+import os
+from itertools import product
 
 import pytest
 import schemathesis
-from hypothesis import settings
+from hypothesis import given, settings
 
 from jaxserve.api.body import MAX_BODY_BYTES, MAX_DEPTH
 from tests.tiny_model import VOCAB_SIZE
@@ -142,12 +144,17 @@ def test_a_body_over_the_limit_gets_a_413_with_or_without_a_length(http):
     assert http.post(TEXT, content=(b" " * 2**20 for _ in range(1 + (MAX_BODY_BYTES >> 20)))).status_code == 413
 
 
-@pytest.fixture
-def openapi(server):
-    return schemathesis.openapi.from_url(f"{server.url}/openapi.json")
+def test_requests_generated_from_the_openapi_schema_never_get_a_5xx(server):
+    operations = [
+        found.ok() for found in schemathesis.openapi.from_url(f"{server.url}/openapi.json").get_all_operations()
+    ]
+    assert {CHAT, TEXT} < {operation.path for operation in operations}
+    for operation, mode in product(operations, schemathesis.GenerationMode):
+        if operation.method == "post" or mode is schemathesis.GenerationMode.POSITIVE:
 
+            @settings(max_examples=int(os.environ.get("SCHEMATHESIS_EXAMPLES", 20)))
+            @given(operation.as_strategy(generation_mode=mode))
+            def check(case):
+                case.call_and_validate(checks=[schemathesis.checks.not_a_server_error])
 
-@schemathesis.pytest.from_fixture("openapi").parametrize()
-@settings(max_examples=30)
-def test_requests_generated_from_the_openapi_schema_never_get_a_5xx(case):
-    case.call_and_validate(checks=[schemathesis.checks.not_a_server_error])
+            check()

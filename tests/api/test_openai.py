@@ -111,13 +111,13 @@ def test_metrics_have_vllms_names_and_count_what_happened(server, client):
         usage = client.completions.create(model="tiny", prompt=prompt, max_tokens=5, extra_body=ENDLESS).usage
     after = server.metrics()
     expected = {
-
-            "prompt_tokens_total": 80,
-            "generation_tokens_total": 10,
-            "request_success_total": 2,
-            "num_preemptions_total": 0
-        ,
-        "prefix_cache_queries_total": 80, "prefix_cache_hits_total": 32, "inter_token_latency_seconds_count": 8,
+        "prompt_tokens_total": 80,
+        "generation_tokens_total": 10,
+        "request_success_total": 2,
+        "num_preemptions_total": 0,
+        "prefix_cache_queries_total": 80,
+        "prefix_cache_hits_total": 32,
+        "inter_token_latency_seconds_count": 8,
         **{f"{name}_seconds_count": 2 for name in ("time_to_first_token", "e2e_request_latency", "request_queue_time")},
         **dict.fromkeys(("num_requests_running", "num_requests_waiting", "cache_config_info", "lora_requests_info"), 0),
     }

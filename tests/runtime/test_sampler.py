@@ -13,7 +13,7 @@ from jaxserve.runtime.plan import SlotLoad
 
 VOCAB, DRAWS = 300, 20_000
 LOGITS = np.random.default_rng(0).normal(0, 2, VOCAB).astype(np.float32)
-run = jax.jit(partial(sampler.sample, max_alternatives=5))
+run = jax.jit(partial(sampler.sample, max_alternatives=5), static_argnames="variant")
 
 
 def draw(logits=LOGITS, *, keys=range(DRAWS), positions=3, prompt=(0,), output=(), alternatives=-1, **options):
@@ -32,7 +32,14 @@ def draw(logits=LOGITS, *, keys=range(DRAWS), positions=3, prompt=(0,), output=(
         rows.view(np.int32).reshape(len(rows), -1),
         sampler.Adjustments(history=history[None], bias=bias[None]),
     )
-    return jax.tree.map(np.asarray, run(np.broadcast_to(logits, (len(rows), VOCAB)), packed, state)[0])
+    on_cpu, on_gpu = (
+        jax.tree.map(np.asarray, run(np.broadcast_to(logits, (len(rows), VOCAB)), packed, state, variant=variant)[0])
+        for variant in ("branching", sampler.cheapest_variant(rows))
+    )
+    np.testing.assert_array_equal(on_cpu.tokens, on_gpu.tokens)  # So each test here holds for both.
+    np.testing.assert_array_equal(on_cpu.ranking, on_gpu.ranking)
+    np.testing.assert_allclose(on_cpu.logprobs, on_gpu.logprobs, atol=1e-6)
+    return on_cpu
 
 
 def exact(logits=LOGITS, temperature=1.0, min_p=0.0, top_k=VOCAB, top_p=1.0):

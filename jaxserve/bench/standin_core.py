@@ -1,0 +1,96 @@
+"""The real loop, scheduler and runner, over a device that only takes time. It shows what the host can keep up with.
+
+JAXSERVE_CORE_MODULE=jaxserve.bench.standin_core JAXSERVE_STANDIN_STEP_MS=5 jaxserve serve MODEL
+"""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxserve.config import EngineArgs
+from jaxserve.engine.core_process import CORE_MODULE_VARIABLE
+from jaxserve.messages import CoreInfo, Ready, Start, ToFront
+from jaxserve.models.config import ModelConfig
+from jaxserve.runtime import process, sizing
+from jaxserve.runtime.core import Device, StepCost
+from jaxserve.runtime.runner import Runner
+from jaxserve.runtime.sampler import Sampled
+
+STEP_VARIABLE = "JAXSERVE_STANDIN_STEP_MS"
+_NUM_PAGES = 30_000  # About what an 8B model leaves on an 80 GB card.
+
+
+def environment(step_ms: float) -> dict[str, str]:
+    return {CORE_MODULE_VARIABLE: __spec__.name, STEP_VARIABLE: str(step_ms)}
+
+
+class _Pending:
+    """An array that exists from a given moment on."""
+
+    def __init__(self, value: np.ndarray, ready_at: float) -> None:
+        self._value, self._ready_at = value, ready_at
+
+    def copy_to_host_async(self) -> None:
+        pass
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        if (remaining := self._ready_at - time.monotonic()) > 0:
+            time.sleep(remaining)
+        return self._value
+
+
+class _Programs(dict[str, Callable[..., Any]]):
+    """Stands in for the executables: steps run one after another, and their tokens are random."""
+
+    def __init__(self, step_seconds: float, vocab_size: int, longest: int) -> None:
+        self._step_seconds, self._vocab_size, self._free_at = step_seconds, vocab_size, 0.0
+        self._finite, self._random = np.ones(longest, bool), np.random.default_rng(0)
+        self["new_state"] = lambda: (None,) * 4
+
+    def __missing__(self, name: str) -> Callable[..., Any]:
+        return {"forward": self._forward, "sample": self._sample, "load": lambda *_: None}[name.partition("_")[0]]
+
+    def _forward(self, *_: Any) -> tuple[Any, ...]:
+        self._free_at = max(self._free_at, time.monotonic()) + self._step_seconds
+        return None, None, None, _Pending(self._finite, self._free_at)
+
+    def _sample(self, *arguments: Any) -> tuple[Any, ...]:
+        rows = len(arguments[-1])
+        tokens: Any = _Pending(self._random.integers(self._vocab_size, size=rows), self._free_at)
+        scores: Any = np.zeros((rows, 1), np.int32)
+        return None, None, Sampled(tokens, scores, scores)
+
+
+def _start(message: Start, send: Callable[[ToFront], None]) -> Device:
+    config = ModelConfig.from_json(message.files.read_json("config.json", required=True))
+    shapes = sizing.initial_shapes(EngineArgs(**message.args), config, on_cpu=False)
+    limits = replace(shapes.limits, num_pages=_NUM_PAGES)
+    budget = limits.token_buckets.sizes[-1]
+    programs = _Programs(float(os.environ[STEP_VARIABLE]) / 1000, config.vocab_size, budget)
+    info = CoreInfo(
+        vocab_size=config.vocab_size,
+        max_model_len=shapes.max_model_len,
+        max_num_seqs=limits.num_slots,
+        max_num_batched_tokens=budget,
+        num_pages=limits.num_pages,
+        page_size=limits.page_size,
+        dtype="bfloat16",
+        device="1 x stand-in",
+        attention_backend="xla",
+        **dict.fromkeys(("weight_bytes", "pool_bytes", "flops_per_token", "flops_per_row", "flops_per_pair"), 0),
+    )
+    return Device(
+        runner=Runner(programs, [], replace(shapes, limits=limits), config.vocab_size),
+        limits=limits,
+        cost=StepCost(token=1, row=0, pair=0),
+        ready=Ready(info=info, seconds_per_work=0.0),
+        take_compiles=lambda: 0,
+    )
+
+
+if __name__ == "__main__":
+    process.main(lambda: _start)

@@ -1,0 +1,72 @@
+"""Compiles a whole step of a real-sized model for absent GPUs, and prints what its HLO holds as JSON.
+
+python -m tests.runtime.compile_step 8b|70b SM DEVICES BUCKET pallas|xla
+"""
+
+import json
+import math
+import re
+import sys
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+
+from jaxserve import EngineArgs
+from jaxserve.models.config import ModelConfig
+from jaxserve.models.llama import Llama
+from jaxserve.models.sharding import Layout, make_mesh
+from jaxserve.pallas_kernels.attention import PallasAttention, XlaAttention
+from jaxserve.pallas_kernels.attention_xla import GPU_BLOCKING
+from jaxserve.runtime import sizing
+from jaxserve.runtime.programs import Programs
+from tests.gpu_support import absent_gpus, compiling_for
+
+LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072, "rope_theta": 5e5}
+MODELS = {
+    "8b": LLAMA_3
+    | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32},
+    "70b": LLAMA_3
+    | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
+}
+
+
+def main(name, sm, count, bucket, backend):
+    config, layout = (
+        ModelConfig.from_json(MODELS[name]),
+        Layout(mesh=make_mesh(absent_gpus(sm, count)), dtype=jnp.bfloat16),
+    )
+    shapes = sizing.initial_shapes(EngineArgs(name), config, on_cpu=False)
+    shapes = replace(shapes, limits=replace(shapes.limits, num_pages=20_000))
+    kernel = PallasAttention(compute_capability=sm) if backend == "pallas" else XlaAttention(blocking=GPU_BLOCKING)
+    programs = Programs(Llama(config, layout), layout, kernel, shapes)
+    report = {"pool_bytes": sizing.bytes_per_device(programs.pool)}
+    with compiling_for(sm):
+        samplers = {variant: programs.sample(min(bucket, 256), variant) for variant in shapes.sampler_variants}
+        for part, lowered in ({"forward": programs.forward(bucket)} | samplers).items():
+            compiled = lowered.compile()
+            text, memory = compiled.as_text(), compiled.memory_analysis()
+            outside_fusions = re.sub(r"(?ms)^%(fused|wrapped|gemm_fusion)\S* .*?^}", "", text)
+            made = re.findall(r"= bf16\[([\d,]+)\]\S* (?:copy|transpose|fusion|dynamic-slice)\(", outside_fusions)
+            report[part] = {
+                "temporary_bytes": memory.temp_size_in_bytes,
+                "aliased_bytes": memory.alias_size_in_bytes,
+                "largest_new_arrays": sorted({2 * math.prod(map(int, shape.split(","))) for shape in made})[-3:],
+                "all_reduces": len(re.findall(r" all-reduce(?:-start)?\(", text)),
+                "other_collectives": len(
+                    re.findall(r" (?:all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(", text)
+                ),
+                "matmuls": len(re.findall(r' dot\(|custom_call_target="__cublas', text)),
+                "loops_of_unknown_length": sum(
+                    "known_trip_count" not in line for line in re.findall(r".* while\(.*", text)
+                ),
+                "branches": len(re.findall(r" conditional\(", text)),
+                "custom_calls": sorted(set(re.findall(r'custom_call_target="([^"]+)"', text))),
+                "host_transfers": len(re.findall(r" (?:infeed|outfeed|send|recv)\(", text)),
+            }
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    main(sys.argv[1], *map(int, sys.argv[2:5]), sys.argv[5])
