@@ -43,7 +43,8 @@ async def host(model: str) -> None:
                 steps = sum(bucket.steps for bucket in report.device_use.buckets.values())
                 print(
                     f"{step_ms} ms a step: busy {steps * step_ms / 1000 / report.seconds:.1%} of the time, "
-                    f"{report.output_tokens_per_second:,.0f} tokens/s, {1e3 * report.itl_seconds.p50:.0f} ms between chunks"
+                    f"{report.output_tokens_per_second:,.0f} tokens/s, "
+                    f"{1e3 * report.itl_seconds.p50:.0f} ms between chunks"
                 )
 
 

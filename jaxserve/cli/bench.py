@@ -80,7 +80,14 @@ def run(parsed: argparse.Namespace) -> int:
         async with server_target(parsed.base_url, model=parsed.model, api_key=key) as target:
             return await _benchmark(target, parsed, dataset)
 
-    report = asyncio.run(_benchmark(engine_target(AsyncLLMEngine(args)), parsed, dataset) if args else over_http())
+    if args:
+        engine = AsyncLLMEngine(args)
+        try:
+            report = asyncio.run(_benchmark(engine_target(engine), parsed, dataset))
+        finally:
+            engine.shutdown()
+    else:
+        report = asyncio.run(over_http())
     Console().print(report.table())
     if output:
         output.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")

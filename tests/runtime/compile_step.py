@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from jaxserve import EngineArgs
 from jaxserve.models.config import ModelConfig
@@ -39,10 +40,15 @@ def main(name, sm, count, bucket, backend):
     shapes = sizing.initial_shapes(EngineArgs(name), config, on_cpu=False)
     shapes = replace(shapes, limits=replace(shapes.limits, num_pages=20_000))
     kernel = PallasAttention(compute_capability=sm) if backend == "pallas" else XlaAttention(blocking=GPU_BLOCKING)
-    programs = Programs(Llama(config, layout), layout, kernel, shapes)
+    model = Llama(config, layout)
+    programs = Programs(model, layout, kernel, shapes)
+    shards = [array.sharding.shard_shape(array.shape) for array in jax.tree.leaves(nnx.state(model))]
+    # A whole stack, or one layer of it. Norms are small enough to be mistaken for activations.
+    weight_sizes = {size for shard in shards for size in (math.prod(shard), math.prod(shard[-2:])) if size > 2**23}
     report = {"pool_bytes": sizing.bytes_per_device(programs.pool)}
+    variants = shapes.sampler_variants if backend == "pallas" else ()
     with compiling_for(sm):
-        samplers = {variant: programs.sample(min(bucket, 256), variant) for variant in shapes.sampler_variants}
+        samplers = {variant: programs.sample(min(bucket, 256), variant) for variant in variants}
         for part, lowered in ({"forward": programs.forward(bucket)} | samplers).items():
             compiled = lowered.compile()
             text, memory = compiled.as_text(), compiled.memory_analysis()
@@ -51,7 +57,7 @@ def main(name, sm, count, bucket, backend):
             report[part] = {
                 "temporary_bytes": memory.temp_size_in_bytes,
                 "aliased_bytes": memory.alias_size_in_bytes,
-                "largest_new_arrays": sorted({2 * math.prod(map(int, shape.split(","))) for shape in made})[-3:],
+                "copied_weights": [shape for shape in made if math.prod(map(int, shape.split(","))) in weight_sizes],
                 "all_reduces": len(re.findall(r" all-reduce(?:-start)?\(", text)),
                 "other_collectives": len(
                     re.findall(r" (?:all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(", text)

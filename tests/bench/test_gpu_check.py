@@ -1,0 +1,27 @@
+import json
+import subprocess
+import sys
+
+from jaxserve.bench.gpu_check import run_part
+
+# What a bare GPU machine may lack.
+ABSENT = "fastapi", "starlette", "pydantic", "uvicorn", "uvloop", "httptools", "aiohttp", "psutil"
+
+
+def test_a_rehearsal_runs_every_part_without_a_web_framework_or_a_network(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    command = [sys.executable, "-m", "jaxserve.bench.gpu_check", "--rehearse", f"--output={tmp_path}/report.json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert [len(report[part]) for part in ("check", "time", "engine", "tune")] == [4, 5, 5, 4]
+    assert all({"ours_us", "xla_twin_us", "dense_us", "of_roofline"} < finding.keys() for finding in report["time"])
+    assert all("ours_us" in finding for finding in report["tune"])
+
+
+def test_a_part_that_crashes_keeps_its_findings_and_one_that_hangs_is_stopped():
+    crash = "import os; print('{\"a\": 1}', flush=True); print('{\"cut', end='', flush=True); os.kill(os.getpid(), 9)"
+    assert run_part([sys.executable, "-c", crash], 60) == ([{"a": 1}], "it ended with status -9")
+    assert "was stopped" in run_part([sys.executable, "-c", "import time; time.sleep(600)"], 0.2)[1]
