@@ -1,5 +1,6 @@
 """Measures what one device can do at best. It runs as a process of its own, since the front never imports JAX."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -42,6 +43,7 @@ def _measure(dtype: str) -> Peaks:
     import jax.numpy as jnp
     import numpy as np
 
+    logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)  # A CUDA plugin without a GPU is no news.
     device = jax.devices()[0]
     on_cpu = device.platform == "cpu"
     size, calls = (2048, 1) if on_cpu else (8192, 8)

@@ -10,6 +10,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxserve.models import cpu_matmul
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.rope import Rotation, rotate
 from jaxserve.models.sharding import Layout
@@ -39,12 +40,14 @@ class Linear(nnx.Module):
     def __call__(
         self, inputs: Float[Array, "rows inputs"], layer: LayerIndex | None = None
     ) -> Float[Array, "rows outputs"]:
-        # With many rows, a CPU is quicker when it has only the weights to widen.
-        inputs = inputs.astype(jnp.float32 if self.on_cpu and len(inputs) >= 256 else self.dtype)
         precision = lax.Precision.HIGHEST if self.dtype == jnp.float32 else None
 
         def multiply(weight: Array) -> Array:
-            return lax.dot_general(inputs, weight, (((1,), (1,)), ((), ())), precision, self.result_dtype)
+            if self.on_cpu:
+                return cpu_matmul.multiply(inputs, weight)
+            return lax.dot_general(
+                inputs.astype(self.dtype), weight, (((1,), (1,)), ((), ())), precision, self.result_dtype
+            )
 
         outputs = self.weight.apply(multiply, layer).astype(jnp.float32)
         return outputs if self.bias is None else outputs + self.bias.at(layer)

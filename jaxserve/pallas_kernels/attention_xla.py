@@ -26,7 +26,7 @@ class Blocking:
     decode_blocks: int = 16
     blocks_per_decode: int = 4
     """Caps `decode_blocks` in small buckets, where most of a full turn would be padding."""
-    prefill_queries: int = 64
+    prefill_queries: int = 128
     prefill_keys: int = 128
 
 
