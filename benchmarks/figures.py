@@ -38,7 +38,7 @@ async def host(model: str) -> None:
     for step_ms in 5, 0:
         async with serving(model, "--no-standby-core", **standin_core.environment(step_ms)) as (_, target):
             for _ in range(3):
-                report = await measure(target, random_jobs(256, 32, 2048))
+                report = await measure(target, random_jobs(256, 32, 1800))
                 assert report.device_use and report.itl_seconds and not report.failed
                 steps = sum(bucket.steps for bucket in report.device_use.buckets.values())
                 print(

@@ -13,19 +13,23 @@ class Detokenizer:
     rewrites earlier text, and takes quadratic time over bytes that never form a character.
     """
 
-    __slots__ = ("_decode", "_known", "_num_known", "_skip_special_tokens", "_window")
+    __slots__ = ("_decode", "_fixed_text", "_is_mid_character", "_known", "_num_known", "_skip_special_tokens", "_window")
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], *, skip_special_tokens: bool) -> None:
         self._decode, self._skip_special_tokens = tokenizer.backend.decode, skip_special_tokens
+        self._fixed_text, self._is_mid_character = tokenizer.fixed_text, False
         # The prompt's end decides whether the first token keeps its leading space.
         tails = (prompt[-size:] for size in range(_CONTEXT, 0, -1))
         self._start_from(next((tail for tail in tails if "\ufffd" not in self._decode(tail)), []))
 
     def add(self, token: int) -> str:
         """The text that this token completes, which is none in the middle of a character."""
+        if not self._is_mid_character and (text := self._fixed_text(token, self._skip_special_tokens)) is not None:
+            return text
         self._window.append(token)
         text = self._decode(self._window, self._skip_special_tokens)
-        if text.endswith("\ufffd"):
+        self._is_mid_character = text.endswith("\ufffd")
+        if self._is_mid_character:
             return "" if len(self._window) - self._num_known < _LONGEST_WAIT else self._give_up_waiting(text)
         new = self._after_known(text)
         # A token without text, such as a skipped special one, is no context for the next.

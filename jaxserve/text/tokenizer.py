@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import re
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,7 @@ class Tokenizer:
         self.eos_token_id, self.longest_token = prepared.eos_token_id, prepared.longest_token
         self._is_byte_level = prepared.is_byte_level
         self._added = set(self.backend.get_added_tokens_decoder())
+        self.fixed_text = cache(self._fixed_text)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # Only the batch methods release the GIL.
@@ -62,6 +63,13 @@ class Tokenizer:
             return bytes.fromhex(match[1])
         return token.replace("\u2581", " ").encode()
 
+    def _fixed_text(self, token_id: int, skip_special_tokens: bool) -> str | None:
+        """What a token adds after any whole character, or None if that depends on its neighbours."""
+        if not isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):
+            return None
+        text = self.backend.decode([token_id], skip_special_tokens)
+        return None if "\ufffd" in text else text
+
     @cached_property
     def for_callers(self) -> Any:
         """A transformers tokenizer of the caller's own, so that changing its settings cannot affect the engine."""
@@ -79,8 +87,8 @@ def _prepare(files: ModelFiles) -> _Prepared:
     ]
     stamps = [(str(path), path.stat().st_size, path.stat().st_ctime_ns) for path in sources]
     versions = [importlib.metadata.version(package) for package in ("transformers", "tokenizers")]
-    cache, key = DiskCache("tokenizers"), repr((_Prepared.__struct_fields__, versions, stamps))
-    if stored := cache.get(key):
+    store, key = DiskCache("tokenizers"), repr((_Prepared.__struct_fields__, versions, stamps))
+    if stored := store.get(key):
         return msgspec.msgpack.decode(stored, type=_Prepared)
     loaded = _load_with_transformers(files)
     backend, template = loaded.backend_tokenizer.to_str(), loaded.chat_template
@@ -92,7 +100,7 @@ def _prepare(files: ModelFiles) -> _Prepared:
         is_byte_level="ByteLevel" in str(msgspec.json.decode(backend).get("decoder")),
         longest_token=max(map(len, loaded.get_vocab())),
     )
-    cache.put(key, msgspec.msgpack.encode(prepared))
+    store.put(key, msgspec.msgpack.encode(prepared))
     return prepared
 
 

@@ -137,7 +137,7 @@ def test_an_exception_in_the_front_fails_only_the_request_being_handled(rig, mon
     def fragile(self, tokenizer, prompt, original=Detokenizer.__init__, **options):
         original(self, tokenizer, prompt, **options)
         if prompt == [11]:
-            self._decode = lambda *_: 1 / 0
+            self._fixed_text = lambda *_: 1 / 0
 
     monkeypatch.setattr(Detokenizer, "__init__", fragile)
     restarts, last = rig.run(extra=[11])
