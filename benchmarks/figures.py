@@ -62,7 +62,7 @@ async def long_prompts(model: str) -> None:
     async with serving(model) as (_, target):
         budget = int((await core_info(target))["max_num_batched_tokens"])
         full_step = median([(await measure(target, random_jobs(1, budget, 1))).seconds for _ in range(5)])
-        running = asyncio.create_task(run_jobs(target, random_jobs(4, 16, 150)))
+        running = asyncio.create_task(run_jobs(target, random_jobs(4, 16, 100)))
         await asyncio.sleep(1)
         arrival = await target.send(random_jobs(1, 4000, 1)[0])
         streams = await running

@@ -8,6 +8,7 @@ import platform
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -31,19 +32,27 @@ class Executables:
         self._environment = _describe_environment(self._devices)
 
     def get(
-        self, lowerings: Mapping[str, Lowering], description: str, on_each: Callable[[], None]
-    ) -> dict[str, jax.stages.Compiled]:
-        """`description` and a name must tell apart any two programs that this version of the code can lower."""
+        self, lowerings: Mapping[str, Lowering], description: str, on_each: Callable[[], None], *, in_a_hurry: bool
+    ) -> dict[str, Any]:
+        """`description` and a name must tell apart any two programs that this version of the code can lower.
+
+        In a hurry, a stored program is read now and linked at its first call, since recovery needs only a few.
+        """
         tracing = threading.Lock()  # XLA compiles in parallel, but Mosaic's lowering must take turns.
 
-        def get_one(name: str) -> jax.stages.Compiled:
-            key = f"{self._environment}\n{description}\n{name}"
-            if compiled := self._load(key):
+        def link_or_compile(name: str, key: str, stored: bytes | None) -> jax.stages.Compiled:
+            if stored and (compiled := self._link(stored)):
                 return compiled
             with tracing:
                 lowered = lowerings[name]()
             self._store(key, compiled := lowered.compile())
             return compiled
+
+        def get_one(name: str) -> Callable[..., Any]:
+            key = f"{self._environment}\n{description}\n{name}"
+            stored = self._cache.get(key)
+            program = cache(partial(link_or_compile, name, key, stored))
+            return (lambda *arguments: program()(*arguments)) if stored and in_a_hurry else program()
 
         # On a GPU, XLA times candidate kernels as it compiles, in whatever memory the weights have left.
         most = 8 if self._devices[0].platform == "cpu" else 4
@@ -54,15 +63,14 @@ class Executables:
                 on_each()
         return executables
 
-    def _load(self, key: str) -> jax.stages.Compiled | None:
-        if stored := self._cache.get(key):
-            try:
-                serialized, in_tree, out_tree = pickle.loads(stored)
-                backend = self._devices[0].client
-                return serialize_executable.deserialize_and_load(serialized, in_tree, out_tree, backend, self._devices)
-            except Exception as error:
-                logger.warning("A cached program did not load (%r), and is compiled again.", error)
-        return None
+    def _link(self, stored: bytes) -> jax.stages.Compiled | None:
+        try:
+            serialized, in_tree, out_tree = pickle.loads(stored)
+            backend = self._devices[0].client
+            return serialize_executable.deserialize_and_load(serialized, in_tree, out_tree, backend, self._devices)
+        except Exception as error:
+            logger.warning("A cached program did not load (%r), and is compiled again.", error)
+            return None
 
     def _store(self, key: str, compiled: jax.stages.Compiled) -> None:
         try:

@@ -5,6 +5,7 @@ tokens. Nothing here touches a device.
 """
 
 import heapq
+import math
 from bisect import insort
 from dataclasses import dataclass
 from itertools import count, islice
@@ -31,6 +32,8 @@ class Limits:
     tolerated_padding: int
     """Padding that costs less than the extra step which cutting a prompt short would take."""
     prefix_caching: bool = True
+    keys_per_token: float = math.inf
+    """Attending to this many keys takes as long as the rest of a token's work."""
 
 
 class Scheduler:
@@ -191,6 +194,8 @@ class Scheduler:
             elif backlog:
                 behind.append((sequence, backlog))
         shares = decodes[: self.step_budget]
+        if shares:
+            behind = self._affordable(behind, self.step_budget - len(shares))
         wanted = min(len(shares) + sum(backlog for _, backlog in behind), self.step_budget)
         total = self.limits.token_buckets.cut(wanted, keep=len(shares), tolerated_padding=self.limits.tolerated_padding)
         tokens, rows = total - len(shares), self.limits.row_buckets.sizes[-1] - len(shares)
@@ -201,6 +206,17 @@ class Scheduler:
             shares.append((sequence, share))
             tokens -= share
             rows -= share if sequence.is_scoring else 1
+        return shares
+
+    def _affordable(self, behind: list[tuple[Sequence, int]], spare: float) -> list[tuple[Sequence, int]]:
+        """A token deep in a long prompt costs several, so fewer are taken while streams wait for the step to end."""
+        shares = []
+        for sequence, backlog in behind:
+            if spare <= 0:
+                break
+            price = 1 + sequence.num_dispatched / self.limits.keys_per_token
+            shares.append((sequence, share := min(backlog, math.ceil(spare / price))))
+            spare -= share * price
         return shares
 
     def _advance(self, chunk: Chunk, result: StepResult, report: StepFinished) -> None:

@@ -41,6 +41,7 @@ def initial_shapes(args: EngineArgs, config: ModelConfig, *, on_cpu: bool) -> Sh
         row_buckets=Ladder.up_to(rows, smallest=smallest, halves_from=max(halves_from, 64)),
         tolerated_padding=tolerated_padding,
         prefix_caching=args.enable_prefix_caching,
+        keys_per_token=_keys_per_token(config),
     )
     max_model_len = args.max_model_len or config.context_length
     return Shapes(
@@ -49,6 +50,12 @@ def initial_shapes(args: EngineArgs, config: ModelConfig, *, on_cpu: bool) -> Sh
         max_alternatives=min(args.max_logprobs, config.vocab_size),
         sampler_variants=("branching",) if on_cpu else GPU_VARIANTS,
     )
+
+
+def _keys_per_token(config: ModelConfig) -> float:
+    query_width, key_width = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+    weights = config.hidden_size * (2 * query_width + 2 * key_width + 3 * config.intermediate_size)
+    return weights / (2 * query_width) / 2  # Attention runs at about half the speed of a matmul.
 
 
 def with_pool(shapes: Shapes, args: EngineArgs, *, page_bytes: int, default_bytes: int) -> Shapes:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +74,7 @@ def start(message: Start, send: Callable[[ToFront], None], kernel: AttentionKern
             load_weights(model, tensors, bar("Loading weights", sum(_nbytes(array) for array in _arrays(model))))
         else:
             randomise_weights(model)
-        compiler = _Compiler(model, layout, kernel, Executables(devices))
+        compiler = _Compiler(model, layout, kernel, Executables(devices), in_a_hurry=not message.is_first)
         shapes = _size_pool(compiler, shapes, args, devices)
         programs = compiler.programs(shapes)
         lowerings = programs.lowerings()
@@ -93,13 +94,14 @@ class _Compiler:
     layout: Layout
     kernel: AttentionKernel
     executables: Executables
+    in_a_hurry: bool
 
     def programs(self, shapes: Shapes) -> Programs:
         return Programs(self.model, self.layout, self.kernel, shapes)
 
     def compile(
         self, shapes: Shapes, lowerings: dict[str, Lowering], on_each: Callable[[], None] = lambda: None
-    ) -> dict[str, jax.stages.Compiled]:
+    ) -> dict[str, Any]:
         limits = shapes.limits
         sizes = limits.num_pages, limits.page_size, limits.num_slots, limits.row_buckets.sizes[-1], shapes.table_width
         description = (
@@ -110,7 +112,7 @@ class _Compiler:
             sizes,
             shapes.max_alternatives,
         )
-        return self.executables.get(lowerings, repr(description), on_each)
+        return self.executables.get(lowerings, repr(description), on_each, in_a_hurry=self.in_a_hurry)
 
 
 def _arrays(model: Llama) -> list[jax.Array]:

@@ -13,7 +13,15 @@ class Detokenizer:
     rewrites earlier text, and takes quadratic time over bytes that never form a character.
     """
 
-    __slots__ = ("_decode", "_fixed_text", "_is_mid_character", "_known", "_num_known", "_skip_special_tokens", "_window")
+    __slots__ = (
+        "_decode",
+        "_fixed_text",
+        "_is_mid_character",
+        "_known",
+        "_num_known",
+        "_skip_special_tokens",
+        "_window",
+    )
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], *, skip_special_tokens: bool) -> None:
         self._decode, self._skip_special_tokens = tokenizer.backend.decode, skip_special_tokens

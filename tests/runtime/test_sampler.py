@@ -37,8 +37,9 @@ def draw(logits=LOGITS, *, keys=range(DRAWS), positions=3, prompt=(0,), output=(
         for variant in ("branching", sampler.cheapest_variant(rows))
     )
     np.testing.assert_array_equal(on_cpu.tokens, on_gpu.tokens)  # So each test here holds for both.
-    np.testing.assert_array_equal(on_cpu.ranking, on_gpu.ranking)
-    np.testing.assert_allclose(on_cpu.logprobs, on_gpu.logprobs, atol=1e-6)
+    if alternatives >= 0:
+        np.testing.assert_array_equal(on_cpu.ranking, on_gpu.ranking)
+        np.testing.assert_allclose(on_cpu.logprobs, on_gpu.logprobs, atol=1e-6)
     return on_cpu
 
 

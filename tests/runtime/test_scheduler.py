@@ -22,7 +22,7 @@ def next_token(text, key):
 class Simulation:
     """Runs plans as the device does, and fails if a sequence would read a key that is not its own."""
 
-    def __init__(self, *, pages=16, slots=4, budget=16, caching=True):
+    def __init__(self, *, pages=16, slots=4, budget=16, caching=True, keys_per_token=20):
         self.limits = Limits(
             num_pages=pages,
             page_size=PAGE,
@@ -31,6 +31,7 @@ class Simulation:
             row_buckets=Ladder.up_to(min(max(slots, 3), budget), halves_from=8),
             tolerated_padding=1,
             prefix_caching=caching,
+            keys_per_token=keys_per_token,
         )
         self.scheduler = Scheduler(self.limits)
         self.memory, self.table, self.last_token, self.keys = {}, {}, {}, {}
@@ -263,3 +264,14 @@ def test_a_lower_priority_value_overtakes_both_waiting_and_running_sequences():
 def test_a_request_that_could_never_finish_is_refused():
     with pytest.raises(ValueError, match="could never finish"):
         Simulation(pages=2).add([1] * 8, 2)
+
+
+@pytest.mark.parametrize(("streams", "chunks"), [(0, [16] * 4), (1, [15, 6, 3, 3, 3])])
+def test_chunks_shrink_deep_in_a_prompt_but_only_while_a_stream_waits_for_them(streams, chunks):
+    simulation = Simulation(pages=64, keys_per_token=10)
+    for _ in range(streams):
+        simulation.add([1], max_tokens=60)
+    simulation.dispatch()
+    simulation.add([2] * 64, max_tokens=1)
+    simulation.drain()
+    assert [plan.token_counts[-1] for plan in simulation.plans[streams:]][: len(chunks)] == chunks
