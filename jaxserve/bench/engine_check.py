@@ -40,7 +40,7 @@ async def _check(folder: str, *, is_rehearsal: bool) -> None:
     Path(folder, "config.json").write_text(json.dumps(LLAMA_8B | (_REHEARSAL if is_rehearsal else {})))  # noqa: ASYNC240
     args = EngineArgs(folder, load_format="dummy", skip_tokenizer_init=True, max_model_len=8192, disable_log_stats=True)
     if is_rehearsal:
-        args.max_num_batched_tokens, args.max_num_seqs, args.standby_core = 4, 4, False
+        args.max_num_batched_tokens, args.max_num_seqs, args.standby_core = 2, 2, False
     started = time.monotonic()
     target = engine_target(AsyncLLMEngine(args))
     info, shrink = await core_info(target), 64 if is_rehearsal else 1

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from typing import Any
 
 import jax
@@ -49,13 +48,13 @@ class Bench:
         self._shrink, self._layers = (1, 16) if self.on_gpu else (32, 2)
 
     def check(self) -> Iterator[Finding]:
-        for change in _CHECKED_CHANGES:
+        for change in self._some(_CHECKED_CHANGES):
             shape = LLAMA_8B | change
-            problem = find_problem(self.kernel, XlaAttention(blocking=GPU_BLOCKING), **shape)
+            problem = find_problem(self.kernel, self.twin, **shape)
             yield shape | {"dtype": jnp.dtype(shape["dtype"]).name, "problem": problem}
 
     def time(self) -> Iterator[Finding]:
-        for step in _STEPS:
+        for step in self._some(_STEPS):
             lengths = self._lengths(step)
             arguments = example_step(lengths, **LLAMA_8B)
             finding: Finding = {"sequences": len(lengths), "tokens": lengths[0][0], "context": lengths[0][1]}
@@ -78,29 +77,11 @@ class Bench:
             np.testing.assert_allclose(_result(kernel, steps[part]), expected[part], rtol=0.03, atol=0.03)
             return self._paged(kernel, steps[part])
 
-        for part, change, kernel in self.candidates():
+        for part, change, kernel in candidates(self.kernel):
             yield {"part": part, "change": change} | _timed("ours", partial(checked_seconds, kernel, part))
 
-    def candidates(self) -> Iterator[tuple[str, dict[str, int], AttentionKernel]]:
-        """The default first, and the two parts in turns, so that running out of time costs each alike."""
-        if not self.on_gpu:
-            for part, change in product(_TUNED_ON, ({}, {"keys": 256})):
-                sizes = {f"{part}_{name}": size for name, size in change.items()}
-                yield part, change, XlaAttention(blocking=replace(self.twin.blocking, **sizes))
-            return
-        tiles = default_tiles(compute_capability=self.kernel.compute_capability, head_dim=LLAMA_8B["head_dim"])
-        blocks = tiles.decode.blocks
-        for pair in (
-            ({}, {}),
-            ({"stages": 3}, {"stages": 3}),
-            ({"blocks": blocks // 2}, {"rows": 128}),
-            ({"blocks": blocks * 2}, {"keys": 128}),
-            ({"keys": 128}, {"keys": 32, "stages": 3}),
-            ({"keys": 32, "stages": 4}, {"rows": 128, "keys": 32}),
-        ):
-            for part, change in zip(_TUNED_ON, pair, strict=True):
-                changed = replace(tiles, **{part: replace(getattr(tiles, part), **change)})
-                yield part, change, replace(self.kernel, tiles=changed)
+    def _some[T](self, cases: tuple[T, ...]) -> tuple[T, ...]:
+        return cases if self.on_gpu else cases[-1:]
 
     def _lengths(self, step: tuple[int, int, int]) -> Lengths:
         sequences, tokens, context = step
@@ -122,6 +103,27 @@ class Bench:
         )
         layers = jax.jit(lambda first, k, v: lax.fori_loop(0, self._layers, lambda _, q: attend(q, k, v), first))
         return best_seconds(layers, queries, keys, values) / self._layers
+
+
+def candidates(kernel: AttentionKernel) -> Iterator[tuple[str, dict[str, int], AttentionKernel]]:
+    """The default first, and the two parts in turns, so that running out of time costs each alike."""
+    if isinstance(kernel, XlaAttention):
+        for part in _TUNED_ON:
+            yield part, {"keys": 256}, XlaAttention(blocking=replace(kernel.blocking, **{f"{part}_keys": 256}))
+        return
+    tiles = default_tiles(compute_capability=kernel.compute_capability, head_dim=LLAMA_8B["head_dim"])
+    blocks = tiles.decode.blocks
+    for pair in (
+        ({}, {}),
+        ({"stages": 3}, {"stages": 3}),
+        ({"blocks": blocks // 2}, {"rows": 128}),
+        ({"blocks": blocks * 2}, {"keys": 128}),
+        ({"keys": 128}, {"keys": 32, "stages": 3}),
+        ({"keys": 32, "stages": 4}, {"rows": 128, "keys": 32}),
+    ):
+        for part, change in zip(_TUNED_ON, pair, strict=True):
+            changed = replace(tiles, **{part: replace(getattr(tiles, part), **change)})
+            yield part, change, replace(kernel, tiles=changed)
 
 
 def through_layers(kernel: AttentionKernel, layers: int, queries: Any, pool: Any, _: Any, batch: Any) -> Any:

@@ -46,7 +46,7 @@ def _measure(dtype: str) -> Peaks:
     logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)  # A CUDA plugin without a GPU is no news.
     device = jax.devices()[0]
     on_cpu = device.platform == "cpu"
-    size, calls = (2048, 1) if on_cpu else (8192, 8)
+    size, calls = (1536, 1) if on_cpu else (8192, 8)
     wide, square = jnp.ones((1 << 15, 1 << 12), jnp.float32), jax.random.normal(jax.random.key(0), (size, size), dtype)
     multiply = jax.jit(lambda matrix: jnp.dot(matrix, matrix.T, preferred_element_type=jnp.float32))
     reads = [best_seconds(jax.jit(lambda matrix: matrix.sum(-1)), wide, calls=calls)]

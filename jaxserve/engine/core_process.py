@@ -31,6 +31,7 @@ class CoreProcess:
         self._crash_log = tempfile.TemporaryFile()  # noqa: SIM115
         self._decoder = msgspec.msgpack.Decoder(ToFront)
         self._writer: asyncio.StreamWriter | None = None
+        self._outbox: list[bytes] = []
         self._condemned_for: str | None = None
         self._oom_kills = _count_oom_kills()
         descriptors = theirs.fileno(), self._crash_log.fileno()
@@ -64,8 +65,10 @@ class CoreProcess:
         self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
 
     def send(self, message: ToCore) -> None:
-        if self._writer and not self._writer.is_closing():
-            self._writer.write(frame(message))
+        """Messages sent together arrive together, so that a replay or a burst is planned as a whole."""
+        self._outbox.append(frame(message))
+        if len(self._outbox) == 1:
+            asyncio.get_running_loop().call_soon(self._flush)
 
     async def receive(self) -> ToFront | None:
         """The next message, or None once the core is dead or condemned."""
@@ -97,6 +100,11 @@ class CoreProcess:
         if -status == signal.SIGKILL and _count_oom_kills() > self._oom_kills:
             cause = "out_of_memory"
         return cause, f"{log}\nThe core died of signal {-status} ({signal.strsignal(-status)}).".strip()
+
+    def _flush(self) -> None:
+        frames, self._outbox = self._outbox, []
+        if self._writer and not self._writer.is_closing():
+            self._writer.write(b"".join(frames))
 
     async def _wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

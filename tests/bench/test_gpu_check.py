@@ -16,7 +16,7 @@ def test_a_rehearsal_runs_every_part_without_a_web_framework_or_a_network(tmp_pa
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads((tmp_path / "report.json").read_text())
-    assert [len(report[part]) for part in ("check", "time", "engine", "tune")] == [4, 5, 5, 4]
+    assert [len(report[part]) for part in ("check", "time", "engine", "tune")] == [1, 1, 5, 2]
     assert all({"ours_us", "xla_twin_us", "dense_us", "of_roofline"} < finding.keys() for finding in report["time"])
     assert all("ours_us" in finding for finding in report["tune"])
 

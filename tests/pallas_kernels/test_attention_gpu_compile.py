@@ -55,3 +55,9 @@ def test_a_tile_with_too_many_rows_is_seen_to_spill():
 
 def test_a_tile_with_too_many_stages_is_refused_for_its_shared_memory():
     assert "exceeds available shared memory" in compile_for(86)[TOO_MANY_STAGES]["error"]
+
+
+def test_every_tile_that_the_gpu_check_tries_lowers_for_an_h100():
+    command = [sys.executable, "-m", "tests.pallas_kernels.lower_candidates"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout.split()) == (0, ["decode", "prefill"] * 6), done.stderr

@@ -64,7 +64,7 @@ def main(name, sm, count, bucket, backend):
                 ),
                 "matmuls": len(re.findall(r' dot\(|custom_call_target="__cublas', text)),
                 "loops_of_unknown_length": sum(
-                    "known_trip_count" not in line for line in re.findall(r".* while\(.*", text)
+                    " while(" in line and "known_trip_count" not in line for line in text.splitlines()
                 ),
                 "branches": len(re.findall(r" conditional\(", text)),
                 "custom_calls": sorted(set(re.findall(r'custom_call_target="([^"]+)"', text))),
