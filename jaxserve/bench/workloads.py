@@ -94,6 +94,8 @@ def _job(record: Any, default_output_len: int) -> Job | None:
             if not prompt or not (is_ids or isinstance(prompt, str)):
                 raise ValueError(f"prompt must be text or a list of token ids, and is {brief(prompt)}.")
             length = record.get("output_tokens", record.get("max_tokens"))
+            if isinstance(length, float) and length.is_integer():  # As pandas writes a column that has gaps.
+                length = int(length)
             if length is not None and (type(length) is not int or length < 1):
                 raise ValueError(f"output_tokens must be a positive integer, and is {brief(length)}.")
             return Job(_well_formed(prompt) if isinstance(prompt, str) else prompt, length or default_output_len)

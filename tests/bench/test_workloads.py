@@ -31,6 +31,7 @@ def test_random_jobs_repeat_their_lengths_but_not_their_tokens_unless_seeded():
         LINES.replace("\n", "\r\n").encode(),
         f"\n \n{LINES}\n\n".encode(),
         LINES.rstrip().encode(),
+        LINES.replace("3}", "3.0}").encode(),
     ],
 )
 def test_a_jsonl_file_reads_the_same_however_it_was_saved(tmp_path, data):
