@@ -10,8 +10,8 @@ from tests.engines import REAL_MODEL
 
 @pytest.fixture(scope="module")
 def client():
-    # 256 is the smallest step in which a CPU multiplies differently.
-    with ServerProcess(REAL_MODEL, ["--max-num-batched-tokens=256", "--max-num-seqs=4", "--no-standby-core"]) as server:
+    # 64 is the smallest step that takes the last of a CPU's three kinds of matmul.
+    with ServerProcess(REAL_MODEL, ["--max-num-batched-tokens=64", "--max-num-seqs=4", "--no-standby-core"]) as server:
         assert server.url.startswith("http://127.0.0.1:")
         assert server.metrics().labels("jaxserve:core_info")["dtype"] == "bfloat16"
         yield openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
