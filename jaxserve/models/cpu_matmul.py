@@ -22,10 +22,10 @@ def multiply(
     """The result is float32."""
     if len(inputs) <= _REDUCED_ROWS:  # XLA fuses this into one pass over the weights.
         return (weight.astype(jnp.float32)[:, None] * inputs.astype(jnp.float32)).sum(-1).T
-    if weight.size <= _WIDENED_ELEMENTS and not _has_bfloat16_instructions():
-        weight = weight.astype(jnp.float32)  # Once, instead of once for every few rows.
     if len(inputs) <= _SWAPPED_ROWS:  # The barrier keeps XLA from swapping the operands back.
         return lax.optimization_barrier(_product(weight, inputs.astype(weight.dtype))).T
+    if weight.size <= _WIDENED_ELEMENTS and not _has_bfloat16_instructions():
+        weight = weight.astype(jnp.float32)  # Once, instead of once for every few rows.
     return _product(inputs.astype(weight.dtype), weight)
 
 
