@@ -48,6 +48,14 @@ async def host(model: str) -> None:
                 )
 
 
+async def batching(model: str) -> None:
+    """16 streams against one, with short prompts, in three alternating rounds."""
+    async with serving(model) as (_, target):
+        for _ in range(3):
+            one, many = [(await measure(target, random_jobs(n, 8, 96))).output_tokens_per_second for n in (1, 16)]
+            print(f"{one:.0f} and {many:.0f} tokens/s ({many / one:.1f} x)")
+
+
 async def padding(model: str) -> None:
     """Prompts of 1 to 512 tokens and outputs of 1 to 128, at once and as Poisson arrivals."""
     async with serving(model) as (_, target):
@@ -136,7 +144,7 @@ async def scaling(model: str) -> None:
                 )
 
 
-FIGURES = {f.__name__: f for f in (host, padding, long_prompts, start_up, recovery, huge_prompt, scaling)}
+FIGURES = {f.__name__: f for f in (host, batching, padding, long_prompts, start_up, recovery, huge_prompt, scaling)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
