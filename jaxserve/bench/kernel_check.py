@@ -16,11 +16,10 @@ import numpy as np
 from jax import lax
 
 from jaxserve.bench.peaks import best_seconds
-from jaxserve.pallas_kernels.attention import AttentionKernel, PallasAttention, XlaAttention
-from jaxserve.pallas_kernels.attention_xla import GPU_BLOCKING
+from jaxserve.pallas_kernels.attention import AttentionKernel, XlaAttention
 from jaxserve.pallas_kernels.examples import example_step
 from jaxserve.pallas_kernels.gpu_tiles import default_tiles
-from jaxserve.runtime.kernel_choice import find_problem
+from jaxserve.runtime.kernel_choice import find_problem, pallas_for, twin_for
 
 type Finding = dict[str, Any]
 type Lengths = list[tuple[int, int]]
@@ -41,10 +40,11 @@ class Bench:
     def __init__(self) -> None:
         device = jax.devices()[0]
         self.on_gpu = device.platform == "gpu"
-        self.twin = XlaAttention(blocking=GPU_BLOCKING) if self.on_gpu else XlaAttention()
-        self.kernel: Any = self.twin
-        if self.on_gpu:
-            self.kernel = PallasAttention(compute_capability=int(device.compute_capability.replace(".", "")))
+        self.twin = twin_for(device)
+        kernel = pallas_for(device) if self.on_gpu else self.twin
+        if kernel is None:
+            raise SystemExit(f"The Pallas kernel needs an NVIDIA GPU, and this is a {device.device_kind}.")
+        self.kernel: AttentionKernel = kernel
         self._shrink, self._layers = (1, 16) if self.on_gpu else (32, 2)
 
     def check(self) -> Iterator[Finding]:

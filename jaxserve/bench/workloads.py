@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxserve.errors import StartupError, brief
+from jaxserve.text.tokenizer import well_formed
 
 LETTERS_PER_TOKEN = 4
 """Turns the length of a ShareGPT reply into a number of tokens, alike for every server and tokenizer."""
@@ -98,7 +99,7 @@ def _job(record: Any, default_output_len: int) -> Job | None:
                 length = int(length)
             if length is not None and (type(length) is not int or length < 1):
                 raise ValueError(f"output_tokens must be a positive integer, and is {brief(length)}.")
-            return Job(_well_formed(prompt) if isinstance(prompt, str) else prompt, length or default_output_len)
+            return Job(well_formed(prompt) if isinstance(prompt, str) else prompt, length or default_output_len)
     raise ValueError(f'expected an object with "prompt" or "conversations", and found {brief(record)}.')
 
 
@@ -108,9 +109,5 @@ def _first_exchange(turns: list[Any]) -> Job | None:
             case [{"from": "human" | "user", "value": str(prompt)}, {"value": str(reply)}] if prompt and reply:
                 if len(prompt) > SHAREGPT_LONGEST * LETTERS_PER_TOKEN:
                     return None
-                return Job(_well_formed(prompt), min(-(-len(reply) // LETTERS_PER_TOKEN), SHAREGPT_LONGEST))
+                return Job(well_formed(prompt), min(-(-len(reply) // LETTERS_PER_TOKEN), SHAREGPT_LONGEST))
     return None
-
-
-def _well_formed(text: str) -> str:
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

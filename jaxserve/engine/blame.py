@@ -37,10 +37,6 @@ class Blame:
         self._last_suspects: set[tuple[int, int]] = set()
         self._refused_until: OrderedDict[bytes, float] = OrderedDict()
 
-    @property
-    def is_trying(self) -> bool:
-        return bool(self._trials)
-
     def next_trial(self) -> list[Request]:
         """Whom to run now, given that the core has nothing to do. None at all means that everyone may run."""
         if self._has_begun:

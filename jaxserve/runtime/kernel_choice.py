@@ -24,16 +24,26 @@ logger = logging.getLogger(__name__)
 _CHECKED_STEPS = ([(1, 1500), (1, 1)], [(1, 17), (1, 300), (70, 70), (3, 40), (150, 421)])
 
 
+def twin_for(device: jax.Device) -> XlaAttention:
+    return XlaAttention() if device.platform == "cpu" else XlaAttention(blocking=GPU_BLOCKING)
+
+
+def pallas_for(device: jax.Device) -> PallasAttention | None:
+    """None unless the device is an NVIDIA GPU."""
+    if device.platform == "gpu" and "." in device.compute_capability:
+        return PallasAttention(compute_capability=int(device.compute_capability.replace(".", "")))
+    return None
+
+
 def choose_kernel(
     args: EngineArgs, model: Llama, layout: Layout, send: Callable[[ToFront], None], *, is_checked: bool
 ) -> AttentionKernel:
     device = layout.mesh.devices.flat[0]
-    twin = XlaAttention() if device.platform == "cpu" else XlaAttention(blocking=GPU_BLOCKING)
+    twin = twin_for(device)
     if args.attention_backend == "xla" or (args.attention_backend == "auto" and device.platform != "gpu"):
         return twin
     problem: str | None = f"it needs an NVIDIA GPU, and this is a {device.device_kind}"
-    if device.platform == "gpu" and "." in device.compute_capability:
-        kernel = PallasAttention(compute_capability=int(device.compute_capability.replace(".", "")))
+    if kernel := pallas_for(device):
         if is_checked:
             return kernel
         send(CheckingKernel())

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxserve import EngineArgs
+from jaxserve.bench.engine_check import LLAMA_8B
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.llama import Llama
 from jaxserve.models.sharding import Layout, make_mesh
@@ -23,13 +24,8 @@ from jaxserve.runtime import sizing
 from jaxserve.runtime.programs import Programs
 from tests.gpu_support import absent_gpus, compiling_for
 
-LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072, "rope_theta": 5e5}
-MODELS = {
-    "8b": LLAMA_3
-    | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32},
-    "70b": LLAMA_3
-    | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
-}
+_GROWTH = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+MODELS = {"8b": LLAMA_8B, "70b": LLAMA_8B | _GROWTH}
 
 
 def main(name, sm, count, bucket, backend):

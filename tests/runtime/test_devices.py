@@ -64,9 +64,6 @@ def test_the_compile_counter_sees_even_an_eager_operation():
 )
 def test_a_kernel_is_trusted_only_if_it_matches_its_twin(spoil, problem):
     class Kernel(XlaAttention):
-        def unsupported(self, **_):
-            return None
-
         def __call__(self, *arguments, **options):
             return spoil(super().__call__(*arguments, **options))
 
