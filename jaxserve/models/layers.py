@@ -10,11 +10,11 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxserve.models import cpu_matmul
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.rope import Rotation, rotate
 from jaxserve.models.sharding import Layout
 from jaxserve.models.weights import Source, Weight
+from jaxserve.pallas_kernels import matmul_cpu
 from jaxserve.pallas_kernels.attention import PagedAttention
 from jaxserve.pallas_kernels.batch import Pool
 
@@ -44,7 +44,7 @@ class Linear(nnx.Module):
 
         def multiply(weight: Array) -> Array:
             if self.on_cpu:
-                return cpu_matmul.multiply(inputs, weight)
+                return matmul_cpu.multiply(inputs, weight)
             return lax.dot_general(
                 inputs.astype(self.dtype), weight, (((1,), (1,)), ((), ())), precision, self.result_dtype
             )

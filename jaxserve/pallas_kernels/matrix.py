@@ -1,0 +1,56 @@
+"""The data that every matmul kernel reads: a stack of matrices, plain or packed, and the tiles of a grouped product.
+
+Every quantised format is brought to one form as it is loaded:
+
+    weight[output, input] = (code[output, input] - zero[group, output]) * scale[group, output]
+
+where a *group* is a run of neighbouring inputs, and all groups are of one size.
+
+    code   `values` holds                                    Without `zeros`, zero is
+    int4   uint8: an even input's 0 to 15 in the low half,   8
+           and the next input's in the high half
+    fp4    uint8: the same, but each half is an E2M1 float   0
+    int8   int8                                              0
+    fp8    uint8: the bits of an E4M3 float                  0
+
+Small floats are stored as bytes because most devices have no instructions for them, and XLA would widen a whole array.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import jax
+from jaxtyping import Array, Int, Shaped
+
+type Code = Literal["int4", "fp4", "int8", "fp8"]
+
+CODES_PER_BYTE: dict[Code, int] = {"int4": 2, "fp4": 2, "int8": 1, "fp8": 1}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Matrix:
+    """A kernel takes the whole stack and an index, so that no slice of it is copied."""
+
+    values: Shaped[Array, "stack outputs columns"]
+    scales: Shaped[Array, "stack groups outputs"] | None = None
+    """Floats of 16 or 32 bits. For fp4 they are uint8, and stand for 2 ** (scale - 127)."""
+    zeros: Int[Array, "stack groups outputs"] | None = None
+    """int8. Only int4 and int8 may have them."""
+    code: Code | None = field(default=None, metadata={"static": True})
+    """None for plain floats, which have no scales."""
+
+    @property
+    def num_inputs(self) -> int:
+        return self.values.shape[-1] * (CODES_PER_BYTE[self.code] if self.code else 1)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class RowTiles:
+    """Cuts a product's rows into tiles of equal height, each with a matrix of its own."""
+
+    matrices: Int[Array, " tiles"]
+    """Each tile's index in the stack. It is valid even in a tile that is not used."""
+    num_used: Int[Array, ""]
+    """Later tiles cost nothing, and their results may be anything, NaN included."""
