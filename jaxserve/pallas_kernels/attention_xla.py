@@ -4,13 +4,14 @@ Both halves walk a list of work whose length is data, so a step costs what its s
 size of the pool or of the page table.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxserve.pallas_kernels.batch import Pool, RaggedBatch
+from jaxserve.pallas_kernels.pool_types import from_pool
 
 _MASKED = -1e30
 
@@ -45,24 +46,41 @@ def paged_attention(
     *,
     scale: float,
     window: int | None = None,
+    softcap: float | None = None,
+    sinks: Float[Array, " heads"] | None = None,
+    slot_offset: Int[Array, ""] | int = 0,
     blocking: Blocking = CPU_BLOCKING,
 ) -> Float[Array, "tokens heads head_dim"]:
-    """Attend each token to the earlier tokens of its own sequence. Padding rows come out as zeros."""
+    """Attend each token to the earlier tokens of its own sequence. Padding rows come out as zeros.
+
+    `softcap` turns each scaled score s into softcap * tanh(s / softcap). `sinks` is one more logit for each head, which
+    has no value, and is neither scaled nor capped. `slot_offset` is added to each sequence's row of the page table.
+    """
     tokens, _, head_dim = queries.shape
     grouped = queries.astype(jnp.float32).reshape(tokens, pool.shape[3], -1, head_dim) * scale
-    context = _Context(pool, layer, batch, window)
+    sinks = None if sinks is None else sinks.astype(jnp.float32).reshape(grouped.shape[1:3])
+    context = _Context(pool, layer, replace(batch, slots=batch.slots + slot_offset), window, softcap, sinks)
     decodes = _attend_decodes(grouped[: len(batch.slots)], context, blocking)
     return _attend_prefills(grouped, decodes, context, blocking).reshape(queries.shape).astype(queries.dtype)
 
 
 @dataclass(frozen=True)
 class _Context:
-    """One layer's keys and values, addressed by sequence and position."""
+    """One layer's keys and values, addressed by sequence and position, and how it scores them."""
 
     pool: Pool
     layer: Int[Array, ""]
     batch: RaggedBatch
     window: int | None
+    softcap: float | None
+    sinks: Float[Array, "kv_heads group"] | None
+
+    def capped(self, scores: Array) -> Array:
+        return scores if self.softcap is None else self.softcap * jnp.tanh(scores / self.softcap)
+
+    def first_peaks(self, shape: tuple[int, ...]) -> Float[Array, "tokens kv_heads group"]:
+        """Each row's sink. A row without one starts from a score so low that the first key leaves it no weight."""
+        return jnp.full(shape, _MASKED if self.sinks is None else jnp.maximum(self.sinks, _MASKED), jnp.float32)
 
     def whole_pages(self, tokens: int) -> int:
         return max(tokens // self.pool.shape[4], 1) * self.pool.shape[4]
@@ -81,7 +99,7 @@ class _Context:
         key_rows = (self.layer * pages + page_ids[:, None]) * 2 * kv_heads + jnp.arange(kv_heads)[:, None]
         flat = self.pool.reshape(-1, page_size, head_dim)
         keys, values = (
-            flat.at[rows].get(mode="clip").reshape(blocks, kv_heads, size, head_dim).astype(jnp.float32)
+            from_pool(flat.at[rows].get(mode="clip").reshape(blocks, kv_heads, size, head_dim))
             for rows in (key_rows, key_rows + kv_heads)
         )
         return keys, jnp.where(live[:, None, :, None], values, 0)
@@ -94,8 +112,9 @@ def _locate(items: Array, counts: Int[Array, " sequences"]) -> tuple[Array, Arra
     return sequences, items - (ends - counts)[sequences]
 
 
-def _empty_softmax(shape: tuple[int, ...]) -> _Softmax:
-    return jnp.full(shape[:-1], _MASKED, jnp.float32), jnp.zeros(shape[:-1]), jnp.zeros(shape)
+def _start_softmax(peaks: Array, head_dim: int) -> _Softmax:
+    """A softmax that has seen one score in each row, which had no value."""
+    return peaks, jnp.ones_like(peaks), jnp.zeros((*peaks.shape, head_dim), jnp.float32)
 
 
 def _attend_decodes(
@@ -119,7 +138,8 @@ def _attend_decodes(
             (blocks < num_blocks)[:, None] & (positions >= firsts[owners, None]) & (positions < lengths[owners, None])
         )
         keys, values = context.read(owners, starts, live)
-        scores = jnp.where(live[:, None, None], jnp.einsum("bhgd,bhkd->bhgk", queries[owners], keys), _MASKED)
+        scores = context.capped(jnp.einsum("bhgd,bhkd->bhgk", queries[owners], keys))
+        scores = jnp.where(live[:, None, None], scores, _MASKED)
         new_peak = peak.at[owners].max(scores.max(-1))
         weights = jnp.where(live[:, None, None], jnp.exp(scores - new_peak[owners][..., None]), 0)
         decay = jnp.exp(peak - new_peak)
@@ -129,7 +149,8 @@ def _attend_decodes(
             (output * decay[..., None]).at[owners].add(jnp.einsum("bhgk,bhkd->bhgd", weights, values)),
         )
 
-    _, total, output = lax.fori_loop(0, -(-num_blocks // per_turn), attend, _empty_softmax(queries.shape))
+    softmax = _start_softmax(context.first_peaks(queries.shape[:-1]), queries.shape[-1])
+    _, total, output = lax.fori_loop(0, -(-num_blocks // per_turn), attend, softmax)
     return jnp.where((counts > 0)[: len(queries), None, None, None], output / total[..., None], 0)
 
 
@@ -150,6 +171,7 @@ def _attend_prefills(
         return jnp.pad(rows, ((0, tokens + height - len(rows)), (0, 0), (0, 0), (0, 0)))
 
     queries = with_overhang(queries)
+    peaks = context.first_peaks((height, kv_heads, group)).swapaxes(0, 1).reshape(kv_heads, -1)
 
     def attend_tile(tile: Array, result: Array) -> Array:
         owner, place = _locate(tile, counts)
@@ -165,13 +187,13 @@ def _attend_prefills(
             live = (positions >= first) & (positions < end)
             keys, values = context.read(owner[None], (block * size)[None], live[None])
             visible = (positions <= row_positions) & (positions >= context.first_visible(row_positions))
-            scores = jnp.where(visible, jnp.einsum("hqd,hkd->hqk", rows, keys[0]), _MASKED)
+            scores = jnp.where(visible, context.capped(jnp.einsum("hqd,hkd->hqk", rows, keys[0])), _MASKED)
             new_peak = jnp.maximum(peak, scores.max(-1))
             weights, decay = jnp.exp(scores - new_peak[..., None]), jnp.exp(peak - new_peak)
             output = output * decay[..., None] + jnp.einsum("hqk,hkd->hqd", weights, values[0])
             return new_peak, total * decay + weights.sum(-1), output
 
-        _, total, output = lax.fori_loop(first // size, -(-end // size), attend_block, _empty_softmax(rows.shape))
+        _, total, output = lax.fori_loop(first // size, -(-end // size), attend_block, _start_softmax(peaks, head_dim))
         output = jnp.where(row_positions < length, output / total[..., None], 0)
         # The zeros that overhang this sequence land on rows that later tiles overwrite, or on padding.
         return lax.dynamic_update_slice_in_dim(

@@ -14,14 +14,17 @@ A step's tokens lie on one flat axis, sequence after sequence, decodes first, th
 A sequence's tokens in a step are the last ones of its context, and their keys and values are in the
 pool before attention runs. Anything else in the pool may be NaN, including the rest of a sequence's
 last page, and a page table's entries past a sequence's end name arbitrary (but existing) pages.
+With a window, so do its entries for the pages that lie wholly before the window of the sequence's
+first token in the step.
 """
 
 from dataclasses import dataclass
 
 import jax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int, Shaped
 
-type Pool = Float[Array, "layers pages 2 kv_heads page_size head_dim"]
+type Pool = Shaped[Array, "layers pages 2 kv_heads page_size head_dim"]
+"""Floats, or bytes that hold 8-bit floats: see `pool_types`."""
 
 
 @jax.tree_util.register_dataclass
@@ -34,7 +37,7 @@ class RaggedBatch:
     context_lengths: Int[Array, " sequences"]
     """Tokens so far, this step's included; 0 past the last sequence."""
     slots: Int[Array, " sequences"]
-    """Each sequence's row of the page table; 0 past the last sequence."""
+    """Each sequence's row of the page table, less the kernel's `slot_offset`; 0 past the last sequence."""
     page_table: Int[Array, "slots max_pages"]
     num_sequences: Int[Array, ""]
     num_decodes: Int[Array, ""]

@@ -9,14 +9,22 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxserve.pallas_kernels.batch import Pool, RaggedBatch
+from jaxserve.pallas_kernels.pool_types import to_pool
 
 
 def example_step(
-    lengths: list[tuple[int, int]], *, kv_heads: int, group: int, head_dim: int, page_size: int, dtype: Any
+    lengths: list[tuple[int, int]],
+    *,
+    kv_heads: int,
+    group: int,
+    head_dim: int,
+    page_size: int,
+    dtype: Any,
+    pool_dtype: Any = None,
 ) -> tuple[Array, Pool, Array, RaggedBatch]:
     """A kernel's arguments, from each sequence's tokens in the step and its context.
 
-    Pages are scattered, and everything in the pool that no sequence owns is NaN.
+    Pages are scattered, and everything in the pool that no sequence owns is NaN. `pool_dtype` defaults to `dtype`.
     """
     counts, contexts = np.array(lengths, np.int32).T
     owned = np.arange(-(-contexts.max() // page_size)) * page_size < contexts[:, None]
@@ -31,7 +39,8 @@ def example_step(
         query_key, pool_key = jax.random.split(jax.random.key(0))
         pool = jax.random.normal(pool_key, (2, len(filled), 2, kv_heads, page_size, head_dim), dtype)
         live = (jnp.arange(page_size) < filled[:, None])[:, None, None, :, None]
-        return jax.random.normal(query_key, (tokens, kv_heads * group, head_dim), dtype), jnp.where(live, pool, jnp.nan)
+        pool = to_pool(jnp.where(live, pool, jnp.nan), dtype if pool_dtype is None else pool_dtype)
+        return jax.random.normal(query_key, (tokens, kv_heads * group, head_dim), dtype), pool
 
     batch = RaggedBatch(
         query_starts=jnp.asarray(np.cumsum([0, *counts], dtype=np.int32)),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.pallas_kernels.batch import RaggedBatch
+from jaxserve.pallas_kernels.pool_types import FP8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,12 +22,21 @@ class Case:
     layer: jax.Array
     batch: RaggedBatch
     scale: float
+    window: int | None
+    softcap: float | None
+    sinks: np.ndarray | None
+    slot_offset: int
     keys: tuple[np.ndarray, ...]
     values: tuple[np.ndarray, ...]
 
     @property
     def arguments(self):
         return self.queries, self.pool, self.layer, self.batch
+
+    def run(self, kernel, **options):
+        """The kernel's result, with the sinks and the slot offset traced, as they are in a loop over layers."""
+        attend = jax.jit(partial(kernel, scale=self.scale, window=self.window, softcap=self.softcap, **options))
+        return np.asarray(attend(*self.arguments, sinks=self.sinks, slot_offset=self.slot_offset))
 
     def rows(self, sequence):
         """The sequence's part of the token axis."""
@@ -41,6 +52,11 @@ def build_case(
     head_dim=64,
     page_size=16,
     dtype=jnp.bfloat16,
+    fp8=False,
+    window=None,
+    softcap=None,
+    sinks=False,
+    table=0,
     tokens=None,
     sequences=None,
     poisoned=(),
@@ -49,32 +65,37 @@ def build_case(
     """Build a step from each sequence's (tokens in this step, context length).
 
     `tokens` and `sequences` are the padded sizes; by default each has a little padding. Padding tokens' queries
-    are NaN, as are the queries, keys and values of the sequences listed in `poisoned`.
+    are NaN, as are the queries, keys and values of the sequences listed in `poisoned`. The sequences' page table
+    follows `table` others, and names a page of NaN for each page that has left the window.
     """
     rng = np.random.default_rng(seed)
     tokens = sum(count for count, _ in lengths) + 3 if tokens is None else tokens
     sequences = min(tokens, len(lengths) + 2) if sequences is None else sequences
     page_counts = [-(-context // page_size) for _, context in lengths]
     layers, layer, pages = 3, 1, sum(page_counts) + 3
+    stored = jnp.float8_e4m3fn if fp8 else dtype
 
-    def draw(sequence, *shape):
+    def draw(sequence, dtype, *shape):
         drawn = np.full(shape, np.nan) if sequence in poisoned else rng.normal(size=shape)
         return drawn.astype(dtype).astype(np.float64)
 
     # Page 0 stays NaN: it is what a kernel reads if it takes a zero for a page number.
     free_pages = iter(1 + rng.permutation(pages - 1))
-    page_table = rng.integers(pages, size=(sequences + 1, max(page_counts, default=0) + 1))
+    slot_offset = table * (sequences + 1)
+    page_table = rng.integers(pages, size=(slot_offset + sequences + 1, max(page_counts, default=0) + 1))
     slots = rng.permutation(sequences + 1)[: len(lengths)]
     pool = np.full((layers, pages, 2, kv_heads, page_size, head_dim), np.nan, np.float32)
     queries = np.full((tokens, heads, head_dim), np.nan, np.float32)
     starts = np.cumsum([0, *(count for count, _ in lengths)])
     keys, values = [], []
     for sequence, (count, context) in enumerate(lengths):
-        queries[starts[sequence] : starts[sequence + 1]] = draw(sequence, count, heads, head_dim)
-        keys.append(draw(sequence, context, kv_heads, head_dim))
-        values.append(draw(sequence, context, kv_heads, head_dim))
-        for index in range(page_counts[sequence]):
-            page = page_table[slots[sequence], index] = next(free_pages)
+        queries[starts[sequence] : starts[sequence + 1]] = draw(sequence, dtype, count, heads, head_dim)
+        keys.append(draw(sequence, stored, context, kv_heads, head_dim))
+        values.append(draw(sequence, stored, context, kv_heads, head_dim))
+        expired = 0 if window is None else max(0, context - count - window + 1) // page_size
+        page_table[slot_offset + slots[sequence], :expired] = 0
+        for index in range(expired, page_counts[sequence]):
+            page = page_table[slot_offset + slots[sequence], index] = next(free_pages)
             for half, dense in enumerate((keys[-1], values[-1])):
                 held = dense[index * page_size : (index + 1) * page_size]
                 pool[layer, page, half, :, : len(held)] = held.swapaxes(0, 1)
@@ -92,16 +113,23 @@ def build_case(
     )
     return Case(
         queries=jnp.asarray(queries.astype(dtype)),
-        pool=jnp.asarray(pool.astype(dtype)),
+        pool=jnp.asarray(pool.astype(stored).view(FP8 if fp8 else dtype)),
         layer=jnp.int32(layer),
         batch=batch,
         scale=head_dim**-0.5,
+        window=window,
+        softcap=softcap,
+        # From a sink that outweighs hundreds of keys to one that weighs nothing.
+        sinks=np.array([*np.linspace(6, 0, heads)[: max(heads - 1, 1)], -np.inf], np.float32)[:heads]
+        if sinks
+        else None,
+        slot_offset=slot_offset,
         keys=tuple(keys),
         values=tuple(values),
     )
 
 
-def reference(case: Case, *, window=None) -> np.ndarray:
+def reference(case: Case) -> np.ndarray:
     """Dense causal attention in float64, one token at a time. Padding tokens' rows are zero."""
     queries = np.asarray(case.queries).astype(np.float64)
     result = np.zeros_like(queries)
@@ -111,18 +139,19 @@ def reference(case: Case, *, window=None) -> np.ndarray:
         keys, values = keys.repeat(group, axis=1), values.repeat(group, axis=1)
         for row in range(rows.start, rows.stop):
             position = len(keys) - (rows.stop - row)
-            seen = slice(0 if window is None else max(0, position - window + 1), position + 1)
+            seen = slice(0 if case.window is None else max(0, position - case.window + 1), position + 1)
             scores = np.einsum("hd,khd->hk", queries[row], keys[seen]) * case.scale
-            weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-            result[row] = np.einsum("hk,khd->hd", weights / weights.sum(axis=1, keepdims=True), values[seen])
+            weights = np.exp(scores if case.softcap is None else case.softcap * np.tanh(scores / case.softcap))
+            totals = weights.sum(axis=1) + (0 if case.sinks is None else np.exp(case.sinks.astype(np.float64)))
+            result[row] = np.einsum("hk,khd->hd", weights / totals[:, None], values[seen])
     return result
 
 
-def assert_matches_reference(result, case: Case, *, window=None):
+def assert_matches_reference(result, case: Case):
     """Compare every row, padding included. A poisoned sequence's own rows may hold anything."""
     assert result.shape == case.queries.shape
     assert result.dtype == case.queries.dtype
-    expected = reference(case, window=window)
+    expected = reference(case)
     healthy = np.isfinite(expected).all(axis=(1, 2))
     tolerance = max(2 * float(jnp.finfo(result.dtype).eps), 1e-5)
     actual = np.asarray(result).astype(np.float64)

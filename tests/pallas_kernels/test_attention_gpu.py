@@ -73,12 +73,8 @@ def test_each_head_and_page_shape_matches_the_reference(sm, group, head_dim, pag
 
 @pytest.mark.parametrize(("sm", "window", "tiles"), [(CP_ASYNC, 70, SPLIT), (TMA, 1, SPLIT), (TMA, 21, WHOLE)])
 def test_a_window_hides_older_tokens_and_never_reads_their_pages(sm, window, tiles):
-    lengths = [(1, 200), (1, 9), (70, 190)]
-    case = build_case(lengths, heads=1, kv_heads=1)
-    for slot, (count, context) in zip(case.batch.slots, lengths, strict=False):
-        expired = case.batch.page_table[slot, : max(0, context - count - window + 1) // 16]
-        case = replace(case, pool=case.pool.at[:, expired].set(jnp.nan))
-    assert_matches_reference(attend(case, sm, window=window, tiles=tiles), case, window=window)
+    case = build_case([(1, 200), (1, 9), (70, 190)], heads=1, kv_heads=1, window=window)
+    assert_matches_reference(attend(case, sm, window=window, tiles=tiles), case)
 
 
 @both_load_paths
