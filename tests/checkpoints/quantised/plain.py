@@ -52,7 +52,14 @@ def qwen3_next():
 
 def qwen3_moe():
     return transformers.Qwen3MoeConfig(
-        **DENSE, head_dim=32, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64, norm_topk_prob=True
+        **COMMON,
+        hidden_size=64,
+        intermediate_size=64,
+        head_dim=32,
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=64,
+        norm_topk_prob=True,
     )
 
 
