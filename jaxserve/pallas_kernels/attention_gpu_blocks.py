@@ -6,6 +6,7 @@ its neighbour's queries; rows never mix, and nobody reads their results.
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -23,6 +24,22 @@ from jaxserve.pallas_kernels.gpu_tiles import MMA_ROWS, WARPS
 
 NO_SCORE = -1e30
 """The peak of a row that has seen no key. It is finite so that the difference of two peaks is never NaN."""
+LOG2_E = math.log2(math.e)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Scoring:
+    """How the products of queries and keys become a softmax's logits."""
+
+    scale: float = field(metadata={"static": True})
+    softcap: float | None = field(metadata={"static": True})
+    sinks: Float[Array, "kv_heads group"] | None
+
+    def in_base_2(self, products: Array) -> Array:
+        if self.softcap is None:
+            return products * (self.scale * LOG2_E)
+        return jnp.tanh(products * (self.scale / self.softcap)) * (self.softcap * LOG2_E)
 
 
 def attend_tiles(
@@ -30,11 +47,12 @@ def attend_tiles(
     pool: Pool,
     layer: Int[Array, ""],
     page_table: Int[Array, "slots max_pages"],
+    slot_offset: Int[Array, ""],
     launch: Launch,
     geometry: Geometry,
+    scoring: Scoring,
     *,
-    scale: float,
-    tma: bool,
+    compute_capability: int,
     interpret: Any,
 ) -> Float[Array, "kv_heads tiles tile_rows head_dim"]:
     """Attend every tile of a launch to its keys. The results of empty tiles are uninitialised."""
@@ -46,7 +64,9 @@ def attend_tiles(
         pool_ref: Ref,
         layer_ref: Ref,
         table_ref: Ref,
+        slot_offset_ref: Ref,
         splits_ref: Ref,
+        scoring: Scoring,
         results_ref: Ref,
         log_totals_ref: Ref | None = None,
         *,
@@ -62,15 +82,16 @@ def attend_tiles(
             page_table=table_ref,
             layer=layer_ref[0],
             head=head,
-            split=split,
+            split=split._replace(slot=split.slot + slot_offset_ref[0]),
             tile=tile,
+            compute_capability=compute_capability,
             **buffers,
         )
 
         @pl.when(split.key_start < split.key_stop)
         def _() -> None:
             own_queries = queries_ref.at[head, pl.ds(split.query_row, tile.rows)]
-            result, log_total = _attend_split(own_queries, ring, weights, geometry, scale)
+            result, log_total = _attend_split(own_queries, ring, weights, geometry, scoring)
             _store(results_ref.at[head, index], result)
             if log_totals_ref is not None:
                 _store(log_totals_ref.at[head, index], log_total)
@@ -78,14 +99,31 @@ def attend_tiles(
     shape = (kv_heads, num_splits, tile.rows, head_dim)
     whole = [jax.ShapeDtypeStruct(shape, dtype)]
     partial = [jax.ShapeDtypeStruct(shape, jnp.float32), jax.ShapeDtypeStruct(shape[:-1], jnp.float32)]
-    scratch = ring_scratch(tile, page_size=geometry.page_size, head_dim=head_dim, dtype=dtype, tma=tma)
+    scratch = ring_scratch(
+        tile,
+        page_size=geometry.page_size,
+        head_dim=head_dim,
+        dtype=dtype,
+        pool_dtype=pool.dtype,
+        tma=compute_capability >= 90,
+    )
     scratch["weights"] = swizzled((tile.rows, tile.keys), dtype, math.gcd(64, tile.keys))
     kernel = _kernel(attend, whole if launch.merges is None else partial, scratch, (num_splits, kv_heads), interpret)
-    results, *log_totals = kernel(queries, pool.reshape(-1, head_dim), layer.reshape(1), page_table, launch.splits)
+    results, *log_totals = kernel(
+        queries,
+        pool.reshape(-1, head_dim),
+        layer.reshape(1),
+        page_table,
+        slot_offset.reshape(1),
+        launch.splits,
+        scoring,
+    )
     return results if launch.merges is None else _merge_splits(results, log_totals[0], launch.merges, dtype, interpret)
 
 
-def _attend_split(queries_ref: Ref, ring: PageRing, weights_ref: Ref, geometry: Geometry, scale: float) -> list[Array]:
+def _attend_split(
+    queries_ref: Ref, ring: PageRing, weights_ref: Ref, geometry: Geometry, scoring: Scoring
+) -> list[Array]:
     """Flash attention in base 2. Returns the normalised result and the log of each row's softmax denominator."""
     tile, split, dtype, head_dim = ring.tile, ring.split, queries_ref.dtype, queries_ref.shape[1]
     m_warps = min(WARPS, tile.rows // MMA_ROWS)
@@ -98,21 +136,23 @@ def _attend_split(queries_ref: Ref, ring: PageRing, weights_ref: Ref, geometry: 
         ring.fetch(chunk, ring.locate(chunk))
 
     queries = plgpu.load(queries_ref, layout=lhs, optimized=False)
+    peak, total, result = _nothing_seen(tile.rows, head_dim, acc)
+    if scoring.sinks is not None:
+        peak = _sink_scores(scoring.sinks.at[ring.head], split, tile.rows, acc.reduce(1))
 
     def attend_chunk(chunk: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, result = carry
         next_pages = ring.locate(chunk + tile.stages)
-        stage = ring.wait(chunk)
+        keys_ref, values_ref = ring.take(chunk)
         first_key = split.key_start + chunk * tile.keys
-        values_ref = ring.values.at[stage]
         pl.when(first_key + tile.keys > split.key_stop)(lambda: _clear_from(values_ref, split.key_stop - first_key))
 
         # Both products take their right operand in strips: a whole one can fill half of a thread's registers.
         scores = _full((tile.rows, tile.keys), 0, acc)
         for strip in _strips(head_dim, 64):
-            keys = plgpu.load(ring.keys.at[stage, :, strip].transpose((1, 0)), layout=rhs)
+            keys = plgpu.load(keys_ref.at[:, strip].transpose((1, 0)), layout=rhs)
             scores = plgpu.mma(scores, queries[:, strip], keys)
-        scores = _hide_unseen(scores * (scale * math.log2(math.e)), split.context_row, first_key, geometry, acc)
+        scores = _hide_unseen(scoring.in_base_2(scores), split.context_row, first_key, geometry, acc)
 
         new_peak = jnp.maximum(peak, scores.max(axis=1))
         decay = jnp.exp2(peak - new_peak)
@@ -126,10 +166,19 @@ def _attend_split(queries_ref: Ref, ring: PageRing, weights_ref: Ref, geometry: 
         pl.when(chunk + tile.stages < ring.num_chunks)(lambda: ring.fetch(chunk + tile.stages, next_pages))
         return new_peak, total, result
 
-    peak, total, result = lax.fori_loop(0, ring.num_chunks, attend_chunk, _nothing_seen(tile.rows, head_dim, acc))
-    # A row that saw a key has a total of at least 1. One that saw none keeps a zero result and no weight in a merge.
-    total = jnp.maximum(total, 1.0)
+    peak, total, result = lax.fori_loop(0, ring.num_chunks, attend_chunk, (peak, total, result))
     return [result * _widen(1 / total, head_dim, acc), peak + jnp.log2(total)]
+
+
+def _sink_scores(sinks_ref: Ref, split: Split[Array], rows: int, layout: Any) -> Array:
+    """Each row's sink, in base 2. Only a tile's first split has it, so that a merge counts it once."""
+    [group] = sinks_ref.shape
+    members = lax.rem(split.context_row + _iota((rows,), 0, layout), group)
+    scores = _full((rows,), NO_SCORE, layout)
+    for member in range(group):
+        sink = jnp.where(split.place == 0, sinks_ref[member] * LOG2_E, NO_SCORE)
+        scores = jnp.where(members == member, sink, scores)
+    return jnp.maximum(scores, NO_SCORE)
 
 
 def _hide_unseen(scores: Array, first_row: Array, first_key: Array, geometry: Geometry, layout: Any) -> Array:
@@ -221,9 +270,12 @@ def _kernel(
 
 
 def _nothing_seen(rows: int, head_dim: int, layout: Any) -> tuple[Array, Array, Array]:
-    """The peak, total and result with which a running softmax starts."""
+    """The peak, total and result with which a running softmax starts: those of one score that has no value.
+
+    That score is too low to keep any weight beside a real one, in a split or in a merge. A sink may take its place.
+    """
     column = layout.reduce(1)
-    return _full((rows,), NO_SCORE, column), _full((rows,), 0, column), _full((rows, head_dim), 0, layout)
+    return _full((rows,), NO_SCORE, column), _full((rows,), 1, column), _full((rows, head_dim), 0, layout)
 
 
 def _strips(size: int, width: int) -> list[slice]:

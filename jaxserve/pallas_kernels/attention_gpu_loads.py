@@ -1,4 +1,7 @@
-"""Streams a split's pages from the pool through a ring of shared-memory buffers, by TMA or by cp.async."""
+"""Streams a split's pages from the pool through a ring of shared-memory buffers, by TMA or by cp.async.
+
+An FP8 pool's bytes stream through the ring as they are, and each chunk is then widened into a buffer of its own.
+"""
 
 import math
 from dataclasses import dataclass
@@ -13,21 +16,35 @@ from jax.typing import DTypeLike
 
 from jaxserve.pallas_kernels.attention_gpu_plan import Split
 from jaxserve.pallas_kernels.gpu_tiles import Tile
+from jaxserve.pallas_kernels.pool_types import FP8
 
 type Ref = Any
 
+_NARROWEST_SWIZZLE = 32
+"""In bytes. Reads of narrower pieces have bank conflicts."""
+
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike, width: int) -> Any:
-    """Shared memory for 16-bit matrices, in 8 x `width` pieces that tensor cores read without bank conflicts."""
-    transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    """Shared memory for matrices, in 8 x `width` pieces that tensor cores read without bank conflicts."""
+    size = width * jnp.dtype(dtype).itemsize
+    swizzle = [plgpu.SwizzleTransform(size)] if size >= _NARROWEST_SWIZZLE else []  # type: ignore[abstract]
+    tiling = plgpu.TilingTransform((8, width))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, *swizzle))
 
 
-def ring_scratch(tile: Tile, *, page_size: int, head_dim: int, dtype: DTypeLike, tma: bool) -> dict[str, Any]:
-    """The buffers of a `PageRing`."""
+def _piece_width(head_dim: int, *, tma: bool) -> int:
     # cp.async shares a page between four warps, so a page of 16 needs an even number of pieces across.
-    buffer = swizzled((tile.stages, tile.keys, head_dim), dtype, math.gcd(64, head_dim if tma else head_dim // 2))
+    return math.gcd(64, head_dim if tma else head_dim // 2)
+
+
+def ring_scratch(
+    tile: Tile, *, page_size: int, head_dim: int, dtype: DTypeLike, pool_dtype: DTypeLike, tma: bool
+) -> dict[str, Any]:
+    """The buffers of a `PageRing`."""
+    buffer = swizzled((tile.stages, tile.keys, head_dim), pool_dtype, _piece_width(head_dim, tma=tma))
     scratch = {"keys": buffer, "values": buffer}
+    if pool_dtype == FP8:
+        scratch["widened"] = swizzled((2, tile.keys, head_dim), dtype, math.gcd(64, head_dim))
     if tma:
         copies = 2 * tile.keys // math.gcd(tile.keys, page_size)
         scratch["barriers"] = plgpu.Barrier(num_arrivals=copies, num_barriers=tile.stages)
@@ -50,6 +67,9 @@ class PageRing:
     values: Ref
     barriers: Ref | None = None
     """TMA signals these. cp.async has none."""
+    widened: Ref | None = None
+    """With an FP8 pool, the current chunk's keys and values in the queries' type."""
+    compute_capability: int
 
     @property
     def num_chunks(self) -> Array:
@@ -79,8 +99,21 @@ class PageRing:
                 source = self.pool.at[pl.ds(pl.multiple_of(row, size), size)]
                 copy(source, buffer.at[stage, pl.ds(index * size, size)])
 
-    def wait(self, chunk: Array) -> Array:
-        """Wait for a chunk and return its stage. The chunks for the other stages must have been fetched."""
+    def take(self, chunk: Array) -> tuple[Ref, Ref]:
+        """A chunk's keys and values, in the queries' type. The chunks for the other stages must have been fetched."""
+        stage = self._wait(chunk)
+        if self.widened is None:
+            return self.keys.at[stage], self.values.at[stage]
+        # Each thread takes 8 bytes of a row, and a warp 8 rows of 32.
+        tiling = plgpu.Tiling(((32, 32), (8, 32), (8,)))
+        layout = plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+        is_swizzled = _piece_width(self.pool_shape[5], tma=self.barriers is not None) >= _NARROWEST_SWIZZLE
+        for half, buffer in enumerate((self.keys, self.values)):
+            stored = plgpu.load(buffer.at[stage], layout=layout, optimized=is_swizzled)
+            self.widened[half] = fp8_to_float16(stored, self.compute_capability).astype(self.widened.dtype)
+        return self.widened.at[0], self.widened.at[1]
+
+    def _wait(self, chunk: Array) -> Array:
         stage = lax.rem(chunk, self.tile.stages)
         if self.barriers is not None:
             plgpu.barrier_wait(self.barriers.at[stage])
@@ -96,3 +129,14 @@ class PageRing:
         size, last = self._keys_per_copy, self.split.key_stop - 1
         start = self.split.key_start + chunk * self.tile.keys
         return [jnp.minimum(start + offset, last - lax.rem(last, size)) for offset in range(0, self.tile.keys, size)]
+
+
+def fp8_to_float16(stored: Array, compute_capability: int) -> Array:
+    """Exact, and NaN stays NaN. `pool_types` shows the bits."""
+    if compute_capability >= 89:
+        return lax.bitcast_convert_type(stored, jnp.float8_e4m3fn).astype(jnp.float16)
+    # The sign is extended, so the shift leaves it in the top two bits, and the mask clears the second.
+    bits = (lax.bitcast_convert_type(stored, jnp.int8).astype(jnp.int16) << 7) & ~0x4000
+    # Only NaN's seven ones carry into that bit, which makes the exponent all ones.
+    bits |= (bits + 0x80) & 0x4000
+    return lax.bitcast_convert_type(bits, jnp.float16) * 256

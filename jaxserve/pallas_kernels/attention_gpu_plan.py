@@ -34,6 +34,8 @@ class Split[T](NamedTuple):
     """On a page's edge."""
     key_stop: T
     """Equal to `key_start` in an empty entry."""
+    place: T
+    """How many of its tile's splits come before it."""
 
 
 @jax.tree_util.register_dataclass
@@ -42,7 +44,7 @@ class Launch:
     """The work of all the sequences that use one shape of tile."""
 
     tile: Tile = field(metadata={"static": True})
-    splits: Int[Array, "splits 5"]
+    splits: Int[Array, "splits 6"]
     merges: Int[Array, "tiles 2"] | None
     """Each tile's first split and number of splits. None where each tile is one split."""
     serves: Bool[Array, " tokens"]
@@ -118,6 +120,7 @@ def _plan(
         context_row=context_row,
         key_start=key_start,
         key_stop=jnp.where(real, jnp.minimum(_divide_up(context_row + tile.rows, group), context), key_start),
+        place=jnp.zeros_like(key_start),
     )
     wanted = tile.blocks // geometry.kv_heads
     splits, merges = _split(whole, tile, geometry.page_size, wanted) if wanted > min_tiles else (whole, None)
@@ -144,7 +147,8 @@ def _split(whole: Split[Array], tile: Tile, page_size: int, wanted: int) -> tupl
     parent = Split(*(column[owner] for column in whole))
     key_start = parent.key_start + jnp.where(real, index, 0) * length
     key_stop = jnp.where(real, jnp.minimum(key_start + length, parent.key_stop), key_start)
-    return parent._replace(key_start=key_start, key_stop=key_stop), jnp.stack([first_splits, counts], axis=1)
+    splits = parent._replace(key_start=key_start, key_stop=key_stop, place=index)
+    return splits, jnp.stack([first_splits, counts], axis=1)
 
 
 def _enumerate(counts: Int[Array, " owners"], size: int) -> tuple[Array, Array, Array, Array]:

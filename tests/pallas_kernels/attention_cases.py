@@ -33,9 +33,10 @@ class Case:
     def arguments(self):
         return self.queries, self.pool, self.layer, self.batch
 
-    def run(self, kernel, **options):
+    def run(self, kernel, compiler_options=None, **options):
         """The kernel's result, with the sinks and the slot offset traced, as they are in a loop over layers."""
-        attend = jax.jit(partial(kernel, scale=self.scale, window=self.window, softcap=self.softcap, **options))
+        options |= {"scale": self.scale, "window": self.window, "softcap": self.softcap}
+        attend = jax.jit(partial(kernel, **options), compiler_options=compiler_options)
         return np.asarray(attend(*self.arguments, sinks=self.sinks, slot_offset=self.slot_offset))
 
     def rows(self, sequence):

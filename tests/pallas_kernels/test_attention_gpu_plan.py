@@ -56,6 +56,7 @@ def test_every_token_meets_each_key_that_it_sees_exactly_once(tokens, group, kv_
                 first, count = (tile, 1) if launch.merges is None else launch.merges[tile]
                 split = Split(*launch.splits[range(first, first + count)].T)
                 assert (split.slot == sequence).all()
+                assert split.place.tolist() == list(range(count))
                 assert (split.query_row + row == token * group + member).all()
                 assert (split.context_row + row == position * group + member).all()
                 assert (split.key_start < split.key_stop).all()
