@@ -1,13 +1,17 @@
 """Runs and compiles Mosaic GPU kernels without a GPU. Every use of a private JAX name in the tests is here."""
 
+import os
+import tempfile
 from collections import defaultdict, deque
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax._src import callback, dispatch
 from jax._src.pallas.mosaic_gpu import primitives
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret
@@ -23,7 +27,7 @@ SHARED_MEMORY_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1
 
 @cache
 def install_interpreter_shims():
-    """Teach Pallas's GPU interpreter mma and cp.async, and return the value to pass as a kernel's `interpret`.
+    """Teach Pallas's GPU interpreter mma, cp.async and register views, and return a kernel's `interpret` argument.
 
     A race, or a copy that is never awaited, then raises from the computation. Call `reset_interpreter` after that.
     """
@@ -35,7 +39,7 @@ def install_interpreter_shims():
     interpreter = jaxpr_interpret.JaxprInterpreter
     interpret_copy, interpret_jaxpr = interpreter._interpret_copy_gmem_to_smem_p, interpreter.interpret
     finish_block, finish_thread = gpu_callbacks.cluster_finished, gpu_callbacks.kernel_thread_finished
-    copies = _LateCopies()
+    interpret_arithmetic, copies = interpreter._interpret_arithmetic_primitive, _LateCopies()
 
     def on_host(function, self, token, *arguments):
         location = self.mesh_location, self.thread
@@ -63,6 +67,23 @@ def install_interpreter_shims():
         view = SimpleNamespace(constvars=jaxpr.constvars, invars=jaxpr.invars, outvars=jaxpr.outvars, eqns=eqns)
         return interpret_jaxpr(self, view, token, *arguments)
 
+    def view_registers(self, eqn, token, get_inputs):
+        assert eqn.params["mgpu_fn"].__name__ == "view_registers", "The interpreter cannot run other inline code."
+        (old,), (old_layout,), (new,) = get_inputs(), eqn.params["flat_arg_types"], eqn.params["flat_ret_ty"]
+        assert np.array_equal(_bytes_by_thread(old, old_layout), _bytes_by_thread(new, new.layout)), "Bytes would move."
+        return token, [old.view(new.dtype)]
+
+    def keep_subnormals(self, eqn, get_inputs):
+        """XLA's CPU code reads a subnormal as zero, and a GPU does not."""
+        product = interpret_arithmetic(self, eqn, get_inputs)
+        if eqn.primitive is not lax.mul_p or product.dtype != jnp.bfloat16:
+            return product
+        left, right = (jnp.asarray(value, jnp.bfloat16) for value in get_inputs())
+        bits = left.view(jnp.int16)
+        fraction = (jnp.where(bits < 0, -(bits & 127), bits) / 128).astype(jnp.float32)
+        small = fraction * lax.optimization_barrier(right.astype(jnp.float32) * 2.0**-126)
+        return jnp.where(bits & 0x7F80 == 0, small.astype(jnp.bfloat16), product)
+
     def check_block(*, token):
         if gpu_callbacks.get_races().races_found:
             raise AssertionError("The interpreter detected a race.")
@@ -73,6 +94,7 @@ def install_interpreter_shims():
         return finish_thread(thread=thread, **arguments)
 
     interpreter._interpret_copy_gmem_to_smem_p, interpreter.interpret = copy_or_wait, interpret
+    interpreter._interpret_inline_mgpu_p, interpreter._interpret_arithmetic_primitive = view_registers, keep_subnormals
     gpu_callbacks.cluster_finished, gpu_callbacks.kernel_thread_finished = check_block, check_thread
     return plgpu.InterpretGPUParams(detect_races=True)
 
@@ -83,15 +105,26 @@ def reset_interpreter():
     dispatch.runtime_tokens.clear()
 
 
+def _bytes_by_thread(array, layout):
+    """For each of a block's 128 threads, the array's byte offsets in the order in which its registers hold them."""
+    layout, size = layout.to_mgpu(), array.dtype.itemsize
+    strides = layout.tiling.tile_strides((array.shape[1] * size, size))
+    offsets = np.tensordot(strides, np.indices(layout.tiling.tile_shape(array.shape)), 1)
+    threads = [axis for axis in (*layout.warp_dims, *layout.lane_dims) if axis != plgpu.Replicated(1)]
+    offsets = np.moveaxis(offsets, (*threads, layout.vector_dim), (*range(len(threads)), -1))
+    return (offsets[..., None] + np.arange(size)).reshape(128, -1)
+
+
 class _LateCopies:
-    """cp.async at its least forgiving: the target turns to NaN at once, and the data lands only when awaited."""
+    """cp.async at its least forgiving: the target turns to rubbish at once, and the data lands only when awaited."""
 
     def __init__(self):
         self.in_flight = defaultdict(deque)
 
     def start(self, token, location, thread, source, source_view, target, target_view):
         _, data = gpu_callbacks._get(token, location, thread, source, source_view)
-        gpu_callbacks._swap(token, location, thread, target, target_view, np.full_like(data, np.nan), None)
+        rubbish = ~data if np.issubdtype(data.dtype, np.integer) else np.full_like(data, np.nan)
+        gpu_callbacks._swap(token, location, thread, target, target_view, rubbish, None)
         self.in_flight[int(thread.device_id)].append((target, target_view, data))
         return token
 
@@ -145,3 +178,16 @@ def compiling_for(sm):
         mosaic_core.artificial_shared_memory_limit(SHARED_MEMORY_BYTES[sm]),
     ):
         yield
+
+
+def compile_with_log(lowered):
+    """Also return the PTX and ptxas's report, if MOSAIC_GPU_DUMP_PTX and MOSAIC_GPU_DUMP_PTXAS ask for them."""
+    with tempfile.NamedTemporaryFile() as capture:  # Mosaic prints from C++, so only the file descriptor sees it.
+        stdout = os.dup(1)
+        os.dup2(capture.fileno(), 1)
+        try:
+            compiled = lowered.compile()
+        finally:
+            os.dup2(stdout, 1)
+            os.close(stdout)
+        return compiled, Path(capture.name).read_text()

@@ -28,18 +28,26 @@ def random_matrix(
 
     `dtype` is that of a plain matrix's values, or of a packed one's scales. Without a `group_size`, a row is one group.
     """
-    value_key, scale_key, zero_key = jax.random.split(jax.random.key(seed), 3)
     if code is None:
-        limit = (3 / inputs) ** 0.5
-        return Matrix(values=jax.random.uniform(value_key, (stack, outputs, inputs), dtype, -limit, limit))
-    values = jax.random.bits(value_key, (stack, outputs, inputs // CODES_PER_BYTE[code]), jnp.uint8)
+        return Matrix(values=((_uniform((stack, outputs, inputs), seed) - 0.5) * (12 / inputs) ** 0.5).astype(dtype))
+    values = (256 * _uniform((stack, outputs, inputs // CODES_PER_BYTE[code]), seed)).astype(jnp.uint8)
     if code == "int8":
-        values = values.astype(jnp.int8)
+        values = values.view(jnp.int8)
     if code == "fp8":
         values = jnp.where(values & 127 == 127, values - 1, values)  # Those two codes are NaN.
     shape = (stack, inputs // (group_size or inputs), outputs)
-    scales = jax.random.uniform(scale_key, shape, jnp.float32, 0.5, 1.5) / (_TYPICAL_SIZE[code] * inputs**0.5)
+    scales = (_uniform(shape, seed + 1) + 0.5) / (_TYPICAL_SIZE[code] * inputs**0.5)
     scales = (jnp.round(jnp.log2(scales)) + 127).astype(jnp.uint8) if code == "fp4" else scales.astype(dtype)
-    lowest, highest = (0, 16) if code == "int4" else (-128, 128)
-    own_zeros = jax.random.randint(zero_key, shape, lowest, highest).astype(jnp.int8) if zeros else None
+    lowest, count = (0, 16) if code == "int4" else (-128, 256)
+    own_zeros = (jnp.floor(count * _uniform(shape, seed + 2)) + lowest).astype(jnp.int8) if zeros else None
     return Matrix(values=values, scales=scales, zeros=own_zeros, code=code)
+
+
+def _uniform(shape: tuple[int, ...], seed: int) -> jax.Array:
+    """Hashes each element's place. Unlike `jax.random`, this compiles at once and needs no temporaries."""
+    bits = jnp.uint32(seed)
+    for axis in range(len(shape)):
+        bits = bits * jnp.uint32(0x9E3779B1) + jax.lax.broadcasted_iota(jnp.uint32, shape, axis) + 1
+        bits = (bits ^ bits >> 15) * jnp.uint32(0x85EBCA6B)
+        bits = (bits ^ bits >> 13) * jnp.uint32(0xC2B2AE35)
+    return (bits >> 8).astype(jnp.float32) / 2**24
