@@ -29,12 +29,14 @@ _TOTAL_SECONDS = 465
 _PARTS = {
     "check": ("kernel_check", "check", 100),
     "time": ("kernel_check", "time", 90),
+    "matmul": ("matmul_check", "all", 100),
     "engine": ("engine_check", "full", 270),
     "tune": ("kernel_check", "tune", _TOTAL_SECONDS),
 }
 _TITLES = {
-    "check": "The Pallas kernel against its XLA twin",
+    "check": "The attention kernel against its XLA twin",
     "time": "One layer of Llama-3.1-8B's attention; dense is cuDNN's",
+    "matmul": "The matmul kernel against its XLA twin; dense is a 16-bit product with as many weights",
     "engine": "The engine on Llama-3.1-8B's shape, with random weights",
     "tune": "Changes to the tiles in pallas_kernels/gpu_tiles.py",
 }

@@ -2,7 +2,9 @@ import json
 import subprocess
 import sys
 
+from jaxserve.bench import matmul_check
 from jaxserve.bench.gpu_check import run_part
+from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
 
 # What a bare GPU machine may lack.
 ABSENT = "fastapi", "starlette", "pydantic", "uvicorn", "uvloop", "httptools", "aiohttp", "psutil"
@@ -16,8 +18,9 @@ def test_a_rehearsal_runs_every_part_without_a_web_framework_or_a_network(tmp_pa
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads((tmp_path / "report.json").read_text())
-    assert [len(report[part]) for part in ("check", "time", "engine", "tune")] == [1, 1, 5, 2]
-    assert all({"ours_us", "xla_twin_us", "dense_us", "of_roofline"} < finding.keys() for finding in report["time"])
+    assert [len(report[part]) for part in ("check", "time", "matmul", "engine", "tune")] == [1, 1, 1, 5, 2]
+    timings = report["time"] + report["matmul"]
+    assert all({"ours_us", "xla_twin_us", "dense_us", "of_roofline"} < finding.keys() for finding in timings)
     assert all("ours_us" in finding for finding in report["tune"])
 
 
@@ -25,3 +28,13 @@ def test_a_part_that_crashes_keeps_its_findings_and_one_that_hangs_is_stopped():
     crash = "import os; print('{\"a\": 1}', flush=True); print('{\"cut', end='', flush=True); os.kill(os.getpid(), 9)"
     assert run_part([sys.executable, "-c", crash], 60) == ([{"a": 1}], "it ended with status -9")
     assert "was stopped" in run_part([sys.executable, "-c", "import time; time.sleep(600)"], 0.2)[1]
+
+
+def test_a_wrong_matmul_is_reported_and_not_timed():
+    class Negated(XlaMatmul):
+        def __call__(self, *arguments, **options):
+            return -super().__call__(*arguments, **options)
+
+    finding = matmul_check.measure(matmul_check.REHEARSAL, Negated(on_cpu=True), XlaMatmul(on_cpu=True))
+    assert list(finding) == ["problem"]
+    assert "differs from its twin" in finding["problem"]
