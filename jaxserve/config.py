@@ -1,5 +1,6 @@
 """Every option, declared once. The command line and `LLM`'s keywords are derived from these classes."""
 
+import json
 import math
 import os
 import types
@@ -67,6 +68,15 @@ class EngineArgs:
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = option(
         "auto", "The type of the weights and the cache. auto keeps a 16-bit checkpoint's, else bfloat16.", group="Model"
     )
+    quantization: (
+        Literal["int8", "fp8", "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "mxfp4"] | None
+    ) = option(
+        None,
+        "int8 and fp8 quantise a plain checkpoint as it loads. A quantised one is detected, and need not be named.",
+        group="Model",
+        short="-q",
+    )
+    hf_overrides: dict[str, Any] | None = option(None, "Values that replace those in config.json.", group="Model")
     max_model_len: int | None = option(
         None,
         "The most tokens of prompt plus output. Default: the model's context, or what the pool holds.",
@@ -82,6 +92,9 @@ class EngineArgs:
     tensor_parallel_size: int = option(
         1, "Shard the model over this many devices.", group="Devices and memory", at_least=1, short="-tp"
     )
+    enable_expert_parallel: bool = option(
+        False, "Give each device whole experts, and not a share of every one.", group="Devices and memory", short="-ep"
+    )
     gpu_memory_utilization: float = option(
         0.9, "The share of each GPU's memory to use, up to 1.", group="Devices and memory", at_least=0.01
     )
@@ -91,6 +104,9 @@ class EngineArgs:
         group="Devices and memory",
         at_least=1,
     )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = option(
+        "auto", "auto keeps keys and values in dtype; fp8 halves their size.", group="Devices and memory"
+    )
     num_gpu_blocks_override: int | None = option(
         None, "The pool's size in pages, on any device.", group="Devices and memory", at_least=1
     )
@@ -98,9 +114,15 @@ class EngineArgs:
     attention_backend: Literal["auto", "pallas", "xla"] = option(
         "auto", "auto uses the Pallas kernel on a GPU where it passes its check.", group="Devices and memory"
     )
+    matmul_backend: Literal["auto", "pallas", "xla"] = option(
+        "auto", "The same, for quantised weights and for experts.", group="Devices and memory"
+    )
 
     max_num_seqs: int | None = option(
-        None, "The most sequences that run at once. Default: 256; on a CPU, 64.", group="Scheduling", at_least=1
+        None,
+        "The most sequences that run at once. Default: 256; on a CPU, 64; fewer if recurrent state needs it.",
+        group="Scheduling",
+        at_least=1,
     )
     max_num_batched_tokens: int | None = option(
         None, "The most tokens in a step. Default: 4096; on a CPU, 512.", group="Scheduling", at_least=1
@@ -125,6 +147,10 @@ class EngineArgs:
 
     def __post_init__(self) -> None:
         _check(self)
+        try:
+            self.hf_overrides = json.loads(json.dumps(self.hf_overrides))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise StartupError(f"hf_overrides must hold only what JSON can: {error}.") from error
         if self.gpu_memory_utilization > 1:
             raise StartupError(f"gpu_memory_utilization must be at most 1, and is {self.gpu_memory_utilization}.")
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:

@@ -90,6 +90,9 @@ class Alive(_Message, frozen=True):
 class CheckingKernel(_Message, frozen=True):
     """If the core dies or hangs before its next message, the kernel did it, and the next core must do without."""
 
+    option: str
+    """The one that chooses this kernel."""
+
 
 class CoreInfo(Struct, frozen=True, kw_only=True):
     vocab_size: int
@@ -101,6 +104,7 @@ class CoreInfo(Struct, frozen=True, kw_only=True):
     dtype: str
     device: str
     attention_backend: str
+    matmul_backend: str
     weight_bytes: int
     pool_bytes: int
     flops_per_token: int

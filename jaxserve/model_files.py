@@ -12,6 +12,7 @@ from jaxserve.errors import StartupError
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    "quantize_config.json",
     "model.safetensors.index.json",
     "tokenizer*",
     "special_tokens_map.json",
@@ -65,6 +66,13 @@ class ModelFiles(msgspec.Struct, frozen=True):
         except Exception as error:
             raise _download_error(f"{self.repository}/{filename}", error) from error
 
+    def read_config(self, overrides: dict[str, Any] | None) -> dict[str, Any]:
+        """config.json, patched."""
+        config = self.read_json("config.json", required=True)
+        if "quantization_config" not in config and (beside := self.read_json("quantize_config.json")):
+            config["quantization_config"] = {"quant_method": "gptq"} | beside  # As early GPTQ folders have it.
+        return _patched(config, overrides or {})
+
     def read_json(self, filename: str, *, required: bool = False) -> dict[str, Any]:
         path = Path(self.folder, filename)
         if not path.exists():
@@ -78,6 +86,24 @@ class ModelFiles(msgspec.Struct, frozen=True):
         if not isinstance(content, dict):
             raise StartupError(f"{path} must hold a JSON object.")
         return content
+
+
+def _patched(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """An override wins wherever and however the config spells the same setting."""
+    config, rope = dict(config), config.get("rope_parameters")
+    if overrides and isinstance(rope, dict) and "full_attention" not in rope:
+        lifted = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        rest = {key: value for key, value in rope.items() if key not in lifted}
+        config |= lifted | {"rope_parameters": None if "rope_scaling" in overrides else rest}
+    if "rope_parameters" in overrides:
+        config["rope_scaling"] = None
+    patched = config | overrides
+    for key in "quantization_config", "text_config":
+        inner, changes = config.get(key), overrides.get(key, {})
+        if isinstance(inner, dict) and isinstance(changes, dict):
+            outer = {name: value for name, value in overrides.items() if name != key} if key == "text_config" else {}
+            patched[key] = _patched(inner, outer | changes)
+    return patched
 
 
 def _download_error(name: str, error: Exception) -> StartupError:

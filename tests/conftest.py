@@ -1,9 +1,12 @@
 import os
 
+import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 4)
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -14,6 +17,14 @@ settings.load_profile("seeded")
 def shared_compile_cache(tmp_path_factory):
     """Tests share compiled programs with each other, and with earlier runs only if JAXSERVE_CACHE_DIR is set."""
     os.environ.setdefault("JAXSERVE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def quick_cores(monkeypatch):
+    """Engines start in a second or two: their core is a thread of this process, and has one bucket."""
+    from tests.threaded_core import install
+
+    install(monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """transformers, in float32, as the judge of the engine's outputs."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -7,8 +9,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 class Reference:
     def __init__(self, model):
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
-        self.tokenizer = AutoTokenizer.from_pretrained(model)
+        """`model` is a name, a folder, or a model of transformers'."""
+        is_loaded = isinstance(model, torch.nn.Module)
+        self.model = (model if is_loaded else AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)).eval()
+
+    @cached_property
+    def tokenizer(self):
+        return AutoTokenizer.from_pretrained(self.model.name_or_path)
 
     @torch.no_grad()
     def logprobs(self, tokens):

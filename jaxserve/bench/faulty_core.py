@@ -15,6 +15,7 @@ import numpy as np
 from jaxserve.bench.faults import FOLDER_VARIABLE, Action, Fault, FaultFolder
 from jaxserve.errors import StartupError
 from jaxserve.messages import Add, Start, ToFront
+from jaxserve.pallas_kernels.pool_types import to_pool
 from jaxserve.runtime import process, startup
 from jaxserve.runtime.core import Core, Device
 from jaxserve.runtime.plan import StepResult
@@ -44,8 +45,9 @@ class FaultyCore(Core):
     def __init__(self, channel: socket.socket, device: Device) -> None:
         super().__init__(channel, device)
         self._runner = cast(Runner, device.runner)
-        pool = self._runner.pool
-        spoil = jax.jit(lambda pool, page: pool.at[:, page].set(jnp.nan), donate_argnums=0, out_shardings=pool.sharding)
+        pool = self._runner.cache.pool
+        nan = to_pool(jnp.float32(jnp.nan), pool.dtype)
+        spoil = jax.jit(lambda pool, page: pool.at[:, page].set(nan), donate_argnums=0, out_shardings=pool.sharding)
         self._spoil_page = spoil.lower(pool, np.int32(0)).compile()
         device.take_compiles()
 
@@ -64,8 +66,9 @@ class FaultyCore(Core):
         fetch = super().dispatch(step)
         for fault in _due(("nan",), lambda fault: _victims(fault, step)):
             chunk = _victims(fault, step)[0]  # The page that it has just written is its own, and is read next.
-            page = chunk.sequence.pages[(chunk.end - 1) // self.device.limits.page_size]
-            self._runner.pool = self._spoil_page(self._runner.pool, np.int32(page))
+            page = chunk.sequence.tables[0][(chunk.end - 1) // self.device.limits.page_size]
+            cache = self._runner.cache
+            self._runner.cache = cache._replace(pool=self._spoil_page(cache.pool, np.int32(page)))
         actions: tuple[Action, ...] = "segfault", "hang", "slow", "step_error", "device_error", "out_of_memory"
         faults = list(_due(actions, lambda fault: _victims(fault, step)))
 

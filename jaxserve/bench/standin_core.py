@@ -10,12 +10,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from jax.sharding import AbstractMesh
 
 from jaxserve.config import EngineArgs
 from jaxserve.engine.core_process import CORE_MODULE_VARIABLE
 from jaxserve.messages import CoreInfo, Ready, Start, ToFront
-from jaxserve.models.config import ModelConfig
+from jaxserve.models.sharding import TENSOR
 from jaxserve.runtime import process, sizing
+from jaxserve.runtime.blueprint import Blueprint
 from jaxserve.runtime.core import Device, StepCost
 from jaxserve.runtime.runner import Runner
 from jaxserve.runtime.sampler import Sampled
@@ -66,9 +68,10 @@ class _Programs(dict[str, Callable[..., Any]]):
 
 
 def _start(message: Start, send: Callable[[ToFront], None]) -> Device:
-    config = ModelConfig.from_json(message.files.read_json("config.json", required=True))
-    shapes = sizing.initial_shapes(EngineArgs(**message.args), config, on_cpu=False)
-    limits = replace(shapes.limits, num_pages=_NUM_PAGES)
+    blueprint = Blueprint.read(EngineArgs(**message.args), message.files)
+    model, config = blueprint.build(AbstractMesh((1,), (TENSOR,)), on_cpu=False), blueprint.config
+    shapes = sizing.initial_shapes(blueprint.args, model)
+    limits = replace(shapes.limits, num_pages=_NUM_PAGES, num_snapshots=0)
     budget = limits.token_buckets.sizes[-1]
     programs = _Programs(float(os.environ[STEP_VARIABLE]) / 1000, config.vocab_size, budget)
     info = CoreInfo(
@@ -81,10 +84,11 @@ def _start(message: Start, send: Callable[[ToFront], None]) -> Device:
         dtype="bfloat16",
         device="1 x stand-in",
         attention_backend="xla",
+        matmul_backend="xla",
         **dict.fromkeys(("weight_bytes", "pool_bytes", "flops_per_token", "flops_per_row", "flops_per_pair"), 0),
     )
     return Device(
-        runner=Runner(programs, [], replace(shapes, limits=limits), config.vocab_size),
+        runner=Runner(programs, [], [], replace(shapes, limits=limits), config.vocab_size),
         limits=limits,
         cost=StepCost(token=1, row=0, pair=0),
         ready=Ready(info=info, seconds_per_work=0.0),

@@ -1,126 +1,140 @@
-"""Fill a model's weights, from a checkpoint or at random."""
+"""Stream a checkpoint onto the devices, a few tensors at a time. The host never holds a whole stack."""
 
 import math
-from collections.abc import Callable, Iterable
-from functools import cache, partial
+import os
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from jax import lax
+from flax import nnx
 
-from jaxserve.checkpoints.tensor_files import TensorFiles
-from jaxserve.errors import StartupError
-from jaxserve.models.llama import Llama
-from jaxserve.models.weights import Source, Weight, weights_of
+from jaxserve.checkpoints.accounting import account_for_every_tensor
+from jaxserve.checkpoints.formats import Stored, StoredModule
+from jaxserve.checkpoints.sinks import Arena, Region, Sink
+from jaxserve.checkpoints.tensor_files import Tensor
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.linear import Matrices
+from jaxserve.models.weights import Source, Vector, find_modules
+from jaxserve.pallas_kernels.matrix import CODES_PER_BYTE
 
-
-def load_weights(model: Llama, tensors: TensorFiles, on_progress: Callable[[int], None]) -> None:
-    """Put each weight on its devices. `on_progress` is told the bytes of each array as it lands."""
-    weights, arena = weights_of(model), _Arena()
-    _account_for_every_tensor(model, weights, tensors.shapes)
-    for weight in weights:
-        for index, variable in enumerate(weight.arrays):
-            layers = range(weight.layers or 1) if weight.stacked else [index]
-            array = _load_array(weight, layers, variable.get_value(), tensors, arena)
-            variable.set_value(array)
-            on_progress(array.nbytes)
+_TASK_BYTES = 32 << 20
+_BYTES_IN_FLIGHT = 256 << 20  # Each is held up to three times: as stored, converted, and on its way.
+_MOST_RUNS = 64
 
 
-def randomise_weights(model: Llama) -> None:
-    """Make weights on the devices, of a size that keeps activations finite."""
+class _Task(NamedTuple):
+    """Neighbouring entries of a stack, and where they go on which devices."""
 
-    @cache
-    def maker(abstract: jax.ShapeDtypeStruct, is_vector: bool) -> Callable[[int], jax.Array]:
-        def make(seed: jax.Array) -> jax.Array:
-            # A hash of the indices fuses into the one write, where jax.random would need the array's size again.
-            noise = seed.astype(np.uint32)
-            for axis in range(abstract.ndim):
-                noise = (noise + lax.broadcasted_iota(np.uint32, abstract.shape, axis)) * np.uint32(0x9E3779B1)
-                noise = (noise ^ noise >> 15) * np.uint32(0x85EBCA6B)
-            uniform = (noise >> 8).astype(np.float32) / 2**23 - 1
-            return (1 + uniform / 10 if is_vector else uniform / math.sqrt(abstract.shape[-1])).astype(abstract.dtype)
-
-        return jax.jit(make, out_shardings=abstract.sharding)
-
-    variables = [(weight, variable) for weight in weights_of(model) for variable in weight.arrays]
-    for seed, (weight, variable) in enumerate(variables):
-        variable.set_value(maker(variable.get_value(), len(weight.source.shape) == 1)(seed * 1_000_003 % 2**31))
+    entries: list[tuple[int, ...]]
+    region: Region
+    devices: range
 
 
-def _account_for_every_tensor(model: Llama, weights: list[Weight], found: dict[str, tuple[int, ...]]) -> None:
-    wanted = {
-        name.format(layer): shape
-        for weight in weights
-        for name, shape in weight.source.tensors.items()
-        for layer in range(weight.layers or 1)
-    }
-    problems = {
-        "lacks": [name for name in wanted if name not in found],
-        "has unexpected": [name for name in found if name not in wanted and not model.is_redundant(name)],
-        "has misshapen": [
-            f"{name} ({list(found[name])}, not {list(shape)})"
-            for name, shape in wanted.items()
-            if found.get(name, shape) != shape
-        ],
-    }
-    for problem, names in problems.items():
-        if names:
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            raise StartupError(
-                f"The checkpoint does not match its config.json: it {problem} tensors {', '.join(names[:3])}{more}."
-            )
+def load_weights(model: Decoder, tensors: Mapping[str, Tensor], on_progress: Callable[[int], None]) -> None:
+    """Put each weight on its devices. `on_progress` is told of the bytes that have landed."""
+    account_for_every_tensor(model, tensors)
+    arena = Arena() if model.layout.on_cpu else None
+    modules: list[Vector | Matrices] = [*find_modules(model, Vector), *find_modules(model, Matrices)]
+    for module in modules:
+        variables: list[nnx.Param[Any]] = [
+            variable for _, variable in nnx.iter_graph(module) if isinstance(variable, nnx.Param)
+        ]
+        sinks = {id(variable): Sink(variable.get_value(), arena) for variable in variables}
+        total = sum(
+            math.prod(variable.get_value().shape) * variable.get_value().dtype.itemsize for variable in variables
+        )
+        entry_bytes = total // math.prod(module.source.scope.stack_shape)
+        tasks = list(_tasks(module.source, entry_bytes))
+        fill = partial(_fill_vector if isinstance(module, Vector) else _fill_matrices, module, tensors, sinks)
+        workers = min(os.cpu_count() or 1, 8, _BYTES_IN_FLIGHT // (entry_bytes * len(tasks[0].entries)))
+        with ThreadPoolExecutor(max(workers, 1)) as pool:
+            for task, _ in zip(tasks, pool.map(fill, tasks), strict=True):
+                on_progress(entry_bytes * len(task.entries))
+        for variable in variables:
+            variable.set_value(sinks[id(variable)].finish())
 
 
-def _load_array(
-    weight: Weight, layers: Iterable[int], abstract: jax.ShapeDtypeStruct, tensors: TensorFiles, arena: "_Arena"
-) -> jax.Array:
-    source, indices = weight.source, weight.source.indices
-    sharding = abstract.sharding
-    assert sharding is not None
-    shards: dict[tuple[int, int, int], np.ndarray] = {}
-
-    def span(index: tuple[slice, ...] | None) -> tuple[int, int, int]:
-        assert index is not None
-        return index[source.axis + weight.stacked].indices(len(indices))
-
-    for index in sharding.addressable_devices_indices_map(abstract.shape).values():
-        if span(index) not in shards:
-            shards[span(index)] = arena.zeros(sharding.shard_shape(abstract.shape), abstract.dtype)
-    for place, layer in enumerate(layers):
-        copy = partial(_copy_rows, source, [tensors.read(name.format(layer)) for name in source.tensors])
-        for (start, stop, _), shard in shards.items():
-            copy(indices[start:stop], shard[place] if weight.stacked else shard)
-    return jax.make_array_from_callback(abstract.shape, sharding, lambda index: shards[span(index)])
+def _tasks(source: Source, entry_bytes: int) -> Iterator[_Task]:
+    scope, layout = source.scope, source.scope.layout
+    everywhere = range(layout.mesh.size)
+    for layer in range(len(scope.layers)):
+        if not scope.experts:
+            yield _Task([(layer,)], (slice(layer, layer + 1),), everywhere)
+            continue
+        shares = layout.shares("experts")
+        held, step = scope.experts // shares, max(_TASK_BYTES // entry_bytes, 1)
+        for share in range(shares):
+            for first in range(0, held, step):
+                last = min(first + step, held)
+                entries = [(layer, share * held + expert) for expert in range(first, last)]
+                region = slice(layer, layer + 1), slice(first, last)
+                yield _Task(list(entries), region, everywhere[share : share + 1] if shares > 1 else everywhere)
 
 
-def _copy_rows(source: Source, tensors: list[np.ndarray], indices: np.ndarray, target: np.ndarray) -> None:
-    """Apply a Source's rule, one run of neighbouring indices at a time."""
-    target, first = target.swapaxes(0, source.axis), 0
-    for tensor in (tensor.swapaxes(0, source.axis) for tensor in tensors):
-        places = np.flatnonzero((indices >= first) & (indices < first + len(tensor)))
-        breaks = np.flatnonzero((np.diff(places) != 1) | (np.diff(indices[places]) != 1)) + 1
-        for run in np.split(places, breaks) if len(places) else []:
-            start = indices[run[0]] - first
-            target[run[0] : run[0] + len(run)] = tensor[start : start + len(run)]
-        first += len(tensor)
+def _fill_vector(vector: Any, tensors: Mapping[str, Tensor], sinks: dict[int, Sink], task: _Task) -> None:
+    source = vector.source
+    stored = [
+        [tensors[source.scope.resolve(part.name, entry)].read() for part in source.parts] for entry in task.entries
+    ]
+    for device in task.devices:
+        with sinks[id(vector.stack)].piece(device, task.region) as piece:
+            for target, parts in zip(piece.reshape(len(stored), -1, math.prod(vector.row_shape)), stored, strict=True):
+                columns = np.arange(target.shape[1])
+                _copy_parts(source, [part.reshape(len(part), -1) for part in parts], device, columns, target)
 
 
-class _Arena:
-    """Zeroed, aligned host memory, cut from large blocks.
+def _fill_matrices(matrices: Any, tensors: Mapping[str, Tensor], sinks: dict[int, Sink], task: _Task) -> None:
+    source, scheme, columns = matrices.source, matrices.scheme, matrices.columns
+    sizes = {part.name: part.size for part in source.parts}
 
-    A CPU device adopts an aligned array without copying it. NumPy asks the kernel for huge pages only for large
-    arrays, and weights stream faster from those. A block is freed with the last array that was cut from it.
-    """
+    def read(entry: tuple[int, ...]) -> list[Stored]:
+        modules = {
+            name: StoredModule(tensors, source.scope.resolve(name, entry), scheme, size, matrices.num_inputs).read()
+            for name, size in sizes.items()
+        }
+        return [modules[part.name] for part in source.parts]
 
-    _BLOCK_BYTES, _ALIGNMENT = 64 << 20, 64
+    stored = [read(entry) for entry in task.entries]
+    values, region = (
+        (matrices.values[task.entries[0][0]], ()) if matrices.is_split else (matrices.values[0], task.region)
+    )
+    for device in task.devices:
+        held, per_byte = columns.held[device % len(columns.held)], CODES_PER_BYTE[scheme.code] if scheme else 1
+        with sinks[id(values)].piece(device, region) as piece:
+            for target, parts in zip(piece.reshape(-1, *piece.shape[-2:]), stored, strict=True):
+                _copy_parts(source, [part.values for part in parts], device, held[::per_byte] // per_byte, target)
+        for name in "scales", "zeros":
+            if (variable := getattr(matrices, name)) is not None:
+                with sinks[id(variable)].piece(device, region) as piece:
+                    groups = held[:: len(held) // piece.shape[-2]] // (scheme.group_size or matrices.num_inputs)
+                    for target, parts in zip(piece.reshape(-1, *piece.shape[-2:]), stored, strict=True):
+                        _copy_parts(source, [getattr(part, name) for part in parts], device, groups, target.T)
+        if matrices.permutation is not None:
+            places = np.argsort(columns.given.ravel())[-matrices.num_inputs :]  # Where each input is, once gathered.
+            with sinks[id(matrices.permutation)].piece(device, region) as piece:
+                piece[...] = [places[parts[0].order][held] for parts in stored]
 
-    def __init__(self) -> None:
-        self._rest = np.zeros(0, np.uint8)
 
-    def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        size = math.prod(shape) * dtype.itemsize
-        if size + self._ALIGNMENT > len(self._rest):
-            self._rest = np.zeros(max(size + self._ALIGNMENT, self._BLOCK_BYTES), np.uint8)
-        start = -self._rest.ctypes.data % self._ALIGNMENT
-        array, self._rest = self._rest[start : start + size], self._rest[start + size :]
-        return array.view(dtype).reshape(shape)
+def _copy_parts(source: Source, stored: list[np.ndarray], device: int, columns: np.ndarray, target: np.ndarray) -> None:
+    """Copy one device's rows of each part, one part below the other. Where an index is -1, `target` is left alone."""
+    rows = [part.rows[device % len(part.rows)] for part in source.parts]
+    column_runs = _runs(columns)
+    for array, some, end in zip(stored, rows, accumulate(map(len, rows)), strict=True):
+        for to_rows, from_rows in _runs(some):
+            for to_columns, from_columns in column_runs:
+                if isinstance(to_rows, np.ndarray) and isinstance(to_columns, np.ndarray):
+                    to_rows, from_rows = to_rows[:, None], from_rows[:, None]
+                target[end - len(some) : end][to_rows, to_columns] = array[from_rows, from_columns]
+
+
+def _runs(indices: np.ndarray) -> list[tuple[Any, Any]]:
+    """Places, and the indices at them: as slices if a few will do, which copy fastest."""
+    places = np.flatnonzero(indices >= 0)
+    breaks = np.flatnonzero((np.diff(places) != 1) | (np.diff(indices[places]) != 1)) + 1
+    if len(breaks) >= _MOST_RUNS or not len(places):
+        return [(places, indices[places])]
+    runs = np.split(places, breaks)
+    return [(slice(run[0], run[-1] + 1), slice(indices[run[0]], indices[run[-1]] + 1)) for run in runs]

@@ -5,7 +5,7 @@ import logging
 import sys
 
 import jaxserve
-from jaxserve.cli import bench, chaos, serve
+from jaxserve.cli import bench, chaos, plan, serve
 from jaxserve.cli.flags import with_dashes
 from jaxserve.errors import StartupError
 from jaxserve.logs import configure_logging
@@ -15,7 +15,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="jaxserve", description=jaxserve.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=jaxserve.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"serve": serve, "bench": bench, "chaos": chaos}.items():
+    for name, module in {"serve": serve, "plan": plan, "bench": bench, "chaos": chaos}.items():
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, usage=module.USAGE, allow_abbrev=False
         )

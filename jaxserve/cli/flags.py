@@ -1,6 +1,7 @@
 """Command-line flags, derived from the dataclasses in jaxserve.config."""
 
 import argparse
+import json
 import re
 import typing
 from dataclasses import MISSING, fields
@@ -28,6 +29,8 @@ def add_flags(parser: argparse.ArgumentParser, declaration: type) -> None:
             settings |= {"choices": typing.get_args(kind), "type": type(typing.get_args(kind)[0])}
         elif typing.get_origin(kind) is list:
             settings |= {"nargs": "+", "metavar": "TEXT"}
+        elif typing.get_origin(kind) is dict:
+            settings |= {"type": json_object, "metavar": "JSON"}
         else:
             settings |= {"type": count if kind is int else kind, "metavar": {int: "N", float: "X", str: "TEXT"}[kind]}
         group.add_argument(f"--{option.name.replace('_', '-')}", *filter(None, [about["short"]]), **settings)
@@ -48,7 +51,9 @@ def server_command(parsed: argparse.Namespace) -> tuple[str, list[str]]:
     options = given_options(parsed, EngineArgs)
     model, named = options.pop("model"), {name.replace("_", "-"): value for name, value in options.items()}
     return model, [
-        f"--{'' if value else 'no-'}{name}" if isinstance(value, bool) else f"--{name}={value}"
+        f"--{'' if value else 'no-'}{name}"
+        if isinstance(value, bool)
+        else f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
         for name, value in named.items()
     ]
 
@@ -63,6 +68,16 @@ def count(text: str) -> int:
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", text):
         return int(float(match[1]) * (1024 if match[2].isupper() else 1000) ** (1 + "kmg".index(match[2].lower())))
     return int(text)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"is not JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("""must be a JSON object, such as '{"key": 1}'""")
+    return value
 
 
 def positive(text: str) -> int:

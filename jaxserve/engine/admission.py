@@ -51,7 +51,9 @@ class Admission:
         self.max_logprobs = min(args.max_logprobs, info.vocab_size)
         self._seeds = random.Random(args.seed)
         generation = files.read_json("generation_config.json")
-        self._eos_ids = _eos_ids([generation, files.read_json("config.json")], tokenizer, info.vocab_size)
+        config = files.read_config(args.hf_overrides)
+        sources = [args.hf_overrides or {}, generation, config, config.get("text_config") or {}]
+        self._eos_ids = _eos_ids(sources, tokenizer, info.vocab_size)
         self.sampling_defaults = _sampling_defaults(generation) if args.generation_config == "auto" else {}
 
     def tokenizer(self, param: str) -> Tokenizer:

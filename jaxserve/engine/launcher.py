@@ -44,7 +44,9 @@ class Launcher:
             "num_gpu_blocks_override": info.num_pages,
             "kv_cache_memory_bytes": None,
             "max_model_len": info.max_model_len,
+            "max_num_seqs": info.max_num_seqs,
             "attention_backend": info.attention_backend,
+            "matmul_backend": info.matmul_backend,
         }
         return info
 
@@ -92,11 +94,11 @@ class Launcher:
         self._watchdog.watch_new_core()
         await self.core.connect()
         self.core.send(Start(args=self._options, files=self._files, is_first=is_first, trace_file=self._trace_file))
-        is_checking_kernel = False
+        in_check: str | None = None
         while message := await self.core.receive():
             self._watchdog.saw_progress()
-            is_checking_kernel = isinstance(message, CheckingKernel)
-            self.silence_limit = _KERNEL_CHECK_SECONDS if is_checking_kernel else usual_limit
+            in_check = message.option if isinstance(message, CheckingKernel) else None
+            self.silence_limit = _KERNEL_CHECK_SECONDS if in_check else usual_limit
             if isinstance(message, Refused):
                 await self.bury()
                 raise StartupError(message.reason)
@@ -105,8 +107,8 @@ class Launcher:
                 self.silence_limit = None
                 return message.info
         _, details = await self.bury(grace=1.0)
-        if is_checking_kernel and self._options["attention_backend"] == "auto":
-            logger.warning("The Pallas kernel took the core down, so XLA attention serves instead.\n%s", details)
-            self._options["attention_backend"] = "xla"
+        if in_check and self._options[in_check] == "auto":
+            logger.warning("A Pallas kernel took the core down, so %s is now xla.\n%s", in_check, details)
+            self._options[in_check] = "xla"
             return await self._boot(is_first=is_first)
         raise StartupError(f"The core died while starting.\n{details}")

@@ -3,15 +3,44 @@
 from typing import Any
 
 from jaxserve.errors import StartupError, brief
-from jaxserve.models.llama import Llama
+from jaxserve.models.config import Fields, ModelConfig
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.families.gemma import Gemma2, Gemma3
+from jaxserve.models.families.glm import Glm, Glm4
+from jaxserve.models.families.gpt2 import Gpt2
+from jaxserve.models.families.gpt_oss import GptOss
+from jaxserve.models.families.llama import Llama
+from jaxserve.models.families.mistral import Mistral, Mixtral
+from jaxserve.models.families.phi3 import Phi3
+from jaxserve.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
+from jaxserve.models.families.qwen_hybrid import Qwen3Next, Qwen35, Qwen35Moe
 
-FAMILIES = {"LlamaForCausalLM": Llama}
+FAMILIES: tuple[type[Decoder], ...] = (
+    *(Llama, Mistral, Qwen2, Qwen3, Glm, Glm4, Gemma2, Gemma3, Phi3, Gpt2),
+    *(Mixtral, Qwen3Moe, GptOss),
+    *(Qwen3Next, Qwen35, Qwen35Moe),
+)
 
 
-def family_of(config: dict[str, Any]) -> type[Llama]:
-    """The model class for a checkpoint's config.json."""
-    names = config.get("architectures") or [f"{str(config.get('model_type', 'Unnamed')).title()}ForCausalLM"]
-    for name, family in FAMILIES.items():
-        if name in names:
+def read_config(config: dict[str, Any]) -> tuple[type[Decoder], ModelConfig]:
+    """The family and the sizes that a checkpoint's config.json describes."""
+    outer = Fields(config)
+    family = _family_of(outer)
+    # A model that also sees pictures nests its text model's settings, but may say outside whether its head is tied.
+    values = outer.get("text_config", dict[str, Any], config)
+    tying = {key: config[key] for key in ["tie_word_embeddings"] if config.get(key) is not None}
+    return family, family.read_config(Fields(family.DEFAULTS | values | tying))
+
+
+def _family_of(fields: Fields) -> type[Decoder]:
+    names, model_type = fields.get("architectures", list[str], []), fields.get("model_type", str, None)
+    for family in FAMILIES:
+        if set(names) & set(family.ARCHITECTURES) or (not names and model_type in family.MODEL_TYPES):
             return family
-    raise StartupError(f"The architecture {brief(names)} is not supported. Supported: {', '.join(FAMILIES)}.")
+    if model_type == "chatglm":
+        raise StartupError(
+            "This is an old chatglm folder, which needs code of its own, and no checkpoint's code is ever run. "
+            "Use its -hf twin, such as zai-org/glm-4-9b-chat-hf for glm-4-9b-chat."
+        )
+    supported = ", ".join(name for family in FAMILIES for name in family.ARCHITECTURES)
+    raise StartupError(f"The architecture {brief(names or model_type)} is not supported. Supported: {supported}.")

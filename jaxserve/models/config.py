@@ -1,32 +1,82 @@
 """A decoder's sizes and settings, read from config.json."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 
 from jaxserve.errors import StartupError, brief
 from jaxserve.models.rope import Rope
 
-type _Size = Annotated[int, msgspec.Meta(gt=0)]
+type Mixer = Literal["full_attention", "sliding_attention", "linear_attention"]
+type Activation = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh"]
+
+_SIZE = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+_MOST_LAYERS = 1024
 
 
-class _Fields(msgspec.Struct, kw_only=True):
-    """The defaults are those of transformers' LlamaConfig."""
+class Fields:
+    """config.json with a family's defaults filled in. A value is checked as it is read."""
 
-    vocab_size: _Size
-    hidden_size: _Size
-    intermediate_size: _Size
-    num_hidden_layers: _Size
-    num_attention_heads: _Size
-    num_key_value_heads: _Size | None = None
-    head_dim: _Size | None = None
-    max_position_embeddings: _Size = 2048
-    rms_norm_eps: float = 1e-6
-    hidden_act: Literal["silu", "swish"] = "silu"
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    tie_word_embeddings: bool = False
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+
+    def __or__(self, changes: dict[str, Any]) -> Self:
+        return type(self)(self.values | changes)
+
+    def get(self, name: str, kind: Any, default: Any = ...) -> Any:
+        """`default` stands in for a value that is absent or null."""
+        if (value := self.values.get(name)) is None:
+            if default is ...:
+                raise StartupError(f"config.json lacks {name}.")
+            return default
+        try:
+            return msgspec.convert(value, kind)
+        except msgspec.ValidationError as error:
+            raise StartupError(f"In config.json, {name} is {brief(value)}, which cannot be used: {error}.") from error
+
+    def size(self, name: str, default: Any = ...) -> int:
+        return self.get(name, _SIZE, default)
+
+    def flag(self, name: str) -> bool:
+        return self.get(name, bool, False)
+
+
+def all_sliding_if_windowed(fields: Fields) -> Callable[[int], Mixer]:
+    return lambda layer: "sliding_attention" if fields.size("sliding_window", None) else "full_attention"
+
+
+@dataclass(frozen=True)
+class LayerKind:
+    mixer: Mixer
+    sparse: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsConfig:
+    count: int
+    active: int
+    intermediate_size: int
+    renormalised: bool = True
+    """Whether the chosen experts' weights are scaled to a sum of one."""
+
+    def __post_init__(self) -> None:
+        if self.active > self.count:
+            raise StartupError(f"config.json asks for {self.active} experts a token, and has only {self.count}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetConfig:
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    def __post_init__(self) -> None:
+        if self.num_value_heads % self.num_key_heads or self.conv_width < 2:
+            raise StartupError(f"The linear_* settings in config.json do not fit together: {self}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,44 +84,80 @@ class ModelConfig:
     vocab_size: int
     hidden_size: int
     intermediate_size: int
-    num_layers: int
+    layers: tuple[LayerKind, ...]
     num_heads: int
     num_kv_heads: int
     head_dim: int
     context_length: int
     norm_epsilon: float
+    activation: Activation
     attention_bias: bool
     mlp_bias: bool
     tied_embeddings: bool
-    rope: Rope
+    rope: Rope | None
+    window: int | None = None
+    windowed_rope: Rope | None = None
+    """For the sliding layers, if theirs differs."""
+    attention_scale: float | None = None
+    """Default: head_dim ** -0.5."""
+    scales_by_depth: bool = False
+    """Whether the scores of the nth layer are also divided by n."""
+    score_cap: float | None = None
+    logit_cap: float | None = None
+    embedding_scale: float = 1.0
+    experts: ExpertsConfig | None = None
+    shared_expert_size: int | None = None
+    delta_net: DeltaNetConfig | None = None
 
     @classmethod
-    def from_json(cls, config: dict[str, Any]) -> "ModelConfig":
-        if quantization := config.get("quantization_config"):
-            raise StartupError(
-                f"This checkpoint is quantised ({brief(quantization)}), which is not supported. Use a 16-bit one."
-            )
-        try:
-            given = msgspec.convert({key: value for key, value in config.items() if value is not None}, _Fields)
-        except msgspec.ValidationError as error:
-            raise StartupError(f"config.json cannot be used: {error}.") from error
-        heads, kv_heads = given.num_attention_heads, given.num_key_value_heads or given.num_attention_heads
+    def from_fields(
+        cls,
+        fields: Fields,
+        *,
+        mixer_of: Callable[[int], Mixer] = lambda layer: "full_attention",
+        is_sparse: Callable[[int], bool] = lambda layer: False,
+        interleaved_rope: bool = False,
+        **particulars: Any,
+    ) -> "ModelConfig":
+        """Read what most families spell alike. `mixer_of` serves where config.json has no `layer_types`."""
+        heads, count = fields.size("num_attention_heads"), fields.size("num_hidden_layers")
+        kv_heads = fields.size("num_key_value_heads", heads)
         if heads % kv_heads:
             raise StartupError(f"config.json has {heads} attention heads, which {kv_heads} KV heads do not divide.")
-        head_dim = given.head_dim or given.hidden_size // heads
-        rope = Rope.from_json(config, head_dim=head_dim, trained_length=given.max_position_embeddings)
-        return cls(
-            vocab_size=given.vocab_size,
-            hidden_size=given.hidden_size,
-            intermediate_size=given.intermediate_size,
-            num_layers=given.num_hidden_layers,
-            num_heads=heads,
-            num_kv_heads=kv_heads,
-            head_dim=head_dim,
-            context_length=rope.context_length,
-            norm_epsilon=given.rms_norm_eps,
-            attention_bias=given.attention_bias,
-            mlp_bias=given.mlp_bias,
-            tied_embeddings=given.tie_word_embeddings,
-            rope=rope,
+        if count > _MOST_LAYERS:
+            raise StartupError(f"config.json has {count:,} layers, and the limit is {_MOST_LAYERS:,}.")
+        head_dim = fields.size("head_dim", fields.size("hidden_size") // heads)
+        trained_length = fields.size("max_position_embeddings")
+        rope = Rope.from_json(
+            fields.values, head_dim=head_dim, trained_length=trained_length, interleaved=interleaved_rope
         )
+        mixers = fields.get("layer_types", list[Mixer], None) or [mixer_of(layer) for layer in range(count)]
+        if len(mixers) < count:
+            raise StartupError(f"config.json has {count} layers, and layer_types names {len(mixers)}.")
+        if "linear_attention" in mixers and not particulars.get("delta_net"):
+            raise StartupError("layer_types in config.json names linear_attention, which this architecture lacks.")
+        common = {
+            "vocab_size": fields.size("vocab_size"),
+            "hidden_size": fields.size("hidden_size"),
+            "intermediate_size": fields.size("intermediate_size"),
+            "layers": tuple(LayerKind(mixers[layer], is_sparse(layer)) for layer in range(count)),
+            "num_heads": heads,
+            "num_kv_heads": kv_heads,
+            "head_dim": head_dim,
+            "context_length": rope.context_length,
+            "norm_epsilon": fields.get("rms_norm_eps", float, 1e-6),
+            "activation": fields.get("hidden_act", Activation, "silu"),
+            "attention_bias": fields.flag("attention_bias"),
+            "mlp_bias": fields.flag("mlp_bias"),
+            "tied_embeddings": fields.flag("tie_word_embeddings"),
+            "rope": rope,
+            "window": fields.size("sliding_window", None) if "sliding_attention" in mixers else None,
+        }
+        return cls(**common | particulars)
+
+    def window_of(self, mixer: Mixer) -> int | None:
+        is_limited = mixer == "sliding_attention" and self.window and self.window < self.context_length
+        return self.window if is_limited else None
+
+    def rope_of(self, mixer: Mixer) -> Rope | None:
+        return (mixer == "sliding_attention" and self.windowed_rope) or self.rope

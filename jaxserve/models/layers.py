@@ -1,131 +1,114 @@
-"""The layers that families share. Each holds the weights of every layer of its kind, and takes a layer index.
+"""The small layers that families share. Activations are float32 between matmuls, whatever the weights' type."""
 
-Activations are float32 between matmuls, whatever the weights' type.
-"""
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxserve.models.config import ModelConfig
-from jaxserve.models.rope import Rotation, rotate
-from jaxserve.models.sharding import Layout
-from jaxserve.models.weights import Source, Weight
-from jaxserve.pallas_kernels import matmul_cpu
-from jaxserve.pallas_kernels.attention import PagedAttention
-from jaxserve.pallas_kernels.batch import Pool
+from jaxserve.models.linear import Linear
+from jaxserve.models.sharding import spread
+from jaxserve.models.weights import Entry, Part, Scope, Vector
+from jaxserve.pallas_kernels.matrix import RowTiles
 
 type Hidden = Float[Array, "tokens hidden"]
-type LayerIndex = Int[Array, ""]
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+}
 
 
-class Linear(nnx.Module):
-    """The one matmul of the models. `source` names modules, whose `.weight` is stored [outputs, inputs]."""
+class Embedding(nnx.Module):
+    """One row for each token, or for each position. It is never quantised, and may serve as the output head too."""
 
-    def __init__(
-        self, source: Source, axes: tuple[str, str], layout: Layout, *, layers: int | None = None, bias: bool = False
-    ) -> None:
-        matrices = {f"{name}.weight": shape for name, shape in source.tensors.items()}
-        vectors = {f"{name}.bias": shape[:1] for name, shape in source.tensors.items()}
-        bias_source = Source(vectors, 0, source.order if source.axis == 0 else None)
-        self.weight = Weight(Source(matrices, source.axis, source.order), axes, layout, layers)
-        self.bias = Weight(bias_source, axes[:1], layout, layers) if bias else None
-        self.dtype, self.on_cpu = layout.dtype, layout.on_cpu
-        # Across GPUs, partial sums travel in the weights' type, which halves the traffic.
-        self.result_dtype = layout.dtype if source.axis == 1 and not layout.on_cpu else jnp.float32
+    def __init__(self, scope: Scope, name: str, size: int) -> None:
+        plain = replace(scope, schemes=lambda module, is_delicate: None)
+        self.table = Linear(plain, [Part(name, size, scope.layout.split_evenly(size, "vocab"))], ("vocab", None))
 
-    def __call__(
-        self, inputs: Float[Array, "rows inputs"], layer: LayerIndex | None = None
-    ) -> Float[Array, "rows outputs"]:
-        precision = lax.Precision.HIGHEST if self.dtype == jnp.float32 else None
-
-        def multiply(weight: Array) -> Array:
-            if self.on_cpu:
-                return matmul_cpu.multiply(inputs, weight)
-            return lax.dot_general(
-                inputs.astype(self.dtype), weight, (((1,), (1,)), ((), ())), precision, self.result_dtype
-            )
-
-        outputs = self.weight.apply(multiply, layer).astype(jnp.float32)
-        return outputs if self.bias is None else outputs + self.bias.at(layer)
+    def __call__(self, ids: Int[Array, " tokens"]) -> Hidden:
+        """A partial sum: each device fills in the rows that it holds."""
+        table = self.table.runs[0].values[0].get_value()
+        table = table.reshape(table.shape[-2:])
+        ids -= self.table.layout.share_index("vocab") * len(table)
+        rows = table.at[ids].get(mode="clip", wrap_negative_indices=False).astype(jnp.float32)
+        return jnp.where(((ids >= 0) & (ids < len(table)))[:, None], rows, 0)
 
 
-class Vocabulary(Linear):
-    """One row for each token: an embedding, an output head, or both."""
+class Head(nnx.Module):
+    def __init__(self, scope: Scope, tied_to: Embedding | None) -> None:
+        size = scope.config.vocab_size
+        part = Part("lm_head", size, scope.layout.split_evenly(size, "vocab"))
+        self.linear = tied_to.table if tied_to else Linear(scope, [part], ("vocab", None), is_delicate=True)
+        self.cap = scope.config.logit_cap
 
-    def __init__(self, name: str, config: ModelConfig, layout: Layout) -> None:
-        source = Source({name: (config.vocab_size, config.hidden_size)}, 0, layout.split_evenly(config.vocab_size))
-        super().__init__(source, ("vocab", "hidden"), layout)
-        self.size = config.vocab_size
-
-    def embed(self, token_ids: Int[Array, " tokens"]) -> Hidden:
-        return self.weight.at().at[token_ids].get(mode="clip").astype(jnp.float32)
-
-    def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:
-        return self(hidden)[:, : self.size]
+    def __call__(self, hidden: Hidden) -> Float[Array, "tokens share_of_vocab"]:
+        [logits] = self.linear(hidden)
+        return self.cap * jnp.tanh(logits / self.cap) if self.cap else logits
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, name: str, config: ModelConfig, layout: Layout, *, layers: int | None = None) -> None:
-        self.scale = Weight(Source({f"{name}.weight": (config.hidden_size,)}), ("hidden",), layout, layers)
-        self.epsilon = config.norm_epsilon
+    def __init__(self, scope: Scope, size: int | None = None) -> None:
+        self.scale = Vector(scope, [Part.whole("weight", size or scope.config.hidden_size)])
+        self.epsilon = scope.config.norm_epsilon
 
-    def __call__(self, hidden: Hidden, layer: LayerIndex | None = None) -> Hidden:
-        return hidden * lax.rsqrt(jnp.mean(hidden * hidden, -1, keepdims=True) + self.epsilon) * self.scale.at(layer)
+    def __call__(self, hidden: Array, entry: Entry = 0) -> Array:
+        return self.normalise(hidden) * self.scale[entry]
 
-
-def _shift(indices: np.ndarray, by: int) -> np.ndarray:
-    return np.where(indices < 0, -1, indices + by)
-
-
-class GatedMLP(nnx.Module):
-    """The gate and up projections are one matmul, whose rows are ordered [device, gate or up, share]."""
-
-    def __init__(self, *, gate: str, up: str, down: str, config: ModelConfig, layout: Layout) -> None:
-        inner, hidden = config.intermediate_size, config.hidden_size
-        shares = layout.split_evenly(inner)
-        fused = Source({gate: (inner, hidden), up: (inner, hidden)}, 0, np.stack([shares, _shift(shares, inner)], 1))
-        layers, bias = config.num_layers, config.mlp_bias
-        self.gate_up = Linear(fused, ("mlp", "hidden"), layout, layers=layers, bias=bias)
-        self.down = Linear(
-            Source({down: (hidden, inner)}, 1, shares), ("hidden", "mlp"), layout, layers=layers, bias=bias
-        )
-        self.devices = layout.mesh.size
-
-    def __call__(self, hidden: Hidden, layer: LayerIndex) -> Hidden:
-        both = self.gate_up(hidden, layer).reshape(len(hidden), self.devices, 2, -1)
-        return self.down((jax.nn.silu(both[:, :, 0]) * both[:, :, 1]).reshape(len(hidden), -1), layer)
+    def normalise(self, hidden: Array) -> Array:
+        return hidden * lax.rsqrt(jnp.mean(hidden * hidden, -1, keepdims=True) + self.epsilon)
 
 
-class SelfAttention(nnx.Module):
-    """Queries, keys and values are one matmul, whose rows are ordered [kv_head, its queries + key + value]."""
+class CentredRMSNorm(RMSNorm):
+    """Its checkpoint holds the scale less one."""
 
-    def __init__(self, *, query: str, key: str, value: str, output: str, config: ModelConfig, layout: Layout) -> None:
-        hidden, head_dim, heads, kv_heads = config.hidden_size, config.head_dim, config.num_heads, config.num_kv_heads
-        queries, keys = layout.place_heads(heads, kv_heads)
+    def __call__(self, hidden: Array, entry: Entry = 0) -> Array:
+        return self.normalise(hidden) * (1 + self.scale[entry])
 
-        def rows_of(head_indices: np.ndarray) -> np.ndarray:
-            return np.where(head_indices[..., None] < 0, -1, head_indices[..., None] * head_dim + np.arange(head_dim))
 
-        kv_shape = (kv_heads * head_dim, hidden)
-        order = np.column_stack([queries, _shift(keys, heads), _shift(keys, heads + kv_heads)])
-        fused = Source({query: (heads * head_dim, hidden), key: kv_shape, value: kv_shape}, 0, rows_of(order))
-        merged = Source({output: (hidden, heads * head_dim)}, 1, rows_of(queries))
-        layers, bias = config.num_layers, config.attention_bias
-        self.qkv = Linear(fused, ("heads", "hidden"), layout, layers=layers, bias=bias)
-        self.output = Linear(merged, ("hidden", "heads"), layout, layers=layers, bias=bias)
-        self.num_kv_heads, self.group = queries.shape
-        self.head_dim = head_dim
+class LayerNorm(RMSNorm):
+    def __init__(self, scope: Scope, size: int | None = None) -> None:
+        super().__init__(scope, size)
+        self.bias = Vector(scope, [Part.whole("bias", size or scope.config.hidden_size)])
 
-    def __call__(
-        self, hidden: Hidden, layer: LayerIndex, rotation: Rotation, attend: PagedAttention, pool: Pool
-    ) -> tuple[Hidden, Pool]:
-        tokens = len(hidden)
-        heads = self.qkv(hidden, layer).reshape(tokens, self.num_kv_heads, self.group + 2, self.head_dim)
-        queries = rotate(heads[:, :, :-2].reshape(tokens, -1, self.head_dim), rotation)
-        keys_and_values = jnp.stack([rotate(heads[:, :, -2], rotation), heads[:, :, -1]], axis=1)
-        attended, pool = attend(queries, keys_and_values, pool, layer)
-        return self.output(attended.reshape(tokens, -1), layer), pool
+    def __call__(self, hidden: Array, entry: Entry = 0) -> Array:
+        return super().__call__(hidden - hidden.mean(-1, keepdims=True), entry) + self.bias[entry]
+
+
+class MLP(nnx.Module):
+    """`inner` names the gate and the up projection, or one projection that has no gate. A name that is given twice
+    holds both: in halves, or else `interleaved`. The result is a partial sum.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        inner: tuple[str, ...] = ("gate_proj", "up_proj"),
+        down: str = "down_proj",
+        *,
+        size: int | None = None,
+        interleaved: bool = False,
+    ) -> None:
+        config, axis = scope.config, "expert_mlp" if scope.experts else "mlp"
+        size = size or config.intermediate_size
+        rows = scope.layout.split_evenly(size, axis)
+        parts = [Part(name, size, rows) for name in inner]
+        if len(set(inner)) < len(inner):
+            stride, step = (2, 1) if interleaved else (1, size)
+            parts = [Part(inner[0], 2 * size, spread(rows, 1, stride=stride, start=start)) for start in (0, step)]
+        self.inner = Linear(scope, parts, (axis, None), bias=config.mlp_bias)
+        self.down = Linear.to_hidden(scope, down, Part("", size, rows), axis, bias=config.mlp_bias)
+        self.activation = config.activation
+
+    def __call__(self, hidden: Array, at: Entry | RowTiles, is_real: Bool[Array, " tokens"] | None = None) -> Array:
+        return self.down(self.activate(*self.inner(hidden, at)), at)[0]
+
+    def activate(self, gate: Array, up: Array | float = 1.0) -> Array:
+        return _ACTIVATIONS[self.activation](gate) * up

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,8 +11,21 @@ from jaxtyping import Array, Float, Int
 
 from jaxserve.errors import StartupError, brief
 
-type Rotation = tuple[Float[Array, "tokens 1 pairs"], Float[Array, "tokens 1 pairs"]]
 type _Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Rotation:
+    cos: Float[Array, "tokens 1 pairs"]
+    sin: Float[Array, "tokens 1 pairs"]
+    interleaved: bool
+
+    def __call__(self, heads: Float[Array, "tokens heads head_dim"]) -> Float[Array, "tokens heads head_dim"]:
+        """Interleaved pairs come out in halves, which changes no product of a query and a key."""
+        pairs = self.cos.shape[-1]
+        turned, rest = heads[..., : 2 * pairs], heads[..., 2 * pairs :]
+        first, second = (turned[..., 0::2], turned[..., 1::2]) if self.interleaved else jnp.split(turned, 2, axis=-1)
+        return jnp.concatenate([first * self.cos - second * self.sin, second * self.cos + first * self.sin, rest], -1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,39 +33,51 @@ class Rope:
     frequencies: tuple[float, ...]
     magnitude: float
     context_length: int
+    interleaved: bool = False
+    short: "Rope | None" = None
+    """Takes this one's place if no sequence can outgrow its context. A switch in mid-sequence would spoil the cache."""
 
     @classmethod
-    def from_json(cls, config: dict[str, Any], *, head_dim: int, trained_length: int) -> "Rope":
+    def from_json(
+        cls, config: dict[str, Any], *, head_dim: int, trained_length: int, interleaved: bool = False
+    ) -> "Rope":
         """Read `rope_scaling` (with `type` or `rope_type`), `rope_parameters` and `rope_theta`."""
         given = config.get("rope_scaling") or config.get("rope_parameters") or {}
         try:
-            defaults = {"rope_theta": 10000.0, "original_max_position_embeddings": trained_length}
-            settings = defaults | {key: value for key, value in (config | given).items() if value is not None}
+            settings: _Settings = {"rope_theta": 10000.0, "original_max_position_embeddings": trained_length}
+            for source in config, config.get("rope_parameters") or {}, given:
+                settings |= {key: value for key, value in source.items() if value is not None}
             kind = given.get("rope_type") or given.get("type") or "default"
             if kind not in _STRETCHES:
                 raise StartupError(f"The RoPE type {brief(kind)} is not supported. Supported: {', '.join(_STRETCHES)}.")
-            if settings.get("partial_rotary_factor", 1) != 1:
-                raise StartupError("config.json sets partial_rotary_factor, which this architecture does not have.")
-            plain = float(settings["rope_theta"]) ** -(np.arange(0, head_dim, 2) / head_dim)
+            width, original = int(head_dim * settings.get("partial_rotary_factor", 1)), trained_length
+            if not 0 < width <= head_dim or width % 2:
+                raise ValueError(f"partial_rotary_factor leaves {width} of {head_dim} dimensions to be turned in pairs")
+            plain = float(settings["rope_theta"]) ** -(np.arange(0, width, 2) / width)
+            if kind in ("yarn", "longrope"):
+                original = int(settings["original_max_position_embeddings"])
+                settings.setdefault("factor", trained_length / original)
             frequencies, magnitude = _STRETCHES[kind](plain, settings)
-            length = trained_length
-            if kind == "yarn":
-                length = max(length, int(settings["original_max_position_embeddings"] * settings["factor"]))
+            length = max(trained_length, int(original * settings["factor"])) if kind == "yarn" else trained_length
+            rope = cls(
+                frequencies=tuple(frequencies.tolist()),
+                magnitude=float(magnitude),
+                context_length=length,
+                interleaved=interleaved,
+            )
+            if kind == "longrope":
+                short = tuple((plain / settings["short_factor"]).tolist())
+                rope = replace(rope, short=replace(rope, frequencies=short, context_length=original))
         except StartupError:
             raise
-        except (KeyError, TypeError, ValueError, ArithmeticError) as error:
+        except (KeyError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
             raise StartupError(f"The RoPE settings in config.json, {brief(given)}, are faulty: {error!r}.") from error
-        return cls(frequencies=tuple(frequencies.tolist()), magnitude=float(magnitude), context_length=length)
+        return rope
 
-    def at(self, positions: Int[Array, " tokens"]) -> Rotation:
-        angles = positions[:, None, None] * jnp.asarray(self.frequencies, jnp.float32)
-        return jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
-
-
-def rotate(heads: Float[Array, "tokens heads head_dim"], rotation: Rotation) -> Float[Array, "tokens heads head_dim"]:
-    cos, sin = rotation
-    first, second = jnp.split(heads, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    def at(self, positions: Int[Array, " tokens"], *, max_model_len: int) -> Rotation:
+        rope = self.short if self.short and max_model_len <= self.short.context_length else self
+        angles = positions[:, None, None] * jnp.asarray(rope.frequencies, jnp.float32)
+        return Rotation(jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude, self.interleaved)
 
 
 def _blend(frequencies: np.ndarray, factor: float, kept: np.ndarray) -> np.ndarray:
@@ -87,6 +112,11 @@ def _yarn(frequencies: np.ndarray, settings: _Settings) -> tuple[np.ndarray, flo
     return _blend(frequencies, factor, kept), settings.get("attention_factor", magnitude)
 
 
+def _longrope(frequencies: np.ndarray, settings: _Settings) -> tuple[np.ndarray, float]:
+    growth = math.log(max(settings["factor"], 1)) / math.log(settings["original_max_position_embeddings"])
+    return frequencies / settings["long_factor"], settings.get("attention_factor", math.sqrt(1 + growth))
+
+
 _STRETCHES: dict[str, Callable[[np.ndarray, _Settings], tuple[np.ndarray, float]]] = {
     "default": lambda frequencies, _: (frequencies, 1.0),
     "linear": lambda frequencies, settings: (frequencies / settings["factor"], 1.0),
@@ -94,4 +124,5 @@ _STRETCHES: dict[str, Callable[[np.ndarray, _Settings], tuple[np.ndarray, float]
     "dynamic": lambda frequencies, _: (frequencies, 1.0),
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
 }

@@ -1,69 +1,117 @@
-"""A weight declares its shape, its logical axes, and the checkpoint's tensors that it is made from."""
+"""A weight declares its shape, its logical axes, and the checkpoint's tensors that it is made from.
+
+Layers that are built alike share one module, whose weights are *stacks* with an entry for each of those layers.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
 from jaxtyping import Array, Int
 
+from jaxserve.models.config import ModelConfig
 from jaxserve.models.sharding import Layout
+from jaxserve.pallas_kernels.matrix import Code
+
+type Entry = Int[Array, ""] | int
+"""An index into a stack."""
 
 
-@dataclass(frozen=True, eq=False)
-class Source:
-    """Join `tensors` along `axis`, then take the indices in `order` along it. An index of -1 gives zeros.
+@dataclass(frozen=True, kw_only=True)
+class Scheme:
+    """How one matrix is quantised."""
 
-    That one rule fuses projections, groups their rows by device, replicates heads and pads.
+    format: str
+    """How the checkpoint stores it, which only the loader needs to know."""
+    code: Code
+    group_size: int | None = None
+    """Inputs that share a scale. None stands for all of them."""
+    has_zeros: bool = False
+    is_permuted: bool = False
+    """Its groups are scattered over the inputs, as after GPTQ's act-order."""
+    block_height: int = 1
+    """Outputs that share a scale in the checkpoint."""
+
+
+class Schemes(Protocol):
+    def __call__(self, module: str, *, is_delicate: bool) -> Scheme | None:
+        """None for plain floats. A delicate module is quantised only if the checkpoint has it so."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    """Where a module's tensors are in the checkpoint, and how they are laid over the devices."""
+
+    config: ModelConfig
+    layout: Layout
+    schemes: Schemes
+    name: str = ""
+    """May hold `{layer}` and `{expert}`."""
+    layers: tuple[int, ...] = (0,)
+    experts: int | None = None
+
+    def __truediv__(self, name: str) -> "Scope":
+        return replace(self, name=self.full_name(name))
+
+    def full_name(self, name: str) -> str:
+        return ".".join(filter(None, (self.name, name)))
+
+    def resolve(self, name: str, entry: tuple[int, ...] = (0, 0)) -> str:
+        """A name within this scope, as the checkpoint spells it for one entry of the stack."""
+        return self.full_name(name).format(layer=self.layers[entry[0]], expert=entry[-1])
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        return (len(self.layers), self.experts) if self.experts else (len(self.layers),)
+
+    def declare(self, shape: tuple[int, ...], dtype: Any, axes: tuple[str | None, ...]) -> nnx.Param[Any]:
+        """A stack of arrays, which is abstract until a checkpoint fills it."""
+        sharding = self.layout.sharding(*(None, "experts")[: len(self.stack_shape)], *axes)
+        return nnx.Param(jax.ShapeDtypeStruct((*self.stack_shape, *shape), dtype, sharding=sharding))
+
+
+class Part(NamedTuple):
+    """Some rows of one of the checkpoint's modules or tensors.
+
+    Naming rows for each device is the one rule that fuses, splits, shards, replicates and pads.
     """
 
-    tensors: dict[str, tuple[int, ...]]
-    """Names and shapes. `{}` in a name stands for the layer."""
-    axis: int = 0
-    order: np.ndarray | None = None
+    name: str
+    size: int
+    """How many rows it has in the checkpoint."""
+    rows: np.ndarray
+    """[shares, share]. -1 gives zeros."""
 
-    @property
-    def indices(self) -> np.ndarray:
-        if self.order is not None:
-            return self.order.ravel()
-        return np.arange(sum(shape[self.axis] for shape in self.tensors.values()))
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        first = next(iter(self.tensors.values()))
-        return (*first[: self.axis], len(self.indices), *first[self.axis + 1 :])
+    @classmethod
+    def whole(cls, name: str, size: int) -> "Part":
+        return cls(name, size, np.arange(size)[None])
 
 
-class Weight(nnx.Module):
-    """One tensor, or one for each layer. Its arrays are abstract until a checkpoint fills them."""
+class Source:
+    """What a weight is made from. Each device holds its rows of the first part, then those of the next."""
 
-    def __init__(self, source: Source, axes: tuple[str | None, ...], layout: Layout, layers: int | None = None) -> None:
-        self.source = source
-        self.layers = layers
-        # XLA reads a layer of a stack in place on a GPU. On a CPU it copies it first, which takes a third of a step.
-        self.stacked = layers is not None and (len(axes) == 1 or not layout.on_cpu)
-        shape, axes = ((layers, *source.shape), (None, *axes)) if self.stacked else (source.shape, axes)
-        abstract = jax.ShapeDtypeStruct(shape, layout.dtype, sharding=layout.sharding(*axes))
-        self.arrays: nnx.List[nnx.Param[Any]] = nnx.List(
-            [nnx.Param(abstract) for _ in range(1 if self.stacked else layers or 1)]
-        )
-
-    def at(self, layer: Int[Array, ""] | None = None) -> Array:
-        return self.apply(lambda array: array, layer)
-
-    def apply(self, function: Callable[[Array], Array], layer: Int[Array, ""] | None = None) -> Array:
-        """Call `function` on one layer's tensor, without copying the tensor."""
-        arrays = [array.get_value() for array in self.arrays]
-        if layer is None:
-            return function(arrays[0])
-        if self.stacked:
-            return function(lax.dynamic_index_in_dim(arrays[0], layer, keepdims=False, allow_negative_indices=False))
-        # Only this call is repeated for each layer; the rest of a layer is compiled once.
-        return lax.switch(layer, [lambda array=array: function(array) for array in arrays])
+    def __init__(self, scope: Scope, parts: list[Part]) -> None:
+        self.scope, self.parts = scope, parts
+        self.num_rows = sum(part.rows.size for part in parts)
 
 
-def weights_of(model: nnx.Module) -> list[Weight]:
-    return [node for _, node in nnx.iter_graph(model) if isinstance(node, Weight)]
+class Vector(nnx.Module):
+    """A norm's scale, a bias or the like: small, and so kept in float32. A row may be an array of `row_shape`."""
+
+    def __init__(
+        self, scope: Scope, parts: list[Part], axis: str | None = None, row_shape: tuple[int, ...] = ()
+    ) -> None:
+        self.source, self.row_shape = Source(scope, parts), row_shape
+        self.stack = scope.declare((self.source.num_rows, *row_shape), jnp.float32, (axis,))
+
+    def __getitem__(self, entry: Entry) -> Array:
+        return lax.dynamic_index_in_dim(self.stack.get_value(), entry, keepdims=False, allow_negative_indices=False)
+
+
+def find_modules[M](root: nnx.Module, kind: Callable[..., M]) -> list[M]:
+    return [node for _, node in nnx.iter_graph(root) if isinstance(node, kind)]  # type: ignore[arg-type]

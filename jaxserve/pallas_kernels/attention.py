@@ -1,17 +1,15 @@
-"""Paged attention behind one function, whichever kernel runs it and however many devices share the heads."""
+"""Paged attention behind one function, whichever kernel runs it."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
-from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from jaxserve.pallas_kernels import attention_xla
 from jaxserve.pallas_kernels.batch import Pool, RaggedBatch
 from jaxserve.pallas_kernels.gpu_tiles import HEAD_DIMS, Tiles
+from jaxserve.pallas_kernels.pool_types import to_pool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +53,7 @@ class PallasAttention:
 
     def __call__(self, queries: Array, pool: Pool, layer: Array, batch: RaggedBatch, **options: Any) -> Array:
         options |= {"compute_capability": self.compute_capability, "tiles": self.tiles, "interpret": self.interpret}
-        return _gpu_kernel().paged_attention(queries.astype(pool.dtype), pool, layer, batch, **options)
+        return _gpu_kernel().paged_attention(queries, pool, layer, batch, **options)
 
 
 def _gpu_kernel() -> Any:
@@ -67,33 +65,30 @@ def _gpu_kernel() -> Any:
 type AttentionKernel = XlaAttention | PallasAttention
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Placement:
     """Where each token's key and value go. Padding names a page past the pool's end, and is dropped."""
 
-    pages: Int[Array, " tokens"]
+    pages: Int[Array, "tables tokens"]
     offsets: Int[Array, " tokens"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class PagedAttention:
-    """Attention for one step, over a pool whose KV heads are split along one axis of a mesh."""
+    """Attention for one step on one device. The batch's page table holds the slots of one table after another."""
 
     kernel: AttentionKernel
-    mesh: Mesh
-    head_axis: str
     batch: RaggedBatch
     placement: Placement
+    dtype: Any
     window: int | None = None
     prepared: dict[str, Any] = field(default_factory=dict)
 
-    def for_layers(self, pool: Pool, *, group: int, window: int | None = None) -> "PagedAttention":
+    def for_layers(self, pool: Pool, *, heads: int, window: int | None) -> "PagedAttention":
         """Do once, outside the loop over layers, what is the same for all those with this window."""
         *_, kv_heads, page_size, head_dim = pool.shape
-        kv_heads //= self.mesh.shape[self.head_axis]
-        shape = {"tokens": len(self.placement.pages), "heads": kv_heads * group, "kv_heads": kv_heads}
-        prepared = self.kernel.prepare(self.batch, **shape, head_dim=head_dim, page_size=page_size, window=window)
+        shape = {"tokens": len(self.placement.offsets), "heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
+        prepared = self.kernel.prepare(self.batch, **shape, page_size=page_size, window=window)
         return replace(self, window=window, prepared=prepared)
 
     def __call__(
@@ -101,43 +96,30 @@ class PagedAttention:
         queries: Float[Array, "tokens heads head_dim"],
         keys_and_values: Float[Array, "tokens 2 kv_heads head_dim"],
         pool: Pool,
+        table: Int[Array, ""],
         layer: Int[Array, ""],
+        **options: Any,
     ) -> tuple[Float[Array, "tokens heads head_dim"], Pool]:
         """Store this step's keys and values, then attend each token to the earlier tokens of its own sequence."""
-        head_dim = queries.shape[-1]
+        head_dim, pages = queries.shape[-1], self.placement.pages
 
         def widen(heads: Array) -> Array:  # A kernel may need the pool's heads wider than the model's.
             return jnp.pad(heads, [(0, 0)] * (heads.ndim - 1) + [(0, pool.shape[-1] - head_dim)])
 
-        def on_each_device(
-            queries: Array,
-            new: Array,
-            pool: Pool,
-            layer: Array,
-            batch: RaggedBatch,
-            placement: Placement,
-            prepared: Any,
-        ) -> tuple[Array, Pool]:
-            pool = _store(pool, layer, placement, widen(new))
-            output = self.kernel(
-                widen(queries), pool, layer, batch, scale=head_dim**-0.5, window=self.window, **prepared
-            )
-            return output[..., :head_dim], pool
-
-        heads, new_heads, pool_heads = (P(*[None] * axis, self.head_axis) for axis in (1, 2, 3))
-        sharded = jax.shard_map(
-            on_each_device,
-            mesh=self.mesh,
-            in_specs=(heads, new_heads, pool_heads, P(), P(), P(), P()),
-            out_specs=(heads, pool_heads),
-            check_vma=False,
+        if len(pages) > 1:
+            options["slot_offset"] = table * (len(self.batch.page_table) // len(pages))
+        pool = _store(
+            pool, layer, pages[table if len(pages) > 1 else 0], self.placement.offsets, widen(keys_and_values)
         )
-        run = sharded if self.mesh.size > 1 else on_each_device
-        return run(queries, keys_and_values, pool, layer, self.batch, self.placement, self.prepared)
+        output = self.kernel(
+            widen(queries).astype(self.dtype), pool, layer, self.batch, window=self.window, **options, **self.prepared
+        )
+        return output[..., :head_dim].astype(jnp.float32), pool
 
 
-def _store(pool: Pool, layer: Array, placement: Placement, new: Float[Array, "tokens 2 kv_heads head_dim"]) -> Pool:
+def _store(
+    pool: Pool, layer: Array, pages: Array, offsets: Array, new: Float[Array, "tokens 2 kv_heads head_dim"]
+) -> Pool:
     # Indexing every axis but the last keeps XLA from transposing the pool to suit the scatter.
-    pages, offsets = placement.pages[:, None, None], placement.offsets[:, None, None]
-    places = (layer, pages, jnp.arange(2)[:, None], jnp.arange(pool.shape[3]), offsets)
-    return pool.at[places].set(new.astype(pool.dtype), mode="drop")
+    places = (layer, pages[:, None, None], jnp.arange(2)[:, None], jnp.arange(pool.shape[3]), offsets[:, None, None])
+    return pool.at[places].set(to_pool(new, pool.dtype), mode="drop")

@@ -14,8 +14,9 @@ import msgspec
 
 from jaxserve import messages
 from jaxserve.messages import Abort, Add, Alive, Fault, Pace, Ready, Reset, SequenceFailed, StepStarted, ToCore
+from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.plan import Plan, StepResult
-from jaxserve.runtime.scheduler import Limits, Scheduler
+from jaxserve.runtime.scheduler import Scheduler
 from jaxserve.runtime.step import Step
 from jaxserve.tracing import Trace
 

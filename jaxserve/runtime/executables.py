@@ -32,24 +32,21 @@ class Executables:
         self._environment = _describe_environment(self._devices)
 
     def get(
-        self, lowerings: Mapping[str, Lowering], description: str, on_each: Callable[[], None], *, in_a_hurry: bool
+        self, lowerings: Mapping[str, Lowering], on_each: Callable[[], None], *, in_a_hurry: bool
     ) -> dict[str, Any]:
-        """`description` and a name must tell apart any two programs that this version of the code can lower.
-
-        In a hurry, a stored program is read now and linked at its first call, since recovery needs only a few.
-        """
+        """In a hurry, a stored program is read now and linked at its first call, since recovery needs only a few."""
         tracing = threading.Lock()  # XLA compiles in parallel, but Mosaic's lowering must take turns.
 
         def link_or_compile(name: str, key: str, stored: bytes | None) -> jax.stages.Compiled:
             if stored and (compiled := self._link(stored)):
                 return compiled
             with tracing:
-                lowered = lowerings[name]()
+                lowered = lowerings[name].lower()
             self._store(key, compiled := lowered.compile())
             return compiled
 
         def get_one(name: str) -> Callable[..., Any]:
-            key = f"{self._environment}\n{description}\n{name}"
+            key = f"{self._environment}\n{lowerings[name].description}\n{name}"
             stored = self._cache.get(key)
             program = cache(partial(link_or_compile, name, key, stored))
             return (lambda *arguments: program()(*arguments)) if stored and in_a_hurry else program()

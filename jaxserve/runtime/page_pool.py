@@ -48,14 +48,17 @@ class PagePool:
                 else:
                     self._free.append(page)
 
-    def find(self, digests: Iterable[bytes]) -> list[int]:
-        """The published pages for the longest run of `digests` from the start."""
-        pages = []
-        for digest in digests:
-            if (page := self._page_of.get(digest)) is None:
-                break
-            pages.append(page)
-        return pages
+    def find(self, digest: bytes) -> int | None:
+        """The page that was published under `digest`."""
+        return self._page_of.get(digest)
+
+    def __getitem__(self, digest: bytes) -> int:
+        return self._page_of[digest]
+
+    def touch(self, page: int) -> None:
+        """Count a page as just used."""
+        if page in self._cached:
+            self._cached.move_to_end(page)
 
     def num_unheld(self, pages: list[int]) -> int:
         """By how much sharing `pages` would lower `num_available`."""
@@ -72,10 +75,13 @@ class PagePool:
             self._page_of[digest], self._digest_of[page] = page, digest
 
     def retract(self, pages: list[int]) -> None:
-        """Withdraw held pages whose contents can no longer be trusted."""
+        """Withdraw pages whose contents can no longer be trusted."""
         for page in pages:
             if page in self._digest_of:
                 del self._page_of[self._digest_of.pop(page)]
+            if page in self._cached:
+                del self._cached[page]
+                self._free.append(page)
 
     def check(self, held: Iterable[int]) -> None:
         """Raise unless `held` lists each page once for each holder, and every other page is free or cached."""

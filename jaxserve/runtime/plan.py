@@ -12,10 +12,13 @@ NO_SCORES = -1
 
 
 class SlotLoad(Struct, frozen=True, kw_only=True):
-    """A sequence takes over a slot: a row of the page table and of the sampler's state."""
+    """A sequence takes over a slot: a row of each page table, of the recurrent state and of the sampler's state."""
 
     slot: int
-    cached_pages: list[int]
+    cached_pages: list[list[int]]
+    """The first entries of each table."""
+    snapshot: int | None
+    """The recurrent state at the end of those pages."""
     sampling: Sampling
     noise_key: int
     prompt_length: int
@@ -24,6 +27,8 @@ class SlotLoad(Struct, frozen=True, kw_only=True):
 
 class Plan(Struct, kw_only=True):
     loads: list[SlotLoad] = []
+    saves: list[tuple[int, int]] = []
+    """A slot, and the snapshot to which its recurrent state is copied after the step."""
 
     # One entry for each sequence, decodes first.
     slots: list[int] = []
@@ -32,7 +37,8 @@ class Plan(Struct, kw_only=True):
 
     # One entry for each token.
     token_ids: list[int] = []
-    token_pages: list[int] = []
+    token_pages: list[list[int]] = []
+    """A list for each table."""
 
     # One entry for each row of logits.
     row_tokens: list[int] = []

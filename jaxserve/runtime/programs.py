@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +13,23 @@ from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Int
 
-from jaxserve.models.llama import Llama
-from jaxserve.models.sharding import TENSOR, Layout
+from jaxserve.models.caches import Cache
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.linear import Matrices
+from jaxserve.models.weights import find_modules
 from jaxserve.pallas_kernels.attention import AttentionKernel, PagedAttention, Placement
-from jaxserve.pallas_kernels.batch import Pool, RaggedBatch
+from jaxserve.pallas_kernels.batch import RaggedBatch
+from jaxserve.pallas_kernels.delta_rule import RecurrentState
 from jaxserve.runtime import sampler
+from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.plan import ON_DEVICE
 from jaxserve.runtime.sampler import Adjustments, Sampled, Variant
-from jaxserve.runtime.scheduler import Limits
 
-type Lowering = Callable[[], jax.stages.Lowered]
+
+class Lowering(NamedTuple):
+    lower: Callable[[], jax.stages.Lowered]
+    description: str
+    """With its name, this tells a program from any other that this version of the code can lower."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +47,8 @@ class Shapes:
         """Where each array lies in the one buffer that carries a step's batch to the devices."""
         sequences, rows = min(bucket, self.limits.num_slots), min(bucket, self.limits.row_buckets.sizes[-1])
         sizes = {
-            **dict.fromkeys(("token_ids", "positions", "token_slots", "token_pages"), bucket),
+            **dict.fromkeys(("token_ids", "positions", "token_slots"), bucket),
+            "token_pages": len(self.limits.windows) * bucket,
             "query_starts": sequences + 1,
             "context_lengths": sequences,
             "slots": sequences,
@@ -52,24 +60,35 @@ class Shapes:
         return {name: slice(end - size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}
 
 
-class Programs:
-    """Weights cross into a program as a flat list, so that loading a compiled one needs no tracing."""
+class _Flat[M: nnx.Module]:
+    """A module's weights cross into a program as a flat list, so that loading a compiled one needs no tracing."""
 
-    def __init__(self, model: Llama, layout: Layout, kernel: AttentionKernel, shapes: Shapes) -> None:
-        self.shapes = shapes
-        self._layout, self._kernel, self._config = layout, kernel, model.config
-        self._graph, state = nnx.split(model)
+    def __init__(self, module: M) -> None:
+        self._graph, state = nnx.split(module)
         weights, self._structure = jax.tree.flatten(state)
-        self._weights = [jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding) for array in weights]
+        self.abstract = [jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding) for array in weights]
+        schemes = [(stack.source.scope.layers, stack.scheme) for stack in find_modules(module, Matrices)]
+        self.description = repr((schemes, [(array.shape, array.dtype, array.sharding.spec) for array in weights]))
 
-        limits, config = shapes.limits, model.config
-        head_dim = kernel.pool_head_dim(config.head_dim)
-        self.pool = jax.ShapeDtypeStruct(
-            (config.num_layers, limits.num_pages, 2, model.attention.num_kv_heads, limits.page_size, head_dim),
-            layout.dtype,
+    def rebuild(self, weights: list[Array]) -> M:
+        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights))
+
+
+class Programs:
+    def __init__(self, model: Decoder, kernel: AttentionKernel, shapes: Shapes, pool_dtype: Any) -> None:
+        self.shapes = shapes
+        self._family, self._layout, self._kernel, self._config = type(model), model.layout, kernel, model.config
+        self._model, self._head = _Flat(model), _Flat(model.head)
+
+        limits, config, layout = shapes.limits, model.config, model.layout
+        kv_heads, head_dim = model.heads_per_device[1] * layout.mesh.size, kernel.pool_head_dim(config.head_dim)
+        pool = jax.ShapeDtypeStruct(
+            (model.cache_layout.layers_per_page, limits.num_pages, 2, kv_heads, limits.page_size, head_dim),
+            pool_dtype,
             sharding=layout.sharding(None, None, None, "heads"),
         )
-        self._table = self._everywhere(limits.num_slots, shapes.table_width)
+        self.cache = Cache(pool, model.recurrent_state(limits.num_slots + limits.num_snapshots))  # type: ignore[arg-type]
+        self._table = self._everywhere(len(limits.windows), limits.num_slots, shapes.table_width)
         self._last_tokens = self._everywhere(limits.num_slots)
         self._hidden = self._everywhere(limits.row_buckets.sizes[-1], config.hidden_size, dtype=layout.dtype)
         self._adjustments = Adjustments(
@@ -79,75 +98,94 @@ class Programs:
 
     @property
     def state(self) -> tuple[Any, ...]:
-        """The abstract pool, page table, last tokens and adjustments: all that lives on between steps."""
-        return self.pool, self._table, self._last_tokens, self._adjustments
+        """The abstract cache, page table, last tokens and adjustments: all that lives on between steps."""
+        return self.cache, self._table, self._last_tokens, self._adjustments
 
     def lowerings(self) -> dict[str, Lowering]:
-        limits = self.shapes.limits
+        limits, layout, config = self.shapes.limits, self._layout, self._config
+        common = layout.dtype, layout.matmul, _sizes((self._hidden, self._adjustments))
+        of_model = self._family, config, self._model.description, self._kernel, self.shapes.max_model_len
+        of_forward = repr((common, of_model, _sizes(self.state)))
+        of_sample = repr((common, self._head.description, config.logit_cap, self.shapes.max_alternatives))
         return {
-            "load_pages": self._load_pages,
-            "load_adjustments": self._load_adjustments,
-            **{f"forward_{bucket}": partial(self.forward, bucket) for bucket in limits.token_buckets.sizes},
+            "load_pages": Lowering(self._load_pages, _sizes(self._table)),
+            "load_adjustments": Lowering(self._load_adjustments, _sizes(self._adjustments)),
+            **({"copy_state": Lowering(self._copy_state, _sizes(self.cache))} if self.cache.recurrent else {}),
             **{
-                f"sample_{variant}_{bucket}": partial(self.sample, bucket, variant)
+                f"forward_{bucket}": Lowering(partial(self.forward, bucket), of_forward)
+                for bucket in limits.token_buckets.sizes
+            },
+            **{
+                f"sample_{variant}_{bucket}": Lowering(partial(self.sample, bucket, variant), of_sample)
                 for variant in self.shapes.sampler_variants
                 for bucket in limits.row_buckets.sizes
             },
         }
 
     def forward(self, bucket: int) -> jax.stages.Lowered:
-        fields, page_size = self.shapes.batch_fields(bucket), self.shapes.limits.page_size
+        fields, page_size, layout = self.shapes.batch_fields(bucket), self.shapes.limits.page_size, self._layout
 
         def forward(
-            weights: list[Array], pool: Pool, table: Array, last_tokens: Array, packed: Int[Array, " fields"]
-        ) -> tuple[Pool, Array, Array, Array]:
+            weights: list[Array], cache: Cache, table: Array, last_tokens: Array, packed: Int[Array, " fields"]
+        ) -> tuple[Cache, Array, Array, Array]:
             batch = {name: packed[place] for name, place in fields.items()}
-            positions, slots, pages = batch["positions"], batch["token_slots"], batch["token_pages"]
+            positions, slots, pages = batch["positions"], batch["token_slots"], batch["token_pages"].reshape(-1, bucket)
             pending = last_tokens.at[slots].get(mode="clip")
             token_ids = jnp.where(batch["token_ids"] == ON_DEVICE, pending, batch["token_ids"])
             # The table stays on the device and learns of each page from the tokens written to it.
-            table = table.at[slots, positions // page_size].set(pages, mode="drop")
+            table = table.at[jnp.arange(len(table))[:, None], slots, positions // page_size].set(pages, mode="drop")
             attend = PagedAttention(
                 kernel=self._kernel,
-                mesh=self._layout.mesh,
-                head_axis=TENSOR,
                 batch=RaggedBatch(
                     query_starts=batch["query_starts"],
                     context_lengths=batch["context_lengths"],
                     slots=batch["slots"],
-                    page_table=table,
+                    page_table=table.reshape(-1, table.shape[-1]),
                     num_sequences=batch["num_sequences"][0],
                     num_decodes=batch["num_decodes"][0],
                 ),
                 placement=Placement(pages=pages, offsets=positions % page_size),
+                dtype=layout.operand_dtype if self._kernel.name == "xla" else layout.dtype,
             )
-            hidden, pool = self._model(weights)(token_ids, positions, attend, pool)
+            model = self._model.rebuild(weights)
+            hidden, cache = model(token_ids, positions, attend, cache, max_model_len=self.shapes.max_model_len)
             rows = hidden[batch["row_tokens"]].astype(self._hidden.dtype)
             return (
-                pool,
+                cache,
                 table,
                 jnp.pad(rows, ((0, self._hidden.shape[0] - len(rows)), (0, 0))),
                 jnp.isfinite(hidden).all(-1),
             )
 
         packed = self._everywhere(fields["num_decodes"].stop)
-        everywhere = self._layout.sharding()
-        program = jax.jit(forward, donate_argnums=(1, 2), out_shardings=(self.pool.sharding, *[everywhere] * 3))
-        return program.lower(self._weights, self.pool, self._table, self._last_tokens, packed)
+        inputs = self._model.abstract, self.cache, self._table, self._last_tokens, packed
+        outputs = _shardings(self.cache), *[layout.sharding()] * 3
+        on_each = layout.on_each_device(forward, _shardings(inputs), outputs)
+        with jax.default_matmul_precision("highest" if layout.dtype == jnp.float32 and not layout.on_cpu else None):
+            return jax.jit(on_each, donate_argnums=(1, 2), out_shardings=outputs).lower(*inputs)
 
     def sample(self, bucket: int, variant: Variant) -> jax.stages.Lowered:
+        layout, everywhere = self._layout, self._layout.sharding()
+
+        def all_logits(weights: list[Array], hidden: Array) -> Array:
+            return layout.gather(self._head.rebuild(weights)(hidden), "vocab")[:, : self._config.vocab_size]
+
         def sample(
             weights: list[Array], hidden: Array, last_tokens: Array, adjustments: Adjustments, rows: Array
         ) -> tuple[Array, Adjustments, Sampled]:
-            logits = lax.with_sharding_constraint(self._model(weights).logits(hidden[:bucket]), self._layout.sharding())
+            on_each = layout.on_each_device(all_logits, (_shardings(self._head.abstract), everywhere), everywhere)
             sampled, slots, adjustments = sampler.sample(
-                logits, rows, adjustments, max_alternatives=self.shapes.max_alternatives, variant=variant
+                on_each(weights, hidden[:bucket]),
+                rows,
+                adjustments,
+                max_alternatives=self.shapes.max_alternatives,
+                variant=variant,
             )
             return last_tokens.at[slots].set(sampled.tokens, mode="drop"), adjustments, sampled
 
         rows = self._everywhere(bucket, sampler.ROW.itemsize // 4)
-        program = jax.jit(sample, donate_argnums=(2, 3), out_shardings=self._layout.sharding())
-        return program.lower(self._weights, self._hidden, self._last_tokens, self._adjustments, rows)
+        program = jax.jit(sample, donate_argnums=(2, 3), out_shardings=everywhere)
+        return program.lower(self._head.abstract, self._hidden, self._last_tokens, self._adjustments, rows)
 
     def new_state(self) -> jax.stages.Lowered:
         """Not among `lowerings`, because on a CPU it holds a Python callback and so cannot be stored."""
@@ -163,17 +201,26 @@ class Programs:
             return jax.shard_map(leave_alone, mesh=mesh, in_specs=(), out_specs=sharding.spec, check_vma=False)()
 
         def new_state() -> tuple[Any, ...]:
-            pool, adjustments = jax.tree.map(unwritten, (self.pool, self._adjustments))
-            return pool, jnp.zeros_like(self._table), jnp.zeros_like(self._last_tokens), adjustments
+            cache, adjustments = jax.tree.map(unwritten, (self.cache, self._adjustments))
+            return cache, jnp.zeros_like(self._table), jnp.zeros_like(self._last_tokens), adjustments
 
-        return jax.jit(new_state, out_shardings=jax.tree.map(lambda array: array.sharding, self.state)).lower()
+        return jax.jit(new_state, out_shardings=_shardings(self.state)).lower()
 
     def _load_pages(self) -> jax.stages.Lowered:
         def load_pages(table: Array, slot: Array, pages: Array) -> Array:
-            return table.at[slot].set(pages)
+            return lax.dynamic_update_index_in_dim(table, pages, slot, 1)
 
         program = jax.jit(load_pages, donate_argnums=0, out_shardings=self._layout.sharding())
-        return program.lower(self._table, self._everywhere(), self._everywhere(self.shapes.table_width))
+        return program.lower(self._table, self._everywhere(), self._everywhere(*self._table.shape[::2]))
+
+    def _copy_state(self) -> jax.stages.Lowered:
+        def copy_state(state: RecurrentState, source: Array, target: Array) -> RecurrentState:
+            # Without the barrier, XLA reads as it writes, and copies the whole array to make that safe.
+            rows = lax.optimization_barrier([lax.dynamic_index_in_dim(array, source, 1) for array in state])
+            return RecurrentState(*map(partial(lax.dynamic_update_index_in_dim, index=target, axis=1), state, rows))
+
+        program = jax.jit(copy_state, donate_argnums=0, out_shardings=_shardings(self.cache.recurrent))
+        return program.lower(self.cache.recurrent, self._everywhere(), self._everywhere())
 
     def _load_adjustments(self) -> jax.stages.Lowered:
         def load_adjustments(state: Adjustments, slot: Array, history: Array, bias: Array) -> Adjustments:
@@ -183,8 +230,13 @@ class Programs:
         program = jax.jit(load_adjustments, donate_argnums=0, out_shardings=self._layout.sharding())
         return program.lower(self._adjustments, self._everywhere(), *rows)
 
-    def _model(self, weights: list[Array]) -> Llama:
-        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights))
-
     def _everywhere(self, *shape: int, dtype: Any = jnp.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self._layout.sharding())
+
+
+def _shardings(arrays: Any) -> Any:
+    return jax.tree.map(lambda array: array.sharding, arrays)
+
+
+def _sizes(arrays: Any) -> str:
+    return repr([(array.shape, array.dtype) for array in jax.tree.leaves(arrays)])

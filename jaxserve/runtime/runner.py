@@ -18,9 +18,15 @@ from jaxserve.runtime.sampler import Sampled
 
 class Runner:
     def __init__(
-        self, executables: Mapping[str, Callable[..., Any]], weights: list[jax.Array], shapes: Shapes, vocab_size: int
+        self,
+        executables: Mapping[str, Callable[..., Any]],
+        weights: list[jax.Array],
+        head_weights: list[jax.Array],
+        shapes: Shapes,
+        vocab_size: int,
     ) -> None:
-        self._run, self._weights, self._shapes, self._vocab_size = executables, weights, shapes, vocab_size
+        self._run, self._shapes, self._vocab_size = executables, shapes, vocab_size
+        self._weights, self._head_weights = weights, head_weights
         self._limits = limits = shapes.limits
         self._fields = {bucket: shapes.batch_fields(bucket) for bucket in limits.token_buckets.sizes}
         self._slot_options = np.full(limits.num_slots + 1, sampler.idle_row(limits.num_slots))
@@ -28,9 +34,9 @@ class Runner:
 
     def reset(self) -> None:
         """Start from empty caches. The old ones go first, since two pools would not fit."""
-        self.pool: Any = None
+        self.cache: Any = None
         self._adjustments: Any = None
-        self.pool, self._table, self._last_tokens, self._adjustments = self._run["new_state"]()
+        self.cache, self._table, self._last_tokens, self._adjustments = self._run["new_state"]()
 
     def dispatch(self, plan: Plan) -> Callable[[], StepResult]:
         """Start a step, and return the function that waits for its result."""
@@ -40,8 +46,8 @@ class Runner:
         owners = np.repeat(np.arange(len(counts)), counts)
         bucket = self._limits.token_buckets.fit(len(owners))
         packed, slots, positions = self._pack_batch(plan, bucket, counts, owners)
-        self.pool, self._table, hidden, finite = self._run[f"forward_{bucket}"](
-            self._weights, self.pool, self._table, self._last_tokens, packed
+        self.cache, self._table, hidden, finite = self._run[f"forward_{bucket}"](
+            self._weights, self.cache, self._table, self._last_tokens, packed
         )
         finite.copy_to_host_async()
         sampled = None
@@ -50,21 +56,34 @@ class Runner:
             variants = self._shapes.sampler_variants
             variant = variants[0] if len(variants) == 1 else sampler.cheapest_variant(rows)
             self._last_tokens, self._adjustments, sampled = self._run[f"sample_{variant}_{len(rows)}"](
-                self._weights, hidden, self._last_tokens, self._adjustments, rows.view(np.int32).reshape(len(rows), -1)
+                self._head_weights,
+                hidden,
+                self._last_tokens,
+                self._adjustments,
+                rows.view(np.int32).reshape(len(rows), -1),
             )
             sampled.tokens.copy_to_host_async()
+        for slot, snapshot in plan.saves:
+            self._copy_state(slot, self._limits.num_slots + snapshot)
         return partial(_fetch, plan, owners, finite, sampled)
 
     def _load(self, load: SlotLoad) -> None:
         self._slot_options[load.slot] = sampler.slot_options(load)
         slot = np.int32(load.slot)
-        if load.cached_pages:
-            pages = np.zeros(self._shapes.table_width, np.int32)
-            pages[: len(load.cached_pages)] = load.cached_pages
+        if load.snapshot is not None:
+            self._copy_state(self._limits.num_slots + load.snapshot, load.slot)
+        if load.cached_pages[0]:
+            pages = np.zeros((len(load.cached_pages), self._shapes.table_width), np.int32)
+            pages[:, : len(load.cached_pages[0])] = load.cached_pages
             self._table = self._run["load_pages"](self._table, slot, pages)
         if load.sampling.adjusts_logits:
             rows = sampler.slot_adjustments(load, self._vocab_size)
             self._adjustments = self._run["load_adjustments"](self._adjustments, slot, *rows)
+
+    def _copy_state(self, source: int, target: int) -> None:
+        """Snapshots lie after the slots."""
+        recurrent = self._run["copy_state"](self.cache.recurrent, np.int32(source), np.int32(target))
+        self.cache = self.cache._replace(recurrent=recurrent)
 
     def _pack_batch(
         self, plan: Plan, bucket: int, counts: np.ndarray, owners: np.ndarray
@@ -83,7 +102,8 @@ class Runner:
         put("token_ids", plan.token_ids)
         put("positions", positions)
         put("token_slots", token_slots, padding=self._limits.num_slots)
-        put("token_pages", plan.token_pages, padding=self._limits.num_pages)
+        put("token_pages", [], padding=self._limits.num_pages)
+        packed[fields["token_pages"]].reshape(-1, bucket)[:, : len(owners)] = plan.token_pages
         put("query_starts", ends - counts, padding=len(owners))
         put("context_lengths", lengths)
         put("slots", slots)

@@ -7,40 +7,25 @@ tokens. Nothing here touches a device.
 import heapq
 import math
 from bisect import insort
-from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count
 from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import replace
 
 from jaxserve.messages import Add, SequenceFailed, StepFinished
-from jaxserve.runtime.buckets import Ladder
-from jaxserve.runtime.page_pool import PagePool
-from jaxserve.runtime.plan import SlotLoad, StepResult
+from jaxserve.runtime.caches import Caches
+from jaxserve.runtime.limits import Limits
+from jaxserve.runtime.plan import Plan, SlotLoad, StepResult
 from jaxserve.runtime.sequence import Sequence
 from jaxserve.runtime.step import Chunk, Step
-
-
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    num_pages: int
-    page_size: int
-    num_slots: int
-    token_buckets: Ladder
-    row_buckets: Ladder
-    tolerated_padding: int
-    """Padding that costs less than the extra step which cutting a prompt short would take."""
-    prefix_caching: bool = True
-    keys_per_token: float = math.inf
-    """Attending to this many keys takes as long as the rest of a token's work."""
 
 
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.step_budget = limits.token_buckets.sizes[-1]
-        self.pool = PagePool(limits.num_pages)
+        self.caches = Caches(limits)
         self.sequences: dict[int, Sequence] = {}
         self.running: list[Sequence] = []  # In order of rank.
         self._waiting: list[tuple[tuple[int, int], Sequence]] = []  # A heap, which may hold removed sequences.
@@ -53,7 +38,7 @@ class Scheduler:
     def add(self, request: Add) -> None:
         limits, prompt, sampling = self.limits, request.prompt, request.sampling
         # The last token is sampled and never computed, so it needs no page.
-        if not prompt or len(prompt) + max(sampling.max_tokens - 1, 0) > limits.num_pages * limits.page_size:
+        if not prompt or limits.pages_for(len(prompt) + max(sampling.max_tokens - 1, 0)) > limits.num_pages:
             raise ValueError(f"{len(prompt)} + {sampling.max_tokens} tokens could never finish in this pool.")
         leader = None
         for state in request.sequences:
@@ -86,9 +71,10 @@ class Scheduler:
         """The next step, which may be planned while one earlier step is in flight."""
         self._grow()
         self._admit()
-        step, page_size = Step(), self.limits.page_size
+        step, page_size = Step(Plan(token_pages=[[] for _ in self.limits.windows])), self.limits.page_size
         for sequence, num_tokens in self._spend():
-            step.add(sequence, num_tokens, page_size)
+            snapshot = self.caches.reserve_snapshot(sequence, sequence.num_dispatched + num_tokens)
+            step.add(sequence, num_tokens, page_size, snapshot)
         if not step.chunks:
             return None
         step.plan.loads, self._loads = list(self._loads.values()), {}
@@ -103,17 +89,18 @@ class Scheduler:
                 continue
             try:
                 if place in result.broken:
-                    self.pool.retract(sequence.pages)
+                    self.caches.retract(sequence)
                     raise FloatingPointError("the model's activations or logits were NaN or infinite")
                 self._advance(chunk, result, report)
             except Exception as error:
                 failures.append(SequenceFailed(id=sequence.id, reason=f"{type(error).__name__}: {error}"))
                 self.remove(sequence.id)
+        self.caches.snapshots.release([snapshot for _, snapshot in step.plan.saves])
         statistics |= {
             "admitted": self._admitted,
             "preemptions": self._preemptions,
             "num_running": len(self.running),
-            "pages_in_use": self.pool.num_held,
+            "pages_in_use": self.caches.pool.num_held,
         }
         self._admitted, self._preemptions = [], 0
         return [*failures, replace(report, **statistics)]
@@ -122,17 +109,15 @@ class Scheduler:
         """Raise if anything is left over although there is nothing to plan and nothing in flight."""
         if self.sequences or len(self._free_slots) != self.limits.num_slots:
             raise RuntimeError(f"The scheduler is idle, yet holds {len(self.sequences)} sequences or lost a slot.")
-        self.pool.check(held=[])
+        self.caches.pool.check(held=[])
+        self.caches.snapshots.check(held=[])
 
     def _grow(self) -> None:
-        """Give each running sequence a page for its next token, taking from the lowest in rank if need be."""
-        page_size = self.limits.page_size
+        """Give each running sequence pages for its next step, taking from the lowest in rank if need be."""
         for sequence in self.running:  # Preemption shortens this list from its end.
-            if sequence.length > len(sequence.pages) * page_size and _backlog(sequence):
-                while not self.pool.num_available and sequence.pages:
+            if sequence.length > sequence.capacity and _backlog(sequence):
+                while sequence.tables and not self.caches.grow(sequence):
                     self._preempt(self.running[-1])
-                if sequence.pages:
-                    sequence.pages.append(self.pool.allocate())
 
     def _admit(self) -> None:
         """Start waiting sequences, in order of rank, while the step has tokens left for them."""
@@ -156,32 +141,22 @@ class Scheduler:
                 return
 
     def _place(self, sequence: Sequence) -> bool:
-        """Give a sequence a slot and pages for all its tokens, if they are to be had."""
-        if not self._free_slots:
+        """Give a sequence a slot and pages, if they are to be had."""
+        if not self._free_slots or not (hit := self.caches.place(sequence, neighbours=len(self.running))):
             return False
-        page_size, length = self.limits.page_size, len(sequence.tokens)
-        # A token whose logits are needed has to be computed, even if its page is cached.
-        reusable = (sequence.num_scored if sequence.is_scoring else length - 1) // page_size
-        cached = self.pool.find(islice(sequence.digests_up_to(reusable, page_size), reusable))
-        missing = -(-length // page_size) - len(cached)
-        # Leaving every running sequence a page to grow into saves a preemption in the very next steps.
-        if missing + self.pool.num_unheld(cached) + len(self.running) > self.pool.num_available:
-            return False
-        self.pool.share(cached)
-        sequence.pages = cached + [self.pool.allocate() for _ in range(missing)]
-        sequence.slot, sequence.length = self._free_slots.pop(), length
-        sequence.num_published_pages, sequence.num_dispatched = len(cached), len(cached) * page_size
+        sequence.slot = self._free_slots.pop()
         insort(self.running, sequence, key=attrgetter("rank"))
         self._loads[sequence.slot] = SlotLoad(
             slot=sequence.slot,
-            cached_pages=cached,
+            cached_pages=[table[: hit.num_pages] for table in sequence.tables],
+            snapshot=hit.snapshot,
             sampling=sequence.sampling,
             noise_key=sequence.noise_key,
             prompt_length=sequence.prompt_length,
             tokens=sequence.tokens[:] if sequence.sampling.adjusts_logits else [],
         )
         if not sequence.epoch:
-            self._admitted.append((sequence.id, length, sequence.num_dispatched))
+            self._admitted.append((sequence.id, sequence.length, sequence.num_dispatched))
         return True
 
     def _spend(self) -> list[tuple[Sequence, int]]:
@@ -192,7 +167,7 @@ class Scheduler:
             if backlog == 1:
                 decodes.append((sequence, 1))
             elif backlog:
-                behind.append((sequence, backlog))
+                behind.append((sequence, self.caches.until_next_snapshot(sequence, backlog)))
         shares = decodes[: self.step_budget]
         if shares:
             behind = self._affordable(behind, self.step_budget - len(shares))
@@ -220,11 +195,9 @@ class Scheduler:
         return shares
 
     def _advance(self, chunk: Chunk, result: StepResult, report: StepFinished) -> None:
-        sequence, _, end, scoring_rows, row = chunk
-        sampling, page_size = sequence.sampling, self.limits.page_size
-        for page in range(sequence.num_published_pages, end // page_size):
-            self.pool.publish(sequence.pages[page], sequence.digests_up_to(page + 1, page_size)[page])
-            sequence.num_published_pages += 1
+        sequence, _, end, scoring_rows, row, snapshot = chunk
+        sampling = sequence.sampling
+        self.caches.commit(sequence, end, snapshot)
         if sequence.followers and end >= sequence.prompt_length:
             self._release_followers(sequence)
         if scoring_rows:
@@ -253,12 +226,11 @@ class Scheduler:
     def _evict(self, sequence: Sequence) -> None:
         """Take back a sequence's slot and pages. The device runs steps in order, so both can be reused at once."""
         sequence.epoch += 1
-        if sequence.pages:
+        if sequence.tables:
             self.running.remove(sequence)
-            self.pool.release(sequence.pages)
+            self.caches.release(sequence)
             self._free_slots.append(sequence.slot)
             self._loads.pop(sequence.slot, None)
-            sequence.pages = []
 
     def _enqueue(self, sequence: Sequence) -> None:
         heapq.heappush(self._waiting, (sequence.rank, sequence))

@@ -27,7 +27,14 @@ class Sequence:
 
     # What a preemption takes away.
     slot: int = -1
-    pages: list[int] = field(default_factory=list)
+    tables: list[list[int]] = field(default_factory=list)
+    """Its pages, by table and position. Empty unless it is running."""
+    first_pages: list[int] = field(default_factory=list)
+    """In each table, earlier entries are no longer held."""
+    capacity: int = 0
+    """Tokens for which every table has a page."""
+    marks: list[int] = field(default_factory=list)
+    """Positions at which recurrent state is worth a snapshot."""
     num_published_pages: int = 0
     num_dispatched: int = 0
     """Tokens whose keys and values are in the pool, or will be once the steps in flight end."""
@@ -35,6 +42,13 @@ class Sequence:
     """`len(tokens)`, plus those that the steps in flight are sampling."""
     epoch: int = 0
     """Counts preemptions and removal. A result from an earlier epoch is dropped."""
+
+    @property
+    def held_pages(self) -> list[int]:
+        """In order of position, whichever table they are in."""
+        held = [(table, range(first, len(table))) for table, first in zip(self.tables, self.first_pages, strict=True)]
+        longest = max(map(len, self.tables), default=0)
+        return [table[place] for place in range(longest) for table, places in held if place in places]
 
     @property
     def is_scoring(self) -> bool:

@@ -9,11 +9,12 @@ import jax
 
 from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError
-from jaxserve.models.config import ModelConfig
+from jaxserve.models.census import Census, weights_of
+from jaxserve.models.decoder import Decoder
 from jaxserve.runtime.buckets import Ladder
+from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.programs import Shapes
 from jaxserve.runtime.sampler import GPU_VARIANTS
-from jaxserve.runtime.scheduler import Limits
 
 logger = logging.getLogger(__name__)
 
@@ -21,18 +22,20 @@ GIB = 1 << 30
 CPU_POOL_BYTES = 2 * GIB
 
 
-def initial_shapes(args: EngineArgs, config: ModelConfig, *, on_cpu: bool) -> Shapes:
-    """Everything but the pool's size, which stands at one page."""
+def initial_shapes(args: EngineArgs, model: Decoder, memory: int | None = None) -> Shapes:
+    """Everything but the pool's size, which stands at one page. `memory` is what a GPU may use."""
+    config, on_cpu = model.config, model.layout.on_cpu
     if args.max_model_len and args.max_model_len > config.context_length:
         raise StartupError(
             f"max_model_len is {args.max_model_len:,} and the model's context is {config.context_length:,}. Lower it."
         )
-    slots = args.max_num_seqs or (64 if on_cpu else 256)
+    slots = args.max_num_seqs or _default_slots(model, memory)
     budget = args.max_num_batched_tokens or (512 if on_cpu else 4096)
     # Scoring a prompt takes a row of logits for each token, so even a few slots get a fair number of rows.
     rows = min(max(slots, 32), budget)
     # A GPU computes 8 rows in the time of 1, and a small batch in the time that it takes to read the weights.
     smallest, halves_from, tolerated_padding = (1, 8, 8) if on_cpu else (8, 128, 64)
+    census = Census.of(model)
     limits = Limits(
         num_pages=1,
         page_size=args.block_size,
@@ -41,7 +44,10 @@ def initial_shapes(args: EngineArgs, config: ModelConfig, *, on_cpu: bool) -> Sh
         row_buckets=Ladder.up_to(rows, smallest=smallest, halves_from=max(halves_from, 64)),
         tolerated_padding=tolerated_padding,
         prefix_caching=args.enable_prefix_caching,
-        keys_per_token=_keys_per_token(config),
+        # Attention runs at about half the speed of a matmul.
+        keys_per_token=census.flops_per_token / census.flops_per_pair / 2 if census.flops_per_pair else math.inf,
+        windows=model.cache_layout.windows,
+        num_snapshots=_snapshots_for(slots) if model.cache_layout.num_recurrent_layers else 0,
     )
     max_model_len = args.max_model_len or config.context_length
     return Shapes(
@@ -52,17 +58,26 @@ def initial_shapes(args: EngineArgs, config: ModelConfig, *, on_cpu: bool) -> Sh
     )
 
 
-def _keys_per_token(config: ModelConfig) -> float:
-    query_width, key_width = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-    weights = config.hidden_size * (2 * query_width + 2 * key_width + 3 * config.intermediate_size)
-    return weights / (2 * query_width) / 2  # Attention runs at about half the speed of a matmul.
+def _snapshots_for(slots: int) -> int:
+    return max(slots // 4, 4)
+
+
+def _default_slots(model: Decoder, memory: int | None) -> int:
+    """Fewer than usual if their recurrent state would take more than the pool is left with."""
+    slots, each = 64 if model.layout.on_cpu else 256, bytes_per_device(model.recurrent_state(1))
+    room: float = CPU_POOL_BYTES // model.layout.mesh.size if model.layout.on_cpu else math.inf
+    if memory is not None:
+        room = (memory - bytes_per_device(weights_of(model))) // 2
+    while each and slots > 4 and (slots + _snapshots_for(slots)) * each > room:
+        slots //= 2
+    return slots
 
 
 def with_pool(shapes: Shapes, args: EngineArgs, *, page_bytes: int, default_bytes: int) -> Shapes:
     """Size the pool, and lower the context limit to what one sequence can reach alone in it."""
-    limits = shapes.limits
     num_pages = args.num_gpu_blocks_override or (args.kv_cache_memory_bytes or default_bytes) // page_bytes
-    capacity = num_pages * limits.page_size
+    limits = replace(shapes.limits, num_pages=num_pages)
+    capacity = limits.longest_sequence(shapes.max_model_len)
     if capacity < shapes.max_model_len:
         problem = (
             f"The pool holds {capacity:,} tokens ({num_pages * page_bytes / GIB:.2f} GiB a device), "
@@ -72,9 +87,7 @@ def with_pool(shapes: Shapes, args: EngineArgs, *, page_bytes: int, default_byte
         if args.max_model_len or not capacity:
             raise StartupError(f"{problem} Lower max_model_len, or {remedy}.")
         logger.warning("%s max_model_len is now %s; for more, %s.", problem, f"{capacity:,}", remedy)
-    return replace(
-        shapes, limits=replace(limits, num_pages=num_pages), max_model_len=min(shapes.max_model_len, capacity)
-    )
+    return replace(shapes, limits=limits, max_model_len=capacity)
 
 
 def bytes_per_device(arrays: Any) -> int:
@@ -82,10 +95,17 @@ def bytes_per_device(arrays: Any) -> int:
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
 
 
-def spare_bytes(limit: int, resident: int, largest_programs: list[jax.stages.Compiled]) -> int:
-    """What is left for the pool on a GPU. The sampler's share already covers logprobs for every row."""
-    analyses = [program.memory_analysis() for program in largest_programs]
-    working = sum(a.temp_size_in_bytes + a.output_size_in_bytes - a.alias_size_in_bytes for a in analyses if a)
+def total_bytes(arrays: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
+
+
+def working_bytes(largest_programs: list[jax.stages.Compiled]) -> int:
+    """What steps need on a GPU beside what is resident. The sampler's share covers logprobs for every row."""
+    analyses = [analysis for program in largest_programs if (analysis := program.memory_analysis())]
     # Two steps are in flight at once, and libraries and fragmentation take a little more.
-    spare = limit - resident - 2 * working - GIB // 4
-    return max(spare - spare % (GIB // 16), 0)  # Rounded, so that the next start finds the same programs cached.
+    return 2 * sum(a.temp_size_in_bytes + a.output_size_in_bytes - a.alias_size_in_bytes for a in analyses) + GIB // 4
+
+
+def spare_bytes(limit: int, taken: int) -> int:
+    """What is left for the pool. It is rounded, so that the next start finds the same programs cached."""
+    return max(limit - taken - (limit - taken) % (GIB // 16), 0)

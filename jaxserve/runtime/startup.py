@@ -1,63 +1,55 @@
 """From options to a runner that is loaded, compiled and tried. A restart takes the same road."""
 
-import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from rich.console import Console
 from rich.progress import Progress
 
-from jaxserve.checkpoints.loading import load_weights, randomise_weights
-from jaxserve.checkpoints.tensor_files import TensorFiles
+from jaxserve.checkpoints.loading import load_weights
+from jaxserve.checkpoints.random_weights import randomise_weights
+from jaxserve.checkpoints.tensor_files import open_tensors
 from jaxserve.config import EngineArgs
-from jaxserve.errors import StartupError
 from jaxserve.messages import Add, Alive, CoreInfo, Ready, Sampling, SequenceState, Start, ToFront
-from jaxserve.models import family_of
-from jaxserve.models.config import ModelConfig
-from jaxserve.models.llama import Llama
-from jaxserve.models.sharding import Layout, make_mesh
-from jaxserve.models.weights import weights_of
+from jaxserve.models.census import Census, weights_of
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.sharding import make_mesh
 from jaxserve.pallas_kernels.attention import AttentionKernel
 from jaxserve.runtime import sizing
+from jaxserve.runtime.blueprint import Blueprint
+from jaxserve.runtime.budget import Machine, refuse_unless_it_fits
 from jaxserve.runtime.core import Device, StepCost
-from jaxserve.runtime.devices import memory_limit, open_devices
+from jaxserve.runtime.devices import host_memory, memory_limit, open_devices
 from jaxserve.runtime.executables import CompileCounter, Executables
-from jaxserve.runtime.kernel_choice import choose_kernel
+from jaxserve.runtime.kernel_choice import KernelChooser
+from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.programs import Lowering, Programs, Shapes
 from jaxserve.runtime.runner import Runner
-from jaxserve.runtime.scheduler import Limits, Scheduler
-
-_DTYPES = {
-    "bfloat16": jnp.bfloat16,
-    "float16": jnp.float16,
-    "half": jnp.float16,
-    "float32": jnp.float32,
-    "float": jnp.float32,
-}
+from jaxserve.runtime.scheduler import Scheduler
 
 
 def start(message: Start, send: Callable[[ToFront], None], kernel: AttentionKernel | None = None) -> Device:
-    on_progress = partial(send, Alive())
-    args, config_json = EngineArgs(**message.args), message.files.read_json("config.json", required=True)
-    family, config = family_of(config_json), ModelConfig.from_json(config_json)
-    devices = open_devices(args)
-    shapes = sizing.initial_shapes(args, config, on_cpu=devices[0].platform == "cpu")
-    stored_as = config_json.get("dtype") or config_json.get("torch_dtype")
-    dtype = _DTYPES.get(args.dtype) or (jnp.float16 if stored_as == "float16" else jnp.bfloat16)
-    layout = Layout(mesh=make_mesh(devices), dtype=dtype)
-    model = family(config, layout)
-    _check_that_weights_fit(model, devices)
+    on_progress, args, files = partial(send, Alive()), EngineArgs(**message.args), message.files
+    blueprint, devices = Blueprint.read(args, files), open_devices(args)
+    mesh, on_cpu = make_mesh(devices), devices[0].platform == "cpu"
+    memory = min(filter(None, map(memory_limit, devices)), default=None)
+    if message.is_first:
+        blueprint.log_what_is_not_used(files)
+        whole = int(memory / args.gpu_memory_utilization) if memory else host_memory()
+        refuse_unless_it_fits(blueprint, files, Machine(memory=whole, on_cpu=on_cpu))
 
-    tensors = None if args.load_format == "dummy" else TensorFiles(message.files, on_progress)
-    if tensors and config.tied_embeddings and tensors.differ(*family.TIED_TENSORS):
-        model = family(replace(config, tied_embeddings=False), layout)  # As transformers does.
-    kernel = kernel or choose_kernel(args, model, layout, send, is_checked=not message.is_first)
+    tensors = None if args.load_format == "dummy" else open_tensors(files, blueprint.family, on_progress)
+    blueprint = blueprint if tensors is None else blueprint.knowing(tensors)
+    model = blueprint.build(mesh, on_cpu=on_cpu)
+    chooser = KernelChooser(args, model, devices[0], send, is_checked=not message.is_first)
+    kernel = kernel or chooser.attention(blueprint.pool_dtype)
+    if (matmul := chooser.matmul()) != model.layout.matmul:
+        model = blueprint.build(mesh, on_cpu=on_cpu, matmul=matmul)
 
     with Progress(console=Console(stderr=True), disable=not message.is_first, redirect_stdout=False) as bars:
 
@@ -70,19 +62,18 @@ def start(message: Start, send: Callable[[ToFront], None], kernel: AttentionKern
 
             return advance
 
-        if tensors:
-            load_weights(model, tensors, bar("Loading weights", sum(_nbytes(array) for array in _arrays(model))))
-        else:
+        if tensors is None:
             randomise_weights(model)
-        compiler = _Compiler(model, layout, kernel, Executables(devices), in_a_hurry=not message.is_first)
-        shapes = _size_pool(compiler, shapes, args, devices)
-        programs = compiler.programs(shapes)
+        else:
+            load_weights(model, tensors, bar("Loading weights", sizing.total_bytes(weights_of(model))))
+        compiler = _Compiler(blueprint, model, kernel, Executables(devices), in_a_hurry=not message.is_first)
+        programs = compiler.programs(shapes := _size_pool(compiler, memory))
         lowerings = programs.lowerings()
-        executables = compiler.compile(shapes, lowerings, partial(bar("Compiling programs", len(lowerings)), 1))
+        executables = compiler.compile(lowerings, partial(bar("Compiling programs", len(lowerings)), 1))
         executables["new_state"] = programs.new_state().compile()
 
-    runner = Runner(executables, _arrays(model), shapes, config.vocab_size)
-    info = _describe(compiler, shapes, devices)
+    runner = Runner(executables, weights_of(model), weights_of(model.head), shapes, model.config.vocab_size)
+    info = _describe(compiler, programs, devices)
     cost = StepCost(token=info.flops_per_token, row=info.flops_per_row, pair=info.flops_per_pair)
     ready = Ready(info=info, seconds_per_work=_try_a_step(runner, shapes.limits, cost))
     return Device(runner=runner, limits=shapes.limits, cost=cost, ready=ready, take_compiles=CompileCounter().take)
@@ -90,80 +81,51 @@ def start(message: Start, send: Callable[[ToFront], None], kernel: AttentionKern
 
 @dataclass(frozen=True)
 class _Compiler:
-    model: Llama
-    layout: Layout
+    blueprint: Blueprint
+    model: Decoder
     kernel: AttentionKernel
     executables: Executables
     in_a_hurry: bool
 
     def programs(self, shapes: Shapes) -> Programs:
-        return Programs(self.model, self.layout, self.kernel, shapes)
+        return Programs(self.model, self.kernel, shapes, self.blueprint.pool_dtype)
 
-    def compile(
-        self, shapes: Shapes, lowerings: dict[str, Lowering], on_each: Callable[[], None] = lambda: None
-    ) -> dict[str, Any]:
-        limits = shapes.limits
-        sizes = limits.num_pages, limits.page_size, limits.num_slots, limits.row_buckets.sizes[-1], shapes.table_width
-        description = (
-            type(self.model),
-            self.model.config,
-            self.layout.dtype,
-            self.kernel,
-            sizes,
-            shapes.max_alternatives,
-        )
-        return self.executables.get(lowerings, repr(description), on_each, in_a_hurry=self.in_a_hurry)
+    def compile(self, lowerings: dict[str, Lowering], on_each: Callable[[], None] = lambda: None) -> dict[str, Any]:
+        return self.executables.get(lowerings, on_each, in_a_hurry=self.in_a_hurry)
 
 
-def _arrays(model: Llama) -> list[jax.Array]:
-    return jax.tree.leaves(nnx.state(model))
-
-
-def _nbytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:
-    return math.prod(array.shape) * array.dtype.itemsize
-
-
-def _check_that_weights_fit(model: Llama, devices: list[jax.Device]) -> None:
-    needed, limit = sizing.bytes_per_device(_arrays(model)), memory_limit(devices[0])
-    if limit is not None and needed > limit:
-        raise StartupError(
-            f"The weights take {needed / sizing.GIB:.1f} GiB a device, and {limit / sizing.GIB:.1f} GiB may be used. "
-            "Raise tensor_parallel_size or gpu_memory_utilization."
-        )
-
-
-def _size_pool(compiler: _Compiler, shapes: Shapes, args: EngineArgs, devices: list[jax.Device]) -> Shapes:
+def _size_pool(compiler: _Compiler, memory: int | None) -> Shapes:
+    args, model = compiler.blueprint.args, compiler.model
+    shapes = sizing.initial_shapes(args, model, memory)
     programs, limits = compiler.programs(shapes), shapes.limits
-    page_bytes = sizing.bytes_per_device(programs.pool)
-    memory = [limit for device in devices if (limit := memory_limit(device)) is not None]
+    page_bytes = sizing.bytes_per_device(programs.cache.pool)
     if memory and not (args.num_gpu_blocks_override or args.kv_cache_memory_bytes):
         names = f"forward_{limits.token_buckets.sizes[-1]}", f"sample_full_{limits.row_buckets.sizes[-1]}"
-        largest = compiler.compile(shapes, {name: programs.lowerings()[name] for name in names})
-        resident = sizing.bytes_per_device((_arrays(compiler.model), programs.state))
-        default_bytes = sizing.spare_bytes(min(memory), resident, list(largest.values()))
+        largest = compiler.compile({name: programs.lowerings()[name] for name in names})
+        resident = sizing.bytes_per_device((weights_of(model), programs.state))
+        default_bytes = sizing.spare_bytes(memory, resident + sizing.working_bytes(list(largest.values())))
     else:
-        default_bytes = min(sizing.CPU_POOL_BYTES // len(devices), limits.num_slots * shapes.table_width * page_bytes)
+        most_needed = limits.num_slots * limits.pages_for(shapes.max_model_len) * page_bytes
+        default_bytes = min(sizing.CPU_POOL_BYTES // model.layout.mesh.size, most_needed)
     return sizing.with_pool(shapes, args, page_bytes=page_bytes, default_bytes=default_bytes)
 
 
-def _describe(compiler: _Compiler, shapes: Shapes, devices: list[jax.Device]) -> CoreInfo:
-    model, limits = compiler.model, shapes.limits
-    in_layers = sum(math.prod(weight.source.shape) * (weight.layers or 0) for weight in weights_of(model))
+def _describe(compiler: _Compiler, programs: Programs, devices: list[jax.Device]) -> CoreInfo:
+    model, limits = compiler.model, programs.shapes.limits
     return CoreInfo(
         vocab_size=model.config.vocab_size,
-        max_model_len=shapes.max_model_len,
+        max_model_len=programs.shapes.max_model_len,
         max_num_seqs=limits.num_slots,
         max_num_batched_tokens=limits.token_buckets.sizes[-1],
         num_pages=limits.num_pages,
         page_size=limits.page_size,
-        dtype=jnp.dtype(compiler.layout.dtype).name,
+        dtype=jnp.dtype(model.layout.dtype).name,
         device=f"{len(devices)} x {devices[0].device_kind}",
         attention_backend=compiler.kernel.name,
-        weight_bytes=sum(_nbytes(array) for array in _arrays(model)),
-        pool_bytes=_nbytes(compiler.programs(shapes).pool),
-        flops_per_token=2 * in_layers,
-        flops_per_row=2 * model.config.vocab_size * model.config.hidden_size,
-        flops_per_pair=4 * model.config.num_layers * model.config.num_heads * model.config.head_dim,
+        matmul_backend=model.layout.matmul.name,
+        weight_bytes=sizing.total_bytes(weights_of(model)),
+        pool_bytes=sizing.total_bytes(programs.cache.pool),
+        **asdict(Census.of(model)),
     )
 
 

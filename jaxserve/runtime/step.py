@@ -14,14 +14,15 @@ class Chunk(NamedTuple):
     """The sequence's computed tokens once this step ends."""
     scoring_rows: range | None
     sampling_row: int | None
+    snapshot: int | None
 
 
 @dataclass
 class Step:
-    plan: Plan = field(default_factory=Plan)
+    plan: Plan
     chunks: list[Chunk] = field(default_factory=list)
 
-    def add(self, sequence: Sequence, count: int, page_size: int) -> None:
+    def add(self, sequence: Sequence, count: int, page_size: int, snapshot: int | None) -> None:
         """Compute the sequence's next `count` tokens in this step, and sample if that catches it up."""
         plan, tokens, sampling = self.plan, sequence.tokens, sequence.sampling
         start = sequence.num_dispatched
@@ -32,10 +33,14 @@ class Step:
         plan.context_lengths.append(end)
         if count == 1:
             plan.token_ids.append(tokens[start] if start < len(tokens) else ON_DEVICE)
-            plan.token_pages.append(sequence.pages[start // page_size])
+            for pages, table in zip(plan.token_pages, sequence.tables, strict=True):
+                pages.append(table[start // page_size])
         else:
             plan.token_ids += tokens[start:end]
-            plan.token_pages += [sequence.pages[position // page_size] for position in range(start, end)]
+            for pages, table in zip(plan.token_pages, sequence.tables, strict=True):
+                pages.extend(table[position // page_size] for position in range(start, end))
+        if snapshot is not None:
+            plan.saves.append((sequence.slot, snapshot))
 
         scoring_rows = sampling_row = None
         if sequence.prompt_logprobs is not None:
@@ -50,4 +55,4 @@ class Step:
             plan.row_tokens.append(end - 1 + shift)
             plan.row_targets.append(SAMPLE)
             plan.row_alternatives.append(NO_SCORES if sampling.logprobs is None else sampling.logprobs)
-        self.chunks.append(Chunk(sequence, sequence.epoch, end, scoring_rows, sampling_row))
+        self.chunks.append(Chunk(sequence, sequence.epoch, end, scoring_rows, sampling_row, snapshot))

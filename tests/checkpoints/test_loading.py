@@ -1,21 +1,22 @@
 import json
 import shutil
+from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from jaxserve import LLM, StartupError
-from jaxserve.checkpoints.loading import load_weights
-from jaxserve.checkpoints.tensor_files import TensorFiles
+from jaxserve import LLM, EngineArgs, StartupError
+from jaxserve.checkpoints import loading
+from jaxserve.checkpoints.tensor_files import open_tensors
 from jaxserve.model_files import ModelFiles
-from jaxserve.models.config import ModelConfig
-from jaxserve.models.llama import Llama
-from jaxserve.models.sharding import Layout, make_mesh
+from jaxserve.models.census import weights_of
+from jaxserve.models.sharding import make_mesh
+from jaxserve.runtime.blueprint import Blueprint
 from tests.engines import TINY, greedy
 
+pytestmark = pytest.mark.usefixtures("quick_cores")
 NORM = "model.norm.weight"
 
 
@@ -28,21 +29,33 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def load(folder):
-    files = ModelFiles.find(str(folder))
-    layout = Layout(mesh=make_mesh(jax.devices()[:1]), dtype=jnp.float32)
-    model = Llama(ModelConfig.from_json(files.read_json("config.json")), layout)
-    load_weights(model, TensorFiles(files, lambda: None), lambda _: None)
+def load(folder, *, on_cpu=True, **options):
+    files, args = ModelFiles.find(str(folder)), EngineArgs(str(folder), dtype="float32", **options)
+    blueprint = Blueprint.read(args, files)
+    tensors = open_tensors(files, blueprint.family, lambda: None)
+    model = blueprint.knowing(tensors).build(make_mesh(jax.devices()[: args.tensor_parallel_size]), on_cpu=on_cpu)
+    loading.load_weights(model, tensors, lambda _: None)
     return model
+
+
+@pytest.mark.parametrize("whole_experts", [False, True])
+def test_weights_that_are_sent_piece_by_piece_as_to_a_gpu_arrive_the_same(whole_experts, monkeypatch):
+    folder = Path(__file__).parent / "quantised/ct-int4-qwen3-next"
+    options = {"tensor_parallel_size": 2, "enable_expert_parallel": whole_experts}
+    in_place = load(folder, **options)
+    monkeypatch.setattr(loading, "_TASK_BYTES", 1)
+    sent = load(folder, on_cpu=False, **options)
+    got, expected = (np.concatenate([np.ravel(array) for array in weights_of(model)]) for model in (sent, in_place))
+    np.testing.assert_array_equal(got, expected)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({NORM: None}, f"lacks tensors {NORM}"),
-        ({"model.extra": np.zeros(1, np.float32)}, "unexpected tensors model.extra"),
+        ({"model.extra": np.zeros(1, np.float32)}, "unexpected tensors 'model.extra'"),
         ({NORM: np.zeros(5, np.float32)}, rf"misshapen tensors {NORM} \(\[5\], not \[48\]\)"),
-        ({NORM: np.zeros(48, np.int8)}, f"{NORM} is of type I8"),
+        ({NORM: np.zeros(48, np.int8)}, rf"mistyped tensors {NORM} \(I8"),
     ],
 )
 def test_every_tensor_is_accounted_for(folder, change, message):
@@ -65,7 +78,7 @@ def test_the_index_decides_between_shards_that_hold_the_same_tensor(folder):
     save_file({NORM: tensors[NORM] + 1, "leftover": tensors[NORM]}, folder / "a.safetensors")
     index = {"weight_map": dict.fromkeys(tensors, "model.safetensors") | {NORM: "a.safetensors"}}
     (folder / "model.safetensors.index.json").write_text("\ufeff" + json.dumps(index, indent=1), newline="\r\n")
-    np.testing.assert_array_equal(load(folder).final_norm.scale.at(), tensors[NORM] + 1)
+    np.testing.assert_array_equal(load(folder).final_norm.scale[0], tensors[NORM] + 1)
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,10 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from jaxserve import StartupError
-from jaxserve.models.config import ModelConfig
+from jaxserve.models import read_config
 
 BASE = {
+    "model_type": "llama",
     "vocab_size": 9,
     "hidden_size": 256,
     "intermediate_size": 8,
@@ -39,7 +40,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 )
 def test_every_spelling_gives_the_frequencies_that_transformers_does(spelling):
     expected = LlamaRotaryEmbedding(LlamaConfig(**copy.deepcopy(BASE | spelling)))
-    rope = ModelConfig.from_json(BASE | spelling).rope
+    rope = read_config(BASE | spelling)[1].rope
     np.testing.assert_allclose(rope.frequencies, expected.inv_freq.numpy(), rtol=1e-5)
     assert rope.magnitude == pytest.approx(expected.attention_scaling)
 
@@ -50,13 +51,17 @@ def test_every_spelling_gives_the_frequencies_that_transformers_does(spelling):
         ({"rope_scaling": {"type": "spiral"}}, "spiral"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": "linear"}, "linear"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"partial_rotary_factor": 1.5}, "partial_rotary_factor"),
         ({"hidden_act": "relu"}, "relu"),
         ({"num_key_value_heads": 3}, "KV heads"),
         ({"hidden_size": None}, "hidden_size"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"num_hidden_layers": 10**9}, "limit is 1,024"),
+        ({"model_type": "qwen2", "layer_types": ["chunked_attention"]}, "chunked_attention"),
+        ({"model_type": "qwen2", "layer_types": ["linear_attention"]}, "linear_attention"),
+        ({"model_type": "mixtral", "num_key_value_heads": 2, "num_experts_per_tok": 9}, "9 experts"),
+        ({"model_type": "chatglm", "architectures": ["ChatGLMModel"]}, "glm-4-9b-chat-hf"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused_by_name(change, named):
     with pytest.raises(StartupError, match=named):
-        ModelConfig.from_json(BASE | change)
+        read_config(BASE | change)

@@ -1,74 +1,93 @@
 """Compiles a whole step of a real-sized model for absent GPUs, and prints what its HLO holds as JSON.
 
-python -m tests.runtime.compile_step 8b|70b SM DEVICES BUCKET pallas|xla
+python -m tests.runtime.compile_step CONFIG_FILE SM GPU_NAME BUCKET PROGRAMS [flags of jaxserve serve]
+
+The pool has the size that `jaxserve plan` gives it. PROGRAMS is a list such as forward,plain,full.
 """
 
+import argparse
 import json
 import math
 import re
+import shutil
 import sys
-from dataclasses import replace
+import tempfile
 
 import jax
-import jax.numpy as jnp
-from flax import nnx
 
 from jaxserve import EngineArgs
-from jaxserve.bench.engine_check import LLAMA_8B
-from jaxserve.models.config import ModelConfig
-from jaxserve.models.llama import Llama
-from jaxserve.models.sharding import Layout, make_mesh
+from jaxserve.cli.flags import add_flags, engine_args
+from jaxserve.cli.plan import gpu_memory
+from jaxserve.model_files import ModelFiles
+from jaxserve.models.census import weights_of
+from jaxserve.models.sharding import make_mesh
 from jaxserve.pallas_kernels.attention import PallasAttention, XlaAttention
 from jaxserve.pallas_kernels.attention_xla import GPU_BLOCKING
+from jaxserve.pallas_kernels.matmul import PallasMatmul
 from jaxserve.runtime import sizing
+from jaxserve.runtime.blueprint import Blueprint
+from jaxserve.runtime.budget import Budget, Machine
 from jaxserve.runtime.programs import Programs
 from tests.gpu_support import absent_gpus, compiling_for
 
-_GROWTH = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
-MODELS = {"8b": LLAMA_8B, "70b": LLAMA_8B | _GROWTH}
 
-
-def main(name, sm, count, bucket, backend):
-    config, layout = (
-        ModelConfig.from_json(MODELS[name]),
-        Layout(mesh=make_mesh(absent_gpus(sm, count)), dtype=jnp.bfloat16),
-    )
-    shapes = sizing.initial_shapes(EngineArgs(name), config, on_cpu=False)
-    shapes = replace(shapes, limits=replace(shapes.limits, num_pages=20_000))
-    kernel = PallasAttention(compute_capability=sm) if backend == "pallas" else XlaAttention(blocking=GPU_BLOCKING)
-    model = Llama(config, layout)
-    programs = Programs(model, layout, kernel, shapes)
-    shards = [array.sharding.shard_shape(array.shape) for array in jax.tree.leaves(nnx.state(model))]
-    # A whole stack, or one layer of it. Norms are small enough to be mistaken for activations.
-    weight_sizes = {size for shard in shards for size in (math.prod(shard), math.prod(shard[-2:])) if size > 2**23}
-    report = {"pool_bytes": sizing.bytes_per_device(programs.pool)}
-    variants = shapes.sampler_variants if backend == "pallas" else ()
+def main(args, sm, memory, bucket, names):
+    blueprint = Blueprint.read(args, ModelFiles.find(args.model))
+    budget, mesh = Budget.of(blueprint, Machine(memory=memory)), make_mesh(absent_gpus(sm, args.tensor_parallel_size))
+    is_twin = args.attention_backend == "xla"
+    kernel = XlaAttention(blocking=GPU_BLOCKING) if is_twin else PallasAttention(compute_capability=sm)
+    matmul = None if args.matmul_backend == "xla" else PallasMatmul(compute_capability=sm)
+    model = blueprint.build(mesh, on_cpu=False, matmul=matmul)
+    programs = Programs(model, kernel, budget.shapes, blueprint.pool_dtype)
+    shards = [array.sharding.shard_shape(array.shape) for array in weights_of(model)]
+    # A whole stack, or one layer of it. Smaller weights could be mistaken for activations.
+    weight_sizes = {math.prod(part) for shard in shards for part in (shard, shard[1:]) if math.prod(part) > 2**23}
+    report = {
+        "fits": budget.fits and budget.longest_context == budget.shapes.max_model_len,
+        "usable_bytes": budget.usable,
+        "weight_bytes": budget.weights,
+        "resident_bytes": sizing.bytes_per_device((weights_of(model), programs.state)),
+        "cache_bytes": sizing.bytes_per_device(programs.cache),
+        "context_bytes": budget.wanted_pool,
+        "pool_bytes": sizing.bytes_per_device(programs.cache.pool),
+        "estimated_working_bytes": budget.working,
+    }
+    rows, executables = min(bucket, budget.shapes.limits.row_buckets.sizes[-1]), []
     with compiling_for(sm):
-        samplers = {variant: programs.sample(min(bucket, 256), variant) for variant in variants}
-        for part, lowered in ({"forward": programs.forward(bucket)} | samplers).items():
-            compiled = lowered.compile()
-            text, memory = compiled.as_text(), compiled.memory_analysis()
-            outside_fusions = re.sub(r"(?ms)^%(fused|wrapped|gemm_fusion)\S* .*?^}", "", text)
-            made = re.findall(r"= bf16\[([\d,]+)\]\S* (?:copy|transpose|fusion|dynamic-slice)\(", outside_fusions)
-            report[part] = {
-                "temporary_bytes": memory.temp_size_in_bytes,
-                "aliased_bytes": memory.alias_size_in_bytes,
-                "copied_weights": [shape for shape in made if math.prod(map(int, shape.split(","))) in weight_sizes],
-                "all_reduces": len(re.findall(r" all-reduce(?:-start)?\(", text)),
-                "other_collectives": len(
-                    re.findall(r" (?:all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(", text)
-                ),
-                "matmuls": len(re.findall(r' dot\(|custom_call_target="__cublas', text)),
-                "loops_of_unknown_length": sum(
-                    " while(" in line and "known_trip_count" not in line for line in text.splitlines()
-                ),
-                "branches": len(re.findall(r" conditional\(", text)),
-                "custom_calls": sorted(set(re.findall(r'custom_call_target="([^"]+)"', text))),
-                "host_transfers": len(re.findall(r" (?:infeed|outfeed|send|recv)\(", text)),
-            }
-    print(json.dumps(report))
+        for name in names:
+            compiled = (programs.forward(bucket) if name == "forward" else programs.sample(rows, name)).compile()
+            executables.append(compiled)
+            report[name] = _describe(compiled, weight_sizes)
+    print(json.dumps(report | {"working_bytes": sizing.working_bytes(executables)}))
+
+
+def _describe(compiled, weight_sizes):
+    text, memory = compiled.as_text(), compiled.memory_analysis()
+    outside_fusions = re.sub(r"(?ms)^%(fused|wrapped|gemm_fusion)\S* .*?^}", "", text)
+    made = re.findall(r"= (?:bf16|f16|u8|s8)\[([\d,]+)\]\S* (?:copy|transpose|fusion|dynamic-slice)\(", outside_fusions)
+    return {
+        "argument_bytes": memory.argument_size_in_bytes,
+        "temporary_bytes": memory.temp_size_in_bytes,
+        "aliased_bytes": memory.alias_size_in_bytes,
+        "copied_weights": [shape for shape in made if math.prod(map(int, shape.split(","))) in weight_sizes],
+        "all_reduces": len(re.findall(r" all-reduce(?:-start)?\(", text)),
+        "other_collectives": len(
+            re.findall(r" (?:all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(", text)
+        ),
+        "matmuls": len(re.findall(r' dot\(|custom_call_target="__cublas', text)),
+        "loops_of_unknown_length": sum(
+            " while(" in line and "known_trip_count" not in line for line in text.splitlines()
+        ),
+        "branches": len(re.findall(r" conditional\(", text)),
+        "custom_calls": sorted(set(re.findall(r'custom_call_target="([^"]+)"', text))),
+        "host_transfers": len(re.findall(r" (?:infeed|outfeed|send|recv)\(", text)),
+    }
 
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
-    main(sys.argv[1], *map(int, sys.argv[2:5]), sys.argv[5])
+    config, sm, gpu, bucket, names, *flags = sys.argv[1:]
+    add_flags(parser := argparse.ArgumentParser(), EngineArgs)
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(config, f"{folder}/config.json")
+        main(engine_args(parser.parse_args([folder, *flags])), int(sm), gpu_memory(gpu), int(bucket), names.split(","))

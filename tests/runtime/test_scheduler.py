@@ -9,8 +9,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from jaxserve.messages import Add, Sampling, SequenceFailed, SequenceState, TokenScores
 from jaxserve.runtime.buckets import Ladder
+from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.plan import NO_SCORES, ON_DEVICE, SAMPLE, StepResult
-from jaxserve.runtime.scheduler import Limits, Scheduler
+from jaxserve.runtime.scheduler import Scheduler
 
 PAGE, STOP = 4, 0
 
@@ -20,9 +21,9 @@ def next_token(text, key):
 
 
 class Simulation:
-    """Runs plans as the device does, and fails if a sequence would read a key that is not its own."""
+    """Runs plans as the device does, and fails if a sequence would read a key or a state that is not its own."""
 
-    def __init__(self, *, pages=16, slots=4, budget=16, caching=True, keys_per_token=20):
+    def __init__(self, *, pages=16, slots=4, budget=16, caching=True, keys_per_token=20, windows=(None,), snapshots=0):
         self.limits = Limits(
             num_pages=pages,
             page_size=PAGE,
@@ -32,9 +33,12 @@ class Simulation:
             tolerated_padding=1,
             prefix_caching=caching,
             keys_per_token=keys_per_token,
+            windows=windows,
+            num_snapshots=snapshots,
         )
         self.scheduler = Scheduler(self.limits)
         self.memory, self.table, self.last_token, self.keys = {}, {}, {}, {}
+        self.states, self.snapshots = {}, {}
         self.in_flight, self.plans, self.reports = deque(), [], []
         self.requests, self.outputs, self.scores, self.ended, self.dropped = {}, {}, {}, [], set()
 
@@ -97,24 +101,23 @@ class Simulation:
         assert len(plan.row_tokens) <= self.limits.row_buckets.sizes[-1]
         assert len(set(plan.slots)) == len(plan.slots)
         for load in plan.loads:
-            self.table[load.slot], self.keys[load.slot] = dict(enumerate(load.cached_pages)), load.noise_key
+            self.table[load.slot] = [dict(enumerate(pages)) for pages in load.cached_pages]
+            self.keys[load.slot], self.states[load.slot] = load.noise_key, self.snapshots.get(load.snapshot)
         texts, written = [], set()
         for place, (slot, count, length) in enumerate(
             zip(plan.slots, plan.token_counts, plan.context_lengths, strict=True)
         ):
             for position in range(length - count, length):
-                token, page = plan.token_ids[len(texts)], plan.token_pages[len(texts)]
-                self.table[slot][position // PAGE] = page
-                keys = [self.memory[self.table[slot][p // PAGE], p % PAGE] for p in range(position)]
-                before = keys[-1] if keys else ()
-                assert keys == [before[: p + 1] for p in range(position)], "A page held another text's keys, or NaN."
-                assert (page, position % PAGE) not in written
-                written.add((page, position % PAGE))
-                text = self.memory[page, position % PAGE] = (
-                    *before,
-                    self.last_token[slot] if token == ON_DEVICE else token,
-                )
+                token = plan.token_ids[len(texts)]
+                text = (*self._read(slot, position), self.last_token[slot] if token == ON_DEVICE else token)
+                for index, table in enumerate(self.table[slot]):
+                    page = table[position // PAGE] = plan.token_pages[index][len(texts)]
+                    assert (page, position % PAGE) not in written
+                    written.add((page, position % PAGE))
+                    self.memory[page, position % PAGE] = index, text
+                self.states[slot] = text
                 texts.append((slot, text, place))
+        self.snapshots |= {snapshot: self.states[slot] for slot, snapshot in plan.saves}
         tokens, scores = [], {}
         for row, (index, target) in enumerate(zip(plan.row_tokens, plan.row_targets, strict=True)):
             slot, text, _ = texts[index]
@@ -125,12 +128,32 @@ class Simulation:
                 scores[row] = TokenScores(0.0, hash((*text, target)), [], [])
         return StepResult(tokens=tokens, scores=scores, broken=broken)
 
+    def _read(self, slot, position):
+        """The text before `position`, on which every table and the recurrent state must agree."""
+        if not position:
+            return ()
+        _, before = self.memory[self.table[slot][0][(position - 1) // PAGE], (position - 1) % PAGE]
+        assert len(before) == position
+        for index, (table, window) in enumerate(zip(self.table[slot], self.limits.windows, strict=True)):
+            for seen in range(max(position - window + 1, 0) if window else 0, position):
+                key = self.memory[table[seen // PAGE], seen % PAGE]
+                assert key == (index, before[: seen + 1]), "A page held another text's keys, or NaN."
+        assert not self.limits.num_snapshots or self.states[slot] == before
+        return before
+
 
 @settings(max_examples=400, stateful_step_count=60)
 class SchedulerHistories(RuleBasedStateMachine):
-    @initialize(pages=st.integers(2, 12), slots=st.integers(1, 6), budget=st.integers(1, 24), caching=st.booleans())
-    def start(self, **limits):
-        self.sim = Simulation(**limits)
+    @initialize(
+        pages=st.integers(2, 12),
+        slots=st.integers(1, 6),
+        budget=st.integers(1, 24),
+        caching=st.booleans(),
+        windows=st.sampled_from([(None,), (None,), (5,), (None, 2), (None, 8, 8)]),
+        snapshots=st.sampled_from([0, 0, 1, 4]),
+    )
+    def start(self, pages, windows, **limits):
+        self.sim = Simulation(pages=pages * len(windows), windows=windows, **limits)
 
     @rule(
         prompt=st.builds(
@@ -143,7 +166,7 @@ class SchedulerHistories(RuleBasedStateMachine):
         scoring=st.booleans(),
     )
     def add(self, prompt, max_tokens, **options):
-        capacity = self.sim.limits.num_pages * PAGE
+        capacity = self.sim.limits.longest_sequence(60)
         prompt = prompt[:capacity]
         self.sim.add(prompt, min(max_tokens, capacity + 1 - len(prompt)), **options)
 
@@ -174,7 +197,9 @@ class SchedulerHistories(RuleBasedStateMachine):
 
     @invariant()
     def every_page_is_accounted_for(self):
-        self.sim.scheduler.pool.check(page for s in self.sim.scheduler.sequences.values() for page in s.pages)
+        scheduler = self.sim.scheduler
+        scheduler.caches.pool.check(page for sequence in scheduler.sequences.values() for page in sequence.held_pages)
+        scheduler.caches.snapshots.check(snapshot for step, _ in self.sim.in_flight for _, snapshot in step.plan.saves)
 
     def teardown(self):
         if hasattr(self, "sim"):
@@ -192,14 +217,14 @@ def test_the_simulation_notices_a_wrongly_shared_page():
     sim = Simulation()
     sim.add([1] * 9)
     sim.add([2] * 6)
-    sim.scheduler.pool.allocate = lambda allocate=sim.scheduler.pool.allocate: allocate() % 2
+    sim.scheduler.caches.pool.allocate = lambda allocate=sim.scheduler.caches.pool.allocate: allocate() % 2
     with pytest.raises(AssertionError):
         sim.drain()
 
 
 def test_a_leaked_page_is_noticed_when_idle():
     scheduler = Simulation().scheduler
-    scheduler.pool.allocate()
+    scheduler.caches.pool.allocate()
     with pytest.raises(RuntimeError, match="do not balance"):
         scheduler.check_idle()
 
@@ -210,25 +235,56 @@ def test_abort_during_chunked_prefill_frees_every_page():
     sim.dispatch()
     sim.abort(sequence_id)
     sim.abort(sequence_id)
-    assert sim.scheduler.pool.num_held == 0
+    assert sim.scheduler.caches.pool.num_held == 0
     sim.drain()
 
 
+each_kind_of_cache = pytest.mark.parametrize("kind", [{}, {"windows": (None, 5)}, {"snapshots": 2}], ids=str)
+
+
+@each_kind_of_cache
 @pytest.mark.parametrize("caching", [True, False])
-def test_choices_compute_their_prompts_full_pages_once(caching):
-    sim = Simulation(caching=caching)
+def test_choices_compute_their_prompts_full_pages_once(caching, kind):
+    sim = Simulation(caching=caching, **kind)
     sim.add([1] * 21, 1, n=4)
     sim.drain()
     assert computed(sim) == 21 + 3
 
 
+@each_kind_of_cache
 @pytest.mark.parametrize(("caching", "expected"), [(True, 21 + 1), (False, 21 + 21)])
-def test_a_repeated_prompt_is_computed_again_only_without_prefix_caching(caching, expected):
-    sim = Simulation(caching=caching)
+def test_a_repeated_prompt_is_computed_again_only_without_prefix_caching(caching, expected, kind):
+    sim = Simulation(caching=caching, **kind)
     for _ in range(2):
         sim.add([1] * 21, 1)
         sim.drain()
     assert computed(sim) == expected
+
+
+def test_a_windowed_sequence_outgrows_the_pool_since_it_holds_only_what_it_can_see():
+    sim = Simulation(pages=5, budget=4, windows=(6,))
+    sim.add([1] * 100, 100)
+    sim.drain()
+    assert computed(sim) == 199
+    assert max(report.pages_in_use for report in sim.reports[30:]) == 3
+
+
+def test_a_hit_rounds_down_to_a_snapshot_and_leaves_one_where_the_prompts_part():
+    sim = Simulation(pages=64, snapshots=8)
+    for ending in 2, 3, 4:
+        sim.add([1] * 45 + [ending] * 10, 1)
+        sim.drain()
+    assert [found for report in sim.reports for _, _, found in report.admitted] == [0, 32, 44]
+
+
+def test_a_snapshot_leaves_the_prefix_cache_with_a_sequence_that_met_nan_after_reading_it():
+    sim = Simulation(snapshots=2)
+    for broken in (), [0], ():
+        sim.add([1] * 10, 1)
+        sim.dispatch(frozenset(broken))
+        sim.drain()
+    assert [found for report in sim.reports for _, _, found in report.admitted] == [0, 8, 0]
+    assert [len(plan.saves) for plan in sim.plans] == [1, 0, 0, 1, 0]
 
 
 def test_pages_of_a_sequence_that_met_nan_leave_the_prefix_cache():

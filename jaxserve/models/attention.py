@@ -1,0 +1,81 @@
+"""Self-attention over the paged cache."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxserve.models.caches import Cache, Place, StepInputs
+from jaxserve.models.config import Mixer
+from jaxserve.models.layers import Hidden, RMSNorm
+from jaxserve.models.linear import Linear
+from jaxserve.models.sharding import spread
+from jaxserve.models.weights import Entry, Part, Scope, Vector
+
+
+class SelfAttention(nnx.Module):
+    """`projections` names those of the queries, keys and values, or one that holds all three in that order.
+
+    If `gated`, the queries' projection also makes a gate for each head's output.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        mixer: Mixer,
+        projections: tuple[str, ...] = ("q_proj", "k_proj", "v_proj"),
+        output: str = "o_proj",
+        *,
+        output_bias: bool | None = None,
+        head_norm: type[RMSNorm] | None = None,
+        gated: bool = False,
+        sinks: bool = False,
+    ) -> None:
+        config, size = scope.config, scope.config.head_dim
+        queries, keys = scope.layout.place_heads(config.num_heads, config.num_kv_heads)
+        query_rows, key_rows = config.num_heads * size, config.num_kv_heads * size
+        if len(projections) == 1:
+            starts = (queries, 0), (keys, query_rows), (keys, query_rows + key_rows)
+            parts = [Part(*projections, query_rows + 2 * key_rows, spread(of, size, start=at)) for of, at in starts]
+        else:
+            stride = size * (1 + gated)
+            parts = [
+                Part(projections[0], config.num_heads * stride, spread(queries, size, stride=stride, start=start))
+                for start in range(0, stride, size)
+            ]
+            parts += [Part(name, key_rows, spread(keys, size)) for name in projections[1:]]
+        self.qkv = Linear(scope, parts, ("heads", None), bias=config.attention_bias)
+        merged, bias = Part("", query_rows, spread(queries, size)), config.attention_bias
+        self.output = Linear.to_hidden(
+            scope, output, merged, "heads", bias=bias if output_bias is None else output_bias
+        )
+        self.query_norm = head_norm(scope / "q_norm", size) if head_norm else None
+        self.key_norm = head_norm(scope / "k_norm", size) if head_norm else None
+        self.sinks = Vector(scope, [Part("sinks", config.num_heads, queries)], "heads") if sinks else None
+        self.mixer, self.head_dim, self.score_cap = mixer, size, config.score_cap
+        self.scale = config.attention_scale or size**-0.5
+        self.divisors = tuple(layer + 1 for layer in scope.layers) if config.scales_by_depth else None
+
+    def __call__(
+        self, hidden: Hidden, entry: Entry, place: Place, inputs: StepInputs, cache: Cache
+    ) -> tuple[Hidden, Cache]:
+        """The output is a partial sum."""
+        tokens = len(hidden)
+        queries, *gates, keys, values = (part.reshape(tokens, -1, self.head_dim) for part in self.qkv(hidden, entry))
+        if self.query_norm and self.key_norm:
+            queries, keys = self.query_norm(queries, entry), self.key_norm(keys, entry)
+        if rotate := inputs.rotations.get(self.mixer):
+            queries, keys = rotate(queries), rotate(keys)
+        if self.divisors:
+            queries /= jnp.asarray(self.divisors)[entry]
+        attended, pool = inputs.attention[self.mixer](
+            queries,
+            jnp.stack([keys, values], axis=1),
+            cache.pool,
+            *place,
+            scale=self.scale,
+            softcap=self.score_cap,
+            sinks=self.sinks[entry] if self.sinks else None,
+        )
+        if gates:
+            attended *= jax.nn.sigmoid(gates[0])
+        return self.output(attended.reshape(tokens, -1), entry)[0], cache._replace(pool=pool)

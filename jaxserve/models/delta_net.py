@@ -1,0 +1,92 @@
+"""The gated delta net: linear attention, whose memory of a sequence is a state of fixed size."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jaxtyping import Array
+
+from jaxserve.models.caches import Cache, Place, StepInputs
+from jaxserve.models.layers import Hidden, RMSNorm
+from jaxserve.models.linear import Linear
+from jaxserve.models.sharding import spread
+from jaxserve.models.weights import Entry, Part, Scope, Vector
+from jaxserve.pallas_kernels.delta_rule import RecurrentState
+
+
+class GatedDeltaNet(nnx.Module):
+    """If `by_key_head`, the checkpoint has two projections, whose rows are grouped by key head. Else it has four."""
+
+    def __init__(self, scope: Scope, *, by_key_head: bool) -> None:
+        config = scope.config.delta_net
+        assert config
+        self.config, heads, key_dim, value_dim = config, config.num_value_heads, config.key_dim, config.value_dim
+        values, keys = scope.layout.place_heads(heads, config.num_key_heads)
+        key_rows, value_rows, group = config.num_key_heads * key_dim, heads * value_dim, heads // config.num_key_heads
+        channels = [spread(keys, key_dim, start=start) for start in (0, key_rows)]
+        channels.append(spread(values, value_dim, start=2 * key_rows))
+        num_channels = 2 * key_rows + value_rows
+        if by_key_head:
+            stride = 2 * key_dim + 2 * group * value_dim
+
+            def rows_of_values(size: int, stride: int, start: int) -> np.ndarray:
+                firsts = np.where(values < 0, -1, values // group * stride + values % group * size)
+                return spread(firsts, size, stride=1, start=start)
+
+            rows = [spread(keys, key_dim, stride=stride, start=start) for start in (0, key_dim)]
+            rows += [rows_of_values(value_dim, stride, 2 * key_dim + start) for start in (0, group * value_dim)]
+            wide = [Part("in_proj_qkvz", num_channels + value_rows, some) for some in rows]
+            narrow = [Part("in_proj_ba", 2 * heads, rows_of_values(1, 2 * group, start)) for start in (0, group)]
+        else:
+            wide = [Part("in_proj_qkv", num_channels, some) for some in channels]
+            wide.append(Part("in_proj_z", value_rows, spread(values, value_dim)))
+            narrow = [Part(name, heads, values) for name in ("in_proj_b", "in_proj_a")]
+        self.wide = Linear(scope, wide, ("heads", None))
+        self.narrow = Linear(scope, narrow, ("heads", None), is_delicate=True)
+        taps = [Part("conv1d.weight", num_channels, some) for some in channels]
+        self.taps = Vector(scope, taps, "heads", (1, config.conv_width))
+        self.log_rates = Vector(scope, [Part("A_log", heads, values)], "heads")
+        self.step_bias = Vector(scope, [Part("dt_bias", heads, values)], "heads")
+        self.norm = RMSNorm(scope / "norm", value_dim)
+        self.output = Linear.to_hidden(scope, "out_proj", Part("", value_rows, spread(values, value_dim)), "heads")
+
+    def state_for(self, layers: int, slots: int) -> RecurrentState:
+        """The abstract state of all the recurrent layers."""
+        config, layout = self.config, self.wide.layout
+        matrices = layers, slots, self.log_rates.source.num_rows, config.key_dim, config.value_dim
+        recent = layers, slots, config.conv_width - 1, self.taps.source.num_rows
+        return RecurrentState(
+            matrices=jax.ShapeDtypeStruct(matrices, jnp.float32, sharding=layout.sharding(None, None, "heads")),
+            recent=jax.ShapeDtypeStruct(recent, jnp.float32, sharding=layout.sharding(None, None, None, "heads")),
+        )
+
+    def __call__(
+        self, hidden: Hidden, entry: Entry, place: Place, inputs: StepInputs, cache: Cache
+    ) -> tuple[Hidden, Cache]:
+        """The output is a partial sum."""
+        assert inputs.recurrence and cache.recurrent
+        tokens, config = len(hidden), self.config
+        *channels, gates = self.wide(hidden, entry)
+        strengths, steps = self.narrow(hidden, entry)
+        mixed, recent = inputs.recurrence.convolve(
+            jnp.concatenate(channels, -1), self.taps[entry][:, 0].T, cache.recurrent.recent, place.depth
+        )
+        *queries_and_keys, values = jnp.split(jax.nn.silu(mixed), self.wide.edges[:2], -1)
+        values = values.reshape(tokens, -1, config.value_dim)
+        queries, keys = (_unit(part.reshape(tokens, -1, config.key_dim)) for part in queries_and_keys)
+        outputs, matrices = inputs.recurrence.delta_rule(
+            queries * config.key_dim**-0.5,
+            keys,
+            values,
+            -jnp.exp(self.log_rates[entry]) * jax.nn.softplus(steps + self.step_bias[entry]),
+            jax.nn.sigmoid(strengths),
+            cache.recurrent.matrices,
+            place.depth,
+        )
+        gated = self.norm(outputs, entry).reshape(tokens, -1) * jax.nn.silu(gates)
+        return self.output(gated, entry)[0], cache._replace(recurrent=RecurrentState(matrices, recent))
+
+
+def _unit(vectors: Array) -> Array:
+    return vectors * lax.rsqrt((vectors * vectors).sum(-1, keepdims=True) + 1e-6)

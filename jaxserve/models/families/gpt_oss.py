@@ -1,0 +1,69 @@
+"""gpt-oss: experts with biases and a clamped gate, attention sinks, and a short window in every other layer."""
+
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxserve.models.attention import SelfAttention
+from jaxserve.models.config import ExpertsConfig, Fields, LayerKind, ModelConfig
+from jaxserve.models.decoder import Block, Decoder
+from jaxserve.models.experts import Experts
+from jaxserve.models.layers import MLP
+from jaxserve.models.tensor_names import View
+from jaxserve.models.weights import Scope
+
+_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+_LIMIT, _SHARPNESS = 7.0, 1.702
+
+
+class _ClampedMLP(MLP):
+    def activate(self, gate: Array, up: Array | float = 1.0) -> Array:
+        gate = jnp.minimum(gate, _LIMIT)
+        return gate * jax.nn.sigmoid(_SHARPNESS * gate) * (jnp.clip(up, -_LIMIT, _LIMIT) + 1)
+
+
+class GptOss(Decoder):
+    ARCHITECTURES = ["GptOssForCausalLM"]
+    MODEL_TYPES = ["gpt_oss"]
+    DEFAULTS = {
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "rms_norm_eps": 1e-5,
+        "attention_bias": True,
+        "sliding_window": 128,
+        "rope_theta": 150000.0,
+        "num_local_experts": 128,
+        "num_experts_per_tok": 4,
+    }
+
+    @classmethod
+    def read_config(cls, fields: Fields) -> ModelConfig:
+        experts = ExpertsConfig(
+            count=fields.size("num_local_experts"),
+            active=fields.size("num_experts_per_tok"),
+            intermediate_size=fields.size("intermediate_size"),
+        )
+        return ModelConfig.from_fields(
+            fields if fields.values.get("rope_parameters") else fields | {"rope_parameters": _YARN},
+            mixer_of=lambda layer: "full_attention" if layer % 2 else "sliding_attention",
+            is_sparse=lambda layer: True,
+            experts=experts,
+            mlp_bias=True,
+        )
+
+    def make_block(self, scope: Scope, kind: LayerKind) -> Block:
+        expert = partial(_ClampedMLP, inner=("gate_up_proj",) * 2, interleaved=True)
+        experts = Experts(scope / "mlp", expert, router="router", router_bias=True)
+        return Block(scope, SelfAttention(scope / "self_attn", kind.mixer, sinks=True), experts)
+
+    @classmethod
+    def views(cls, tensor: str, shape: tuple[int, ...]) -> dict[str, View]:
+        found = re.fullmatch(r"(.*\.experts)\.(gate_up_proj|down_proj)(?:_(bias|blocks|scales))?", tensor)
+        if not found or not shape:
+            return {tensor: View()}
+        experts, module, kind = found.groups()
+        return {f"{experts}.{n}.{module}.{kind or 'weight'}": View((n,), not kind) for n in range(shape[0])}

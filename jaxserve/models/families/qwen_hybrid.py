@@ -1,0 +1,68 @@
+"""Qwen3-Next and the text model of Qwen3.5: gated delta nets, with gated attention in every fourth layer."""
+
+from typing import Any
+
+from jaxserve.models.attention import SelfAttention
+from jaxserve.models.config import DeltaNetConfig, Fields, LayerKind, ModelConfig
+from jaxserve.models.decoder import Block, Decoder
+from jaxserve.models.delta_net import GatedDeltaNet
+from jaxserve.models.experts import Experts
+from jaxserve.models.families.qwen import read_experts
+from jaxserve.models.layers import MLP, CentredRMSNorm
+from jaxserve.models.weights import Scope
+
+
+class Qwen35(Decoder):
+    ARCHITECTURES = ["Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"]
+    MODEL_TYPES = ["qwen3_5_text", "qwen3_5"]
+    DEFAULTS = {
+        "max_position_embeddings": 32768,
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
+        "full_attention_interval": 4,
+        "linear_conv_kernel_dim": 4,
+    }
+    NORM = CentredRMSNorm
+    BY_KEY_HEAD = False
+
+    @classmethod
+    def read_config(cls, fields: Fields, **experts: Any) -> ModelConfig:
+        delta_net = DeltaNetConfig(
+            num_key_heads=fields.size("linear_num_key_heads"),
+            num_value_heads=fields.size("linear_num_value_heads"),
+            key_dim=fields.size("linear_key_head_dim"),
+            value_dim=fields.size("linear_value_head_dim"),
+            conv_width=fields.size("linear_conv_kernel_dim"),
+        )
+        interval = fields.size("full_attention_interval")
+        return ModelConfig.from_fields(
+            fields,
+            mixer_of=lambda layer: "linear_attention" if (layer + 1) % interval else "full_attention",
+            delta_net=delta_net,
+            **experts,
+        )
+
+    def make_block(self, scope: Scope, kind: LayerKind) -> Block:
+        mixer = (
+            GatedDeltaNet(scope / "linear_attn", by_key_head=self.BY_KEY_HEAD)
+            if kind.mixer == "linear_attention"
+            else SelfAttention(scope / "self_attn", kind.mixer, head_norm=self.NORM, gated=True)
+        )
+        return Block(scope, mixer, (Experts if kind.sparse else MLP)(scope / "mlp"), norm=self.NORM)
+
+
+class Qwen35Moe(Qwen35):
+    ARCHITECTURES = ["Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"]
+    MODEL_TYPES = ["qwen3_5_moe_text", "qwen3_5_moe"]
+    DEFAULTS = Qwen35.DEFAULTS | {"norm_topk_prob": True, "intermediate_size": 5632}
+
+    @classmethod
+    def read_config(cls, fields: Fields, **experts: Any) -> ModelConfig:
+        shared = fields.size("shared_expert_intermediate_size")
+        return super().read_config(fields, shared_expert_size=shared, **read_experts(fields))
+
+
+class Qwen3Next(Qwen35Moe):
+    ARCHITECTURES = ["Qwen3NextForCausalLM"]
+    MODEL_TYPES = ["qwen3_next"]
+    BY_KEY_HEAD = True

@@ -1,0 +1,37 @@
+"""The ways in which checkpoints of one family differ in how they name and bundle the same tensors."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+_TEXT_MODEL = re.compile(r"^(model\.language_model|language_model\.model)\.")
+_TEXT_HEAD = re.compile(r"^language_model\.(?=lm_head)")
+# The parts for pictures, the layers that draft tokens, and tables that are computed anyway.
+_UNUSED = re.compile(r"^(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.|\.rotary_emb\.inv_freq$")
+
+
+class View(NamedTuple):
+    """A part of a tensor."""
+
+    where: tuple[int | slice, ...] = ()
+    transposed: bool = False
+
+    def of(self, tensor: np.ndarray) -> np.ndarray:
+        part = tensor[(*self.where, ...)]
+        return part.T if self.transposed else part
+
+
+def canonical_name(tensor: str) -> str | None:
+    return None if _UNUSED.search(tensor) else _TEXT_HEAD.sub("", _TEXT_MODEL.sub("model.", tensor))
+
+
+def split_experts(tensor: str, shape: tuple[int, ...], names: tuple[str, ...] = ()) -> dict[str, View]:
+    """Views of a tensor that holds every expert, if this is one. `names` are an expert's gate, up and down."""
+    found = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", tensor)
+    if not found or len(shape) != 3:
+        return {}
+    gate, up, down = names or ("gate_proj", "up_proj", "down_proj")
+    half = shape[1] // 2
+    rows = {gate: slice(half), up: slice(half, None)} if found[2] == "gate_up" else {down: slice(None)}
+    return {f"{found[1]}.{n}.{name}.weight": View((n, some)) for n in range(shape[0]) for name, some in rows.items()}
