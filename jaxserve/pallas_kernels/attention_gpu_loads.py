@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from jaxserve.pallas_kernels.attention_gpu_plan import Split
 from jaxserve.pallas_kernels.gpu_tiles import Tile
-from jaxserve.pallas_kernels.pool_types import FP8
+from jaxserve.pallas_kernels.pool_types import FP8, from_pool
 
 type Ref = Any
 
@@ -110,7 +110,7 @@ class PageRing:
         is_swizzled = _piece_width(self.pool_shape[5], tma=self.barriers is not None) >= _NARROWEST_SWIZZLE
         for half, buffer in enumerate((self.keys, self.values)):
             stored = plgpu.load(buffer.at[stage], layout=layout, optimized=is_swizzled)
-            self.widened[half] = fp8_to_float16(stored, self.compute_capability).astype(self.widened.dtype)
+            self.widened[half] = _fp8_to_float16(stored, self.compute_capability).astype(self.widened.dtype)
         return self.widened.at[0], self.widened.at[1]
 
     def _wait(self, chunk: Array) -> Array:
@@ -131,12 +131,7 @@ class PageRing:
         return [jnp.minimum(start + offset, last - lax.rem(last, size)) for offset in range(0, self.tile.keys, size)]
 
 
-def fp8_to_float16(stored: Array, compute_capability: int) -> Array:
-    """Exact, and NaN stays NaN. `pool_types` shows the bits."""
-    if compute_capability >= 89:
-        return lax.bitcast_convert_type(stored, jnp.float8_e4m3fn).astype(jnp.float16)
-    # The sign is extended, so the shift leaves it in the top two bits, and the mask clears the second.
-    bits = (lax.bitcast_convert_type(stored, jnp.int8).astype(jnp.int16) << 7) & ~0x4000
-    # Only NaN's seven ones carry into that bit, which makes the exponent all ones.
-    bits |= (bits + 0x80) & 0x4000
-    return lax.bitcast_convert_type(bits, jnp.float16) * 256
+def _fp8_to_float16(stored: Array, compute_capability: int) -> Array:
+    if compute_capability < 89:  # These cards have no instruction for it.
+        return from_pool(stored, jnp.float16)
+    return lax.bitcast_convert_type(stored, jnp.float8_e4m3fn).astype(jnp.float16)

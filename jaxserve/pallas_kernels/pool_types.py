@@ -30,10 +30,12 @@ def to_pool(values: Float[Array, "..."], pool_dtype: DTypeLike) -> Array:
     return jnp.where(jnp.isfinite(values), bits, FP8_NAN).astype(FP8)
 
 
-def from_pool(stored: Array) -> Float[Array, "..."]:
-    """A pool's elements in float32."""
+def from_pool(stored: Array, dtype: DTypeLike = jnp.float32) -> Float[Array, "..."]:
+    """A pool's elements as floats. FP8 widens exactly, and NaN stays NaN. GPU kernels can call this too."""
     if stored.dtype != FP8:
-        return stored.astype(jnp.float32)
-    bits = stored.astype(jnp.uint16)
-    halves = lax.bitcast_convert_type((bits & 0x80) << 8 | (bits & 0x7F) << 7, jnp.float16)
-    return jnp.where(bits & 0x7F == FP8_NAN, jnp.nan, halves.astype(jnp.float32) * 256)
+        return stored.astype(dtype)
+    # The sign is extended, so the shift leaves it in the top two bits, and the mask clears the second.
+    bits = (lax.bitcast_convert_type(stored, jnp.int8).astype(jnp.int16) << 7) & ~0x4000
+    # Only NaN's seven ones carry into that bit, which makes the exponent all ones.
+    bits |= (bits + 0x80) & 0x4000
+    return lax.bitcast_convert_type(bits, jnp.float16).astype(dtype) * 256

@@ -11,7 +11,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxserve.pallas_kernels import attention_xla
 from jaxserve.pallas_kernels.attention_gpu import paged_attention, plan_work, unsupported
-from jaxserve.pallas_kernels.attention_gpu_loads import fp8_to_float16
 from jaxserve.pallas_kernels.gpu_tiles import Tile, Tiles, default_tiles
 from tests.gpu_support import install_interpreter_shims, reset_interpreter
 from tests.pallas_kernels.attention_cases import assert_matches_reference, build_case
@@ -96,12 +95,6 @@ def test_nan_in_one_sequence_reaches_no_other(sm, fp8):
     assert_matches_reference(result, case)
     assert np.isnan(result[case.rows(1)]).all()
     assert np.isnan(result[case.rows(4)]).all()
-
-
-def test_a_card_without_fp8_instructions_widens_every_byte_exactly():
-    stored = np.arange(256, dtype=np.uint8)
-    widened = jax.jit(partial(fp8_to_float16, compute_capability=80))(stored)
-    np.testing.assert_array_equal(widened, stored.view(jnp.float8_e4m3fn).astype(np.float16))
 
 
 def test_a_step_without_sequences_gives_zeros():

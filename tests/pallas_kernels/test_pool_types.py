@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from jaxserve.pallas_kernels.pool_types import FP8, from_pool, to_pool
 
@@ -8,8 +9,11 @@ BYTES = np.arange(256, dtype=np.uint8)
 NUMBERS = BYTES.view(jnp.float8_e4m3fn).astype(np.float32)
 
 
-def test_every_byte_decodes_to_its_e4m3_number():
-    np.testing.assert_array_equal(jax.jit(from_pool)(BYTES), NUMBERS)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
+def test_every_byte_decodes_to_its_e4m3_number(dtype):
+    np.testing.assert_array_equal(
+        jax.jit(from_pool, static_argnums=1)(BYTES, dtype), NUMBERS.astype(dtype), strict=True
+    )
 
 
 def test_fp8_rounds_to_nearest_even_saturates_and_keeps_what_is_not_finite_as_nan():
