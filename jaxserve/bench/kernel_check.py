@@ -19,6 +19,7 @@ from jaxserve.bench.peaks import best_seconds
 from jaxserve.pallas_kernels.attention import AttentionKernel, XlaAttention
 from jaxserve.pallas_kernels.examples import example_step
 from jaxserve.pallas_kernels.gpu_tiles import default_tiles
+from jaxserve.pallas_kernels.pool_types import FP8
 from jaxserve.runtime.kernel_choice import find_problem, pallas_for, twin_for
 
 type Finding = dict[str, Any]
@@ -27,9 +28,9 @@ type Lengths = list[tuple[int, int]]
 LLAMA_8B: dict[str, Any] = {"kv_heads": 8, "group": 4, "head_dim": 128, "page_size": 16, "dtype": jnp.bfloat16}
 _CHECKED_CHANGES: tuple[dict[str, Any], ...] = (
     {},
-    {"head_dim": 64, "group": 7, "kv_heads": 2, "dtype": jnp.float16},
-    {"head_dim": 256, "group": 2, "page_size": 32},
-    {"window": 100},
+    {"head_dim": 64, "group": 7, "kv_heads": 2, "dtype": jnp.float16, "sinks": True},
+    {"head_dim": 256, "group": 2, "page_size": 32, "softcap": 2.0},
+    {"window": 100, "pool_dtype": FP8},
 )
 # The number of sequences, each one's tokens in the step, and its context.
 _STEPS = (1, 1, 32768), (16, 1, 4096), (256, 1, 1024), (1, 4096, 4096), (8, 512, 512)
@@ -51,7 +52,8 @@ class Bench:
         for change in self._some(_CHECKED_CHANGES):
             shape = LLAMA_8B | change
             problem = find_problem(self.kernel, self.twin, **shape)
-            yield shape | {"dtype": jnp.dtype(shape["dtype"]).name, "problem": problem}
+            names = {key: jnp.dtype(shape[key]).name for key in ("dtype", "pool_dtype") if key in shape}
+            yield shape | names | {"problem": problem}
 
     def time(self) -> Iterator[Finding]:
         for step in self._some(_STEPS):

@@ -10,10 +10,8 @@ import json
 import os
 import re
 import sys
-import tempfile
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +20,8 @@ import numpy as np
 from jaxserve.pallas_kernels.attention_gpu import paged_attention
 from jaxserve.pallas_kernels.batch import RaggedBatch
 from jaxserve.pallas_kernels.gpu_tiles import default_tiles
-from tests.gpu_support import absent_gpus, compiling_for
+from jaxserve.pallas_kernels.pool_types import FP8
+from tests.gpu_support import absent_gpus, compile_with_log, compiling_for
 
 LAYERS, KV_HEADS, POOL_BYTES = 32, 8, 64 * 10**9
 
@@ -34,7 +33,10 @@ class Variant:
     head_dim: int = 128
     page_size: int = 16
     window: int | None = None
+    softcap: int | None = None
+    sinks: int = 0
     float16: int = 0
+    fp8: int = 0
     prefill_rows: int | None = None
     prefill_stages: int | None = None
 
@@ -47,7 +49,8 @@ def lower(sm, variant):
 
     dtype, sequences = jnp.float16 if variant.float16 else jnp.bfloat16, min(variant.tokens, 256)
     page = (2, KV_HEADS, variant.page_size, variant.head_dim)
-    pool = array(LAYERS, POOL_BYTES // (2 * LAYERS * int(np.prod(page))), *page, dtype=dtype)
+    pool_dtype = FP8 if variant.fp8 else jnp.dtype(dtype)
+    pool = array(LAYERS, POOL_BYTES // (pool_dtype.itemsize * LAYERS * int(np.prod(page))), *page, dtype=pool_dtype)
     queries = array(variant.tokens, KV_HEADS * variant.group, variant.head_dim, dtype=dtype)
     batch = RaggedBatch(
         query_starts=array(sequences + 1),
@@ -60,9 +63,12 @@ def lower(sm, variant):
     tiles = default_tiles(compute_capability=sm, head_dim=variant.head_dim)
     rows, stages = variant.prefill_rows or tiles.prefill.rows, variant.prefill_stages or tiles.prefill.stages
     tiles = replace(tiles, prefill=replace(tiles.prefill, rows=rows, stages=stages))
-    attend = partial(paged_attention, scale=0.1, window=variant.window, compute_capability=sm, tiles=tiles)
+    attend = partial(
+        paged_attention, scale=0.1, window=variant.window, softcap=variant.softcap, compute_capability=sm, tiles=tiles
+    )
+    sinks = array(queries.shape[1], dtype=jnp.float32) if variant.sinks else None
     with compiling_for(sm):
-        return jax.jit(attend).lower(queries, pool, array(), batch)
+        return jax.jit(attend).lower(queries, pool, array(), batch, sinks=sinks, slot_offset=array())
 
 
 def measure(sm, variant):
@@ -70,21 +76,14 @@ def measure(sm, variant):
         lowered = lower(sm, variant)
     except ValueError as error:
         return {"error": str(error)}
-    # Mosaic's compiler prints the PTX and ptxas's report from C++, so only the file descriptor sees them.
-    with tempfile.NamedTemporaryFile() as capture:
-        stdout = os.dup(1)
-        os.dup2(capture.fileno(), 1)
-        try:
-            compiled = lowered.compile()
-        finally:
-            os.dup2(stdout, 1)
-        log = Path(capture.name).read_text()
+    compiled, log = compile_with_log(lowered)
+    row_bytes = variant.head_dim * (1 if variant.fp8 else 2)
     return {
         "targets": sorted(set(re.findall(r"\.target sm_(\d+)", log))),
         "registers": [int(count) for count in re.findall(r"Used (\d+) registers", log)],
         "spilled_bytes": [int(count) for count in re.findall(r"stack frame, (\d+) bytes spill stores", log)],
         "loads": sorted(set(re.findall(r"cp\.async\.(?:ca|cg|bulk\.tensor)", log))),
-        "wide_row_offsets": bool(re.search(rf"mul\.wide\.s32\s+%rd\d+, %r\d+, {2 * variant.head_dim};", log)),
+        "wide_row_offsets": bool(re.search(rf"mul\.wide\.s32\s+%rd\d+, %r\d+, {row_bytes};", log)),
         "temporary_bytes": compiled.memory_analysis().temp_size_in_bytes,
     }
 
