@@ -5,6 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+# Compiling takes most of the tests' time, and half as long without LLVM's optimiser. The real models keep it.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 settings.register_profile(
@@ -16,7 +18,18 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def shared_compile_cache(tmp_path_factory):
     """Tests share compiled programs with each other, and with earlier runs only if JAXSERVE_CACHE_DIR is set."""
-    os.environ.setdefault("JAXSERVE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ.setdefault("JAXSERVE_CACHE_DIR", str(base / "cache"))
+
+
+@pytest.fixture(scope="module")
+def optimised():
+    """Cores that start from now on compile as users' do."""
+    jax.devices()  # This process reads its own flags first.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("XLA_FLAGS")
+        yield
 
 
 @pytest.fixture

@@ -87,11 +87,11 @@ def _estimate_working_bytes(blueprint: Blueprint, shapes: Shapes) -> int:
     """In the terms of `sizing.working_bytes`. The tests hold it near the compiler's figure for real deployments."""
     config, limits, devices = blueprint.config, shapes.limits, blueprint.args.tensor_parallel_size
     tokens = limits.token_buckets.sizes[-1]
-    per_token = 10 * config.intermediate_size // devices
+    per_token = 8 * config.intermediate_size // devices
     if experts := config.experts:
-        per_token = experts.active * (10 * experts.intermediate_size // devices + 6 * config.hidden_size)
-    forward = tokens * (per_token + 8 * config.hidden_size)
-    return 2 * (forward + 12 * limits.row_buckets.sizes[-1] * config.vocab_size) + GIB // 4
+        per_token = experts.active * (8 * experts.intermediate_size // devices + 4 * config.hidden_size)
+    forward = tokens * (per_token + 10 * config.hidden_size)
+    return 2 * (forward + (24 if devices > 1 else 16) * limits.row_buckets.sizes[-1] * config.vocab_size) + GIB // 4
 
 
 def refuse_unless_it_fits(blueprint: Blueprint, files: ModelFiles, machine: Machine) -> None:

@@ -7,6 +7,8 @@ import pytest
 from jaxserve.bench.server_process import ServerProcess
 from tests.engines import REAL_MODEL
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 
 @pytest.fixture(scope="module")
 def client():

@@ -22,10 +22,25 @@ def parse(*arguments):
 
 def test_flags_are_spelt_as_vllm_spells_them_and_pass_on_unchanged():
     parsed = parse(
-        "a_b", "-tp", "2", "--max_model_len=8K", "--no-enable-prefix-caching", "--dtype", "half", "--block-size", "32"
+        "a_b",
+        "-tp",
+        "2",
+        "--max_model_len=8K",
+        "--no-enable-prefix-caching",
+        "--dtype",
+        "half",
+        "--block-size",
+        "32",
+        '--hf-overrides={"a": [true]}',
     )
     expected = EngineArgs(
-        "a_b", tensor_parallel_size=2, max_model_len=8192, enable_prefix_caching=False, dtype="half", block_size=32
+        "a_b",
+        tensor_parallel_size=2,
+        max_model_len=8192,
+        enable_prefix_caching=False,
+        dtype="half",
+        block_size=32,
+        hf_overrides={"a": [True]},
     )
     assert engine_args(parsed) == expected
     model, passed_on = server_command(parsed)

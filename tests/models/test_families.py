@@ -6,6 +6,8 @@ import pytest
 import transformers as hf
 
 from jaxserve import LLM
+from jaxserve.models import read_config
+from jaxserve.models.caches import CacheLayout
 from tests.engines import TINY, greedy, random_prompts, stats_of
 from tests.models.tiny_families import CONFIGS, WITH_SIGHT, save_family
 from tests.reference import Reference
@@ -17,8 +19,8 @@ OPTIONS = TINY | {"skip_tokenizer_init": True, "max_model_len": 128}
 def assert_matches(folder, model, **options):
     """Alone, in chunks, from the prefix cache, in a batch, and after preemption."""
     first, *others = random_prompts(70, 1, 2, 17, 33, 40, 9)
-    reference, tables = Reference(model), len(set(getattr(model.config.get_text_config(), "layer_types", None) or [1]))
-    pages = {"gemma3_text": 26}.get(model.config.get_text_config().model_type, 7 + 5 * tables)
+    tables = len(CacheLayout.of(read_config(model.config.to_dict())[1]).windows)
+    reference, pages = Reference(model), 8 + 5 * (tables - 1)
     with LLM(folder, **OPTIONS | {"num_gpu_blocks_override": pages} | options) as llm:
         [alone] = llm.generate(first, greedy(4, logprobs=3, prompt_logprobs=2))
         batch = llm.generate([first, *others], greedy(40, logprobs=3))
@@ -29,8 +31,15 @@ def assert_matches(folder, model, **options):
         reference.assert_greedy(output)
 
 
-@pytest.mark.parametrize("devices", [1, 2, 4])
-@pytest.mark.parametrize("family", CONFIGS)
+# Each family has one number of devices in every run, and the other two in an exhaustive one.
+LAYOUTS = [
+    pytest.param(family, devices, marks=[pytest.mark.exhaustive] * (devices != (4, 1, 2)[place % 3]))
+    for place, family in enumerate(CONFIGS)
+    for devices in (1, 2, 4)
+]
+
+
+@pytest.mark.parametrize(("family", "devices"), LAYOUTS)
 def test_a_family_matches_transformers(family, devices, tmp_path):
     assert_matches(tmp_path, save_family(CONFIGS[family](), tmp_path), tensor_parallel_size=devices)
 

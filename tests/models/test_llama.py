@@ -1,43 +1,13 @@
-"""The whole engine against transformers."""
-
-import pytest
+"""A tiny Llama against transformers, along the paths that the other families' tests leave out."""
 
 from jaxserve import LLM
 from jaxserve.engine.core_process import CORE_MODULE_VARIABLE
-from tests.engines import REAL_MODEL, TINY, greedy, random_prompts, stats_of
+from tests.engines import TINY, greedy, random_prompts
 from tests.reference import Reference
 from tests.tiny_model import save_tiny_model
 
-STORY = "The lighthouse keeper climbed the stairs every evening, trimmed the wick, and watched the boats come home. "
-PROMPTS = [
-    STORY + "One night",
-    STORY + "In winter the",
-    "def fibonacci(n):",
-    "Paris is the capital of",
-    "1, 1, 2, 3, 5,",
-]
 
-
-@pytest.mark.parametrize("devices", [1, 2, 4])
-def test_the_real_model_matches_alone_batched_chunked_preempted_and_cached(real_reference, devices):
-    options = TINY | {"max_num_batched_tokens": 8, "num_gpu_blocks_override": 8, "tensor_parallel_size": devices}
-    with LLM(REAL_MODEL, **options) as llm:
-        [alone] = llm.generate(PROMPTS[0], greedy(6, logprobs=3, prompt_logprobs=2))
-        batch = llm.generate(PROMPTS, greedy(30, logprobs=3))
-        assert stats_of(llm).preemptions > 0
-        assert stats_of(llm).compiles_while_serving == 0
-    assert len(alone.prompt_token_ids) > options["max_num_batched_tokens"]
-    assert batch[0].num_cached_tokens == 16
-    assert alone.prompt_token_ids == real_reference.tokenizer(PROMPTS[0]).input_ids
-    assert alone.outputs[0].token_ids == real_reference.generate(alone.prompt_token_ids, 6)
-    for output in alone, *batch:
-        real_reference.assert_greedy(output)
-        assert output.outputs[0].text == real_reference.tokenizer.decode(
-            output.outputs[0].token_ids, skip_special_tokens=True
-        )
-
-
-def test_a_sharded_checkpoint_with_biases_matches_on_more_devices_than_kv_heads(tmp_path):
+def test_a_sharded_checkpoint_with_biases_matches_on_more_devices_than_kv_heads(quick_cores, tmp_path):
     rope = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 128}
     folder = save_tiny_model(tmp_path, shard_size="40KB", attention_bias=True, mlp_bias=True, rope_parameters=rope)
     assert len(list(tmp_path.glob("*.safetensors"))) > 2

@@ -1,15 +1,12 @@
 """The GPU attention kernel compiled to machine code for each architecture, on a pool of 64 GB."""
 
-import json
-import subprocess
-import sys
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.skipif(find_spec("jax_cuda12_plugin") is None, reason="needs JAX's CUDA plugin")
+from tests.processes import needs_cuda_plugin, output_of, report_of
+
+pytestmark = needs_cuda_plugin
 
 # A bucket of 64 tokens splits prefill tiles, and one of 2,048 does not.
 VARIANTS = {
@@ -28,10 +25,7 @@ def compile_for(sm):
     variants = {size: f"{variant},fp8={int(size == FP8_HEAD_DIMS[sm])}" for size, variant in VARIANTS.items()}
     if sm == 86:
         variants |= {"too many rows": TOO_MANY_ROWS, "too many stages": TOO_MANY_STAGES}
-    command = [sys.executable, "-m", "tests.pallas_kernels.compile_attention_gpu", str(sm), *variants.values()]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    reports = json.loads(done.stdout.splitlines()[-1])
+    reports = report_of("tests.pallas_kernels.compile_attention_gpu", sm, *variants.values())
     return {name: reports[variant] for name, variant in variants.items()}
 
 
@@ -67,6 +61,4 @@ def test_a_tile_with_too_many_stages_is_refused_for_its_shared_memory():
 
 
 def test_every_tile_that_the_gpu_check_tries_lowers_for_an_h100():
-    command = [sys.executable, "-m", "tests.pallas_kernels.lower_candidates"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
-    assert (done.returncode, done.stdout.split()) == (0, ["decode", "prefill"] * 6), done.stderr
+    assert output_of("tests.pallas_kernels.lower_candidates").split() == ["decode", "prefill"] * 6

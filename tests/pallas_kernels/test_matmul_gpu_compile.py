@@ -1,14 +1,11 @@
 """The GPU matmul kernel compiled to machine code for each architecture, on stacks of more than 2^32 bytes."""
 
-import json
-import subprocess
-import sys
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.skipif(find_spec("jax_cuda12_plugin") is None, reason="needs JAX's CUDA plugin")
+from tests.processes import needs_cuda_plugin, report_of
+
+pytestmark = needs_cuda_plugin
 
 MOST_REGISTERS = "code=int4,zeros=1,group_size=32,scales=float16,rows=2048"
 QWEN_AWQ = "code=int4,zeros=1,dtype=float16"
@@ -27,10 +24,7 @@ VARIANTS = {
 
 @pytest.mark.parametrize("sm", VARIANTS)
 def test_real_shapes_fit_the_card_and_stream_from_a_stack_that_is_never_copied(sm):
-    command = [sys.executable, "-m", "tests.pallas_kernels.compile_matmul_gpu", str(sm), *VARIANTS[sm]]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr  # Too much shared memory is an error.
-    reports = json.loads(done.stdout.splitlines()[-1])
+    reports = report_of("tests.pallas_kernels.compile_matmul_gpu", sm, *VARIANTS[sm])
     for variant in VARIANTS[sm]:
         report = reports[variant]
         assert (report["targets"], report["spilled_bytes"]) == ([str(sm)], [0]), variant

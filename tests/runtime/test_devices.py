@@ -1,13 +1,21 @@
 import logging
+from pathlib import Path
 
 import jax.numpy as jnp
 import pytest
+from jax.sharding import AbstractMesh
 
 from jaxserve import EngineArgs
+from jaxserve.model_files import ModelFiles
+from jaxserve.models.linear import Matrices
+from jaxserve.models.sharding import TENSOR
+from jaxserve.models.weights import find_modules
 from jaxserve.pallas_kernels.attention import XlaAttention
+from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
 from jaxserve.runtime import devices
+from jaxserve.runtime.blueprint import Blueprint
 from jaxserve.runtime.executables import CompileCounter
-from jaxserve.runtime.kernel_choice import find_problem
+from jaxserve.runtime.kernel_choice import find_matmul_problem, find_problem
 
 
 @pytest.mark.parametrize(
@@ -68,4 +76,18 @@ def test_a_kernel_is_trusted_only_if_it_matches_its_twin(spoil, problem):
             return spoil(super().__call__(*arguments, **options))
 
     found = find_problem(Kernel(), XlaAttention(), kv_heads=1, group=2, head_dim=64, page_size=16, dtype=jnp.bfloat16)
+    assert found is None if problem is None else problem in found
+
+
+@pytest.mark.parametrize(("factor", "problem"), [(1, None), (0.5, "differs")])
+def test_a_matmul_kernel_is_checked_at_the_shapes_of_the_models_own_experts(factor, problem):
+    class Kernel(XlaMatmul):
+        def grouped(self, inputs, matrix, tiles, **options):
+            assert (matrix.code, matrix.values.shape, matrix.scales.shape) == ("fp4", (2, 64, 16), (2, 1, 64))
+            return factor * super().grouped(inputs, matrix, tiles, **options)
+
+    args = EngineArgs(str(Path(__file__).parents[1] / "checkpoints/quantised/mxfp4-gpt-oss"))
+    model = Blueprint.read(args, ModelFiles.find(args.model)).build(AbstractMesh((2,), (TENSOR,)), on_cpu=False)
+    stacks = find_modules(model.blocks[0].mlp.experts.down, Matrices)
+    found = find_matmul_problem(Kernel(on_cpu=False), XlaMatmul(on_cpu=False), stacks)
     assert found is None if problem is None else problem in found

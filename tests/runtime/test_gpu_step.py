@@ -1,16 +1,18 @@
 """What XLA makes of a whole step of a real-sized model, compiled for GPUs that are not here."""
 
 import json
-import subprocess
-import sys
+import tempfile
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.skipif(find_spec("jax_cuda12_plugin") is None, reason="needs JAX's CUDA plugin")
+from jaxserve.bench.engine_check import LLAMA_8B
+from tests.processes import needs_cuda_plugin, report_of
 
+pytestmark = needs_cuda_plugin
+
+_GROWTH = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+MODELS = {"8b": LLAMA_8B, "70b": LLAMA_8B | _GROWTH}
 # The model, its GPUs, and the bucket.
 ONE_GPU, FOUR_GPUS = ("8b", 1, 8), ("70b", 4, 256)
 each_deployment = pytest.mark.parametrize("deployment", [ONE_GPU, FOUR_GPUS], ids=["8b", "70b"])
@@ -19,10 +21,11 @@ each_deployment = pytest.mark.parametrize("deployment", [ONE_GPU, FOUR_GPUS], id
 @cache
 def compile_step(deployment, attention="pallas"):
     model, devices, bucket = deployment
-    command = [sys.executable, "-m", "tests.runtime.compile_step", model, "90", str(devices), str(bucket), attention]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+    programs = "forward,plain,filtered,full" if attention == "pallas" else "forward"
+    flags = f"-tp={devices}", f"--attention-backend={attention}", "--num-gpu-blocks-override=20000"
+    with tempfile.NamedTemporaryFile("w", buffering=1) as config:
+        print(json.dumps(MODELS[model]), file=config)
+        return report_of("tests.runtime.compile_step", config.name, 90, "H100", bucket, programs, *flags)
 
 
 @each_deployment
