@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxserve.config import AsyncEngineArgs, EngineArgs
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError, RequestFailedError, StartupError
 from jaxserve.outputs import CompletionOutput, Logprob, RequestOutput
-from jaxserve.sampling_params import RequestOutputKind, SamplingParams
+from jaxserve.sampling_params import GuidedDecodingParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from jaxserve.engine.async_engine import AsyncLLMEngine
@@ -20,6 +20,7 @@ __all__ = [
     "CompletionOutput",
     "EngineArgs",
     "EngineUnavailableError",
+    "GuidedDecodingParams",
     "InvalidRequestError",
     "Logprob",
     "RequestFailedError",
@@ -27,6 +28,7 @@ __all__ = [
     "RequestOutputKind",
     "SamplingParams",
     "StartupError",
+    "StructuredOutputsParams",
 ]
 
 

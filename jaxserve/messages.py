@@ -13,6 +13,14 @@ class _Message(Struct, frozen=True, kw_only=True, tag=True):
     pass
 
 
+class Grammar(Struct, frozen=True, kw_only=True):
+    """What a sequence's output must match. The front has compiled it once, so it is known to compile."""
+
+    lark: str
+    last_resort_ids: frozenset[int] = frozenset()
+    """Stop tokens that are allowed only where the grammar allows nothing else."""
+
+
 class Sampling(Struct, frozen=True, kw_only=True):
     """How a sequence's tokens are chosen. The front has checked every value."""
 
@@ -28,6 +36,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     min_tokens: int = 0
     stop_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
+    grammar: Grammar | None = None
 
     @property
     def adjusts_logits(self) -> bool:

@@ -1,18 +1,26 @@
 """How to generate for one request, and the checks on that which need no model."""
 
 import enum
+import json
 import math
+import re
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
-from jaxserve.errors import InvalidRequestError
+from jaxserve.errors import InvalidRequestError, brief
 
 MAX_CHOICES = 1024
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
+MAX_GRAMMAR_LENGTH = 256 * 1024
+MAX_SCHEMA_DEPTH = 100
+
+_CONSTRAINTS = "json", "regex", "choice", "grammar", "json_object"
+_SPACE = r"(?:[ \t\n\r]|\\[tnr])"
+_BOUNDED_WHITESPACE = re.compile(rf"(?:\((?:\?:)?|\||(?:{_SPACE}|\[{_SPACE}+\]|\))(?:\?|\{{\d\d?(?:,\d\d?)?\}})?)*")
 
 
 class RequestOutputKind(enum.Enum):
@@ -21,6 +29,73 @@ class RequestOutputKind(enum.Enum):
     DELTA = 1
     """Each output holds what is new."""
     FINAL_ONLY = 2
+
+
+@dataclass
+class StructuredOutputsParams:
+    """The form that the output must take. Set exactly one of the first five fields. The names are vLLM's."""
+
+    json: Any = None
+    """A JSON Schema, as a dict, as JSON text or as a pydantic class. It becomes a dict."""
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    """Lark, or GBNF."""
+    json_object: bool | None = None
+    disable_fallback: bool = False
+    """Always so: a constraint that cannot be enforced in full is refused."""
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
+    """A regex of bounded length for the whitespace that may stand between JSON's tokens."""
+    structural_tag: str | None = None
+    """Not supported."""
+
+    def __post_init__(self) -> None:
+        if self.structural_tag is not None:
+            raise _malformed("structural_tag", "left out, since it is not supported", self.structural_tag)
+        for name in "json_object", "disable_fallback", "disable_any_whitespace", "disable_additional_properties":
+            if not isinstance(getattr(self, name), bool | None):
+                raise _malformed(name, "true or false", getattr(self, name))
+        self.json_object = self.json_object or None
+        if len(given := [name for name in _CONSTRAINTS if getattr(self, name) is not None]) != 1:
+            problem = (
+                f"Set exactly one of {', '.join(_CONSTRAINTS)}. This request sets {' and '.join(given) or 'none'}."
+            )
+            raise InvalidRequestError(problem, "structured_outputs")
+        if self.json is not None:
+            self.json = _schema(self.json)
+        elif self.choice is not None:
+            if not (isinstance(self.choice, list | tuple) and all(isinstance(text, str) for text in self.choice)):
+                raise _malformed("choice", "a list of strings", self.choice)
+            self.choice = list(self.choice)
+            _check_source("choice", "|".join(self.choice))
+        elif not self.json_object:
+            _check_source(given[0], getattr(self, given[0]))
+        self._check_json_options(given[0])
+
+    def _check_json_options(self, constraint: str) -> None:
+        for name in "disable_any_whitespace", "disable_additional_properties", "whitespace_pattern":
+            if constraint not in ("json", "json_object") and getattr(self, name) not in (None, False):
+                raise _malformed(name, f"left out with {constraint}, since it applies to JSON", getattr(self, name))
+        if (pattern := self.whitespace_pattern) is not None:
+            if self.disable_any_whitespace:
+                raise _malformed("whitespace_pattern", "left out with disable_any_whitespace", pattern)
+            if not (isinstance(pattern, str) and len(pattern) <= 100 and _BOUNDED_WHITESPACE.fullmatch(pattern)):
+                what = r"a short regex of spaces, \t, \n and \r whose repeats are bounded, such as [ \n]{0,8}"
+                raise _malformed("whitespace_pattern", what, pattern)
+
+
+@dataclass
+class GuidedDecodingParams(StructuredOutputsParams):
+    """vLLM's older name for StructuredOutputsParams."""
+
+    backend: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.backend not in (None, "auto", "guidance"):
+            raise _malformed("backend", "'auto' or 'guidance'", self.backend)
+        super().__post_init__()
 
 
 @dataclass(kw_only=True)
@@ -52,6 +127,9 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = None
     """Keep only this many tokens from the prompt's end; -1 keeps as many as leave room for max_tokens."""
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = None
+    """The older name. Its value moves to `structured_outputs`."""
 
     def __post_init__(self) -> None:
         """Check every field, and turn each into a plain Python value that the caller holds no reference to."""
@@ -80,6 +158,7 @@ class SamplingParams:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequestError.expected("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
         self._check_collections()
+        self._check_structure()
 
     def clone(self) -> "SamplingParams":
         return deepcopy(self)
@@ -99,6 +178,16 @@ class SamplingParams:
             self.logit_bias = {
                 _token_key(token): _number("logit_bias", bias, -100, 100) for token, bias in self.logit_bias.items()
             }
+
+    def _check_structure(self) -> None:
+        if self.guided_decoding is not None:
+            if self.structured_outputs is not None:
+                raise InvalidRequestError("Set structured_outputs or guided_decoding, not both.", "structured_outputs")
+            self.structured_outputs, self.guided_decoding = self.guided_decoding, None
+        if (wanted := self.structured_outputs) is not None:
+            if not isinstance(wanted, StructuredOutputsParams):
+                raise InvalidRequestError.expected("structured_outputs", "a StructuredOutputsParams", wanted)
+            self.structured_outputs = replace(wanted)
 
 
 def integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
@@ -131,3 +220,38 @@ def _token_key(key: Any) -> int:
     if is_digits or (isinstance(key, Integral) and not isinstance(key, bool) and int(key) >= 0):
         return int(key)
     raise InvalidRequestError.expected("logit_bias", "keyed by token ids", key)
+
+
+def _schema(given: Any) -> dict[str, Any]:
+    try:
+        schema = given.model_json_schema() if hasattr(given, "model_json_schema") else given
+        text = json.dumps(json.loads(schema) if isinstance(schema, str) else schema, allow_nan=False)
+    except Exception as error:
+        raise _malformed("json", f"a JSON Schema ({str(error)[:200]})", given) from error
+    if not text.startswith("{"):
+        raise _malformed("json", "a JSON Schema, which is an object", given)
+    _check_source("json", text)
+    if _depth(schema := json.loads(text)) > MAX_SCHEMA_DEPTH:
+        raise _malformed("json", f"nested at most {MAX_SCHEMA_DEPTH} deep", given)
+    return schema
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while containers := [item for item in level if isinstance(item, dict | list)]:
+        depth += 1
+        level = [part for item in containers for part in (item.values() if isinstance(item, dict) else item)]
+    return depth
+
+
+def _check_source(name: str, text: Any) -> None:
+    if not (isinstance(text, str) and 0 < len(text) <= MAX_GRAMMAR_LENGTH):
+        raise _malformed(name, f"text of 1 to {MAX_GRAMMAR_LENGTH:,} characters", text)
+    if re.search("[\ud800-\udfff]", text):
+        raise _malformed(name, "free of lone surrogates", text)
+
+
+def _malformed(name: str, what: str, value: Any) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"structured_outputs.{name} must be {what}, and is {brief(value)}.", "structured_outputs"
+    )

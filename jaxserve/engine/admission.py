@@ -3,18 +3,19 @@
 import hashlib
 import logging
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxserve.config import EngineArgs
 from jaxserve.engine.request import Choice, Request
 from jaxserve.errors import InvalidRequestError, StartupError, brief
-from jaxserve.messages import CoreInfo, Sampling
+from jaxserve.messages import CoreInfo, Grammar, Sampling
 from jaxserve.model_files import ModelFiles
 from jaxserve.sampling_params import SamplingParams, integer
 from jaxserve.text.chat import ChatTemplate
 from jaxserve.text.detokenizer import Detokenizer
+from jaxserve.text.grammar import to_lark
 from jaxserve.text.stops import StopMatcher
 from jaxserve.text.tokenizer import Tokenizer, well_formed
 
@@ -22,6 +23,11 @@ logger = logging.getLogger(__name__)
 
 type PromptInput = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+type Frame = Callable[[str | None], str | None]
+"""Given a request's constraint as a Lark grammar with a `start` rule, if it has one, returns the grammar to enforce.
+
+It may name special tokens as `<[id]>`.
+"""
 
 _TUNABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -56,6 +62,10 @@ class Admission:
         self._eos_ids = _eos_ids(sources, tokenizer, info.vocab_size)
         self.sampling_defaults = _sampling_defaults(generation) if args.generation_config == "auto" else {}
 
+    @property
+    def eos_ids(self) -> frozenset[int]:
+        return self._eos_ids
+
     def tokenizer(self, param: str) -> Tokenizer:
         if self._tokenizer is None:
             raise InvalidRequestError(f"{param} needs a tokenizer, and skip_tokenizer_init is set.", param)
@@ -80,8 +90,15 @@ class Admission:
         return [v if type(v) is int and 0 <= v < size else integer(name, v, 0, size - 1) for v in values]
 
     def admit(
-        self, prompt: PromptInput | TextPrompt, params: SamplingParams, request_id: str, priority: int = 0
+        self,
+        prompt: PromptInput | TextPrompt,
+        params: SamplingParams,
+        request_id: str,
+        priority: int = 0,
+        *,
+        frame: Frame | None = None,
     ) -> Request:
+        """Compiling a grammar can take a second, so keep a request that has one off the event loop."""
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError.expected("sampling_params", "a SamplingParams", params)
         params = replace(
@@ -101,7 +118,7 @@ class Admission:
             prompt=text,
             prompt_token_ids=token_ids,
             params=params,
-            sampling=self._sampling(params, len(token_ids)),
+            sampling=self._sampling(params, len(token_ids), self._grammar(params, frame)),
             priority=priority,
             choices=[_choice(index, seed, params, token_ids, tokenizer) for index in range(params.n)],
             tokenizer=tokenizer,
@@ -138,7 +155,15 @@ class Admission:
             code="context_length_exceeded",
         )
 
-    def _sampling(self, params: SamplingParams, prompt_length: int) -> Sampling:
+    def _grammar(self, params: SamplingParams, frame: Frame | None) -> Grammar | None:
+        lark = to_lark(params.structured_outputs) if params.structured_outputs else None
+        if (lark := frame(lark) if frame else lark) is None:
+            return None
+        self.tokenizer("structured_outputs")
+        ignored = self._eos_ids.difference(params.stop_token_ids or ()) if params.ignore_eos else frozenset()
+        return Grammar(lark=lark, last_resort_ids=ignored)
+
+    def _sampling(self, params: SamplingParams, prompt_length: int, grammar: Grammar | None) -> Sampling:
         room = self._info.max_model_len - prompt_length
         if params.min_tokens > room:
             raise InvalidRequestError.expected(
@@ -146,7 +171,7 @@ class Admission:
             )
         self.token_ids("logit_bias", list(params.logit_bias or ()))
         stop_ids = frozenset(self.token_ids("stop_token_ids", params.stop_token_ids))
-        stop_ids |= frozenset() if params.ignore_eos else self._eos_ids
+        stop_ids |= frozenset() if params.ignore_eos and not grammar else self._eos_ids
         if params.min_tokens and len(stop_ids) == self._info.vocab_size:
             raise InvalidRequestError("Every token is a stop token, so min_tokens cannot be met.", "stop_token_ids")
         return Sampling(
@@ -162,6 +187,7 @@ class Admission:
             min_tokens=params.min_tokens,
             stop_ids=stop_ids,
             logprobs=params.logprobs,
+            grammar=grammar,
         )
 
 
