@@ -67,6 +67,13 @@ class Start(_Message, frozen=True):
     trace_file: str | None = None
 
 
+class Vocabulary(_Message, frozen=True):
+    """What grammars need of the tokenizer. It comes before the first request that has one."""
+
+    spellings: list[bytes]
+    eos_ids: frozenset[int]
+
+
 class Add(_Message, frozen=True):
     """One request's unfinished sequences, whether new or replayed."""
 
@@ -188,7 +195,7 @@ class Fault(_Message, frozen=True):
     traceback: str
 
 
-type ToCore = Start | Add | Abort | Pace | Reset
+type ToCore = Start | Vocabulary | Add | Abort | Pace | Reset
 type ToFront = Alive | CheckingKernel | Ready | Refused | StepStarted | StepFinished | SequenceFailed | Fault
 
 

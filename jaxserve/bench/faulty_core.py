@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, cast
 
 import jax
@@ -18,7 +19,7 @@ from jaxserve.messages import Add, Start, ToFront
 from jaxserve.pallas_kernels.pool_types import to_pool
 from jaxserve.runtime import process, startup
 from jaxserve.runtime.core import Core, Device
-from jaxserve.runtime.plan import StepResult
+from jaxserve.runtime.plan import Fetch, Sample, StepResult
 from jaxserve.runtime.runner import Runner
 from jaxserve.runtime.step import Chunk, Step
 
@@ -62,8 +63,8 @@ class FaultyCore(Core):
             raise AssertionError("injected in the scheduler")
         return step
 
-    def dispatch(self, step: Step) -> Callable[[], StepResult]:
-        fetch = super().dispatch(step)
+    def dispatch(self, step: Step) -> Sample:
+        sample = super().dispatch(step)
         for fault in _due(("nan",), lambda fault: _victims(fault, step)):
             chunk = _victims(fault, step)[0]  # The page that it has just written is its own, and is read next.
             page = chunk.sequence.tables[0][(chunk.end - 1) // self.device.limits.page_size]
@@ -72,12 +73,12 @@ class FaultyCore(Core):
         actions: tuple[Action, ...] = "segfault", "hang", "slow", "step_error", "device_error", "out_of_memory"
         faults = list(_due(actions, lambda fault: _victims(fault, step)))
 
-        def fetch_with_faults() -> StepResult:
+        def fetch_with_faults(fetch: Fetch) -> StepResult:
             for fault in faults:
                 _strike(fault)
             return fetch()
 
-        return fetch_with_faults
+        return lambda masks: partial(fetch_with_faults, sample(masks))
 
 
 def _strike(fault: Fault) -> None:

@@ -5,6 +5,7 @@ JAXSERVE_CORE_MODULE=jaxserve.bench.standin_core JAXSERVE_STANDIN_STEP_MS=5 jaxs
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -46,12 +47,12 @@ class _Pending:
 
 
 class _Programs(dict[str, Callable[..., Any]]):
-    """Stands in for the executables: steps run one after another, and their tokens are random."""
+    """Stands in for the executables: steps run one after another, and their tokens are random, within any mask."""
 
     def __init__(self, step_seconds: float, vocab_size: int, longest: int) -> None:
         self._step_seconds, self._vocab_size, self._free_at = step_seconds, vocab_size, 0.0
         self._finite, self._random = np.ones(longest, bool), np.random.default_rng(0)
-        self["new_state"] = lambda: (None,) * 4
+        self["new_state"] = lambda: (None, None, None, None, defaultdict(lambda: None))
 
     def __missing__(self, name: str) -> Callable[..., Any]:
         return {"forward": self._forward, "sample": self._sample, "load": lambda *_: None}[name.partition("_")[0]]
@@ -61,8 +62,12 @@ class _Programs(dict[str, Callable[..., Any]]):
         return None, None, None, _Pending(self._finite, self._free_at)
 
     def _sample(self, *arguments: Any) -> tuple[Any, ...]:
-        rows = len(arguments[-1])
-        tokens: Any = _Pending(self._random.integers(self._vocab_size, size=rows), self._free_at)
+        masks, rows = arguments[-2], len(arguments[-1])
+        chosen = self._random.integers(self._vocab_size, size=rows)
+        for row in np.flatnonzero(masks.any(-1)) if masks is not None else ():
+            word = self._random.choice(np.flatnonzero(masks[row]))
+            chosen[row] = 32 * word + int(masks[row].view(np.uint32)[word]).bit_length() - 1
+        tokens: Any = _Pending(chosen, self._free_at)
         scores: Any = np.zeros((rows, 1), np.int32)
         return None, None, Sampled(tokens, scores, scores)
 

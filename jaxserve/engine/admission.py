@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxserve.config import EngineArgs
+from jaxserve.engine.grammars import GrammarChecker
 from jaxserve.engine.request import Choice, Request
 from jaxserve.errors import InvalidRequestError, StartupError, brief
 from jaxserve.messages import CoreInfo, Grammar, Sampling
@@ -15,7 +16,7 @@ from jaxserve.model_files import ModelFiles
 from jaxserve.sampling_params import SamplingParams, integer
 from jaxserve.text.chat import ChatTemplate
 from jaxserve.text.detokenizer import Detokenizer
-from jaxserve.text.grammar import to_lark
+from jaxserve.text.grammar import refusal, to_lark
 from jaxserve.text.stops import StopMatcher
 from jaxserve.text.tokenizer import Tokenizer, well_formed
 
@@ -52,6 +53,7 @@ class Admission:
         info: CoreInfo,
         tokenizer: Tokenizer | None,
         template: ChatTemplate | None,
+        spellings: list[bytes],
     ) -> None:
         self._info, self._tokenizer, self._template = info, tokenizer, template
         self.max_logprobs = min(args.max_logprobs, info.vocab_size)
@@ -60,6 +62,9 @@ class Admission:
         config = files.read_config(args.hf_overrides)
         sources = [args.hf_overrides or {}, generation, config, config.get("text_config") or {}]
         self._eos_ids = _eos_ids(sources, tokenizer, info.vocab_size)
+        self.grammars = (
+            GrammarChecker(spellings, info.vocab_size, self._eos_ids) if spellings and self._eos_ids else None
+        )
         self.sampling_defaults = _sampling_defaults(generation) if args.generation_config == "auto" else {}
 
     @property
@@ -98,7 +103,7 @@ class Admission:
         *,
         frame: Frame | None = None,
     ) -> Request:
-        """Compiling a grammar can take a second, so keep a request that has one off the event loop."""
+        """Compiling a grammar can take seconds, so keep a request that has one off the event loop."""
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError.expected("sampling_params", "a SamplingParams", params)
         params = replace(
@@ -160,6 +165,9 @@ class Admission:
         if (lark := frame(lark) if frame else lark) is None:
             return None
         self.tokenizer("structured_outputs")
+        if not self.grammars:
+            raise refusal("Structured output needs an end-of-sequence token, and this model names none.")
+        self.grammars.check(lark)
         ignored = self._eos_ids.difference(params.stop_token_ids or ()) if params.ignore_eos else frozenset()
         return Grammar(lark=lark, last_resort_ids=ignored)
 

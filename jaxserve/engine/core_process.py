@@ -41,7 +41,7 @@ class CoreProcess:
                 [sys.executable, "-P", "-m", module, *map(str, descriptors), str(os.getpid())],
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": _import_path()},
+                env=os.environ | {"PYTHONPATH": import_path()},
                 start_new_session=True,  # Ctrl-C in a terminal is for the front alone.
             )
 
@@ -112,7 +112,7 @@ class CoreProcess:
             await asyncio.sleep(0.005)
 
 
-def _import_path() -> str:
+def import_path() -> str:
     """Lets the child find the very packages that this process did, without searching the working directory."""
     package_root = str(Path(__file__).parents[2])
     return os.pathsep.join([*(entry for entry in sys.path[1:] if os.path.isabs(entry)), package_root])

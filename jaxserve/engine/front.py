@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from jaxserve.config import EngineArgs
 from jaxserve.engine.admission import Admission
+from jaxserve.engine.grammars import GrammarChecker
 from jaxserve.engine.mailbox import Mailbox
 from jaxserve.engine.request import Request
 from jaxserve.engine.supervisor import Supervisor
@@ -33,6 +34,7 @@ class Front:
         self._open: dict[str, Request] = {}
         self.num_open_choices = 0
         self._closed: EngineUnavailableError | None = None
+        self._grammars: GrammarChecker | None = None
         self._loop = asyncio.new_event_loop()
         self._files: Future[ModelFiles] = Future()
         self._info: Future[CoreInfo] = Future()
@@ -47,8 +49,11 @@ class Front:
             tokenizer = self._load_tokenizer(files)  # While the core loads the weights.
             source = template or (tokenizer and tokenizer.chat_template)
             chat = ChatTemplate(source, tokenizer.special_tokens) if tokenizer and source else None
+            spellings = tokenizer.spellings() if tokenizer else []
             self.info = self._info.result()
-            self.admission = Admission(args, files, self.info, tokenizer, chat)
+            self.admission = Admission(args, files, self.info, tokenizer, chat, spellings)
+            if grammars := self.admission.grammars:
+                self._grammars, self.supervisor.vocabulary = grammars, grammars.vocabulary
         except BaseException:
             self.close()
             raise
@@ -134,6 +139,8 @@ class Front:
         await asyncio.sleep(0)  # Requests submitted before the close are now in the journal.
         self.supervisor.fail_everyone(self._closed)
         await self.supervisor.launcher.close()
+        if self._grammars:
+            self._grammars.close()
         self.supervisor.trace.end()
         await asyncio.sleep(0)
 

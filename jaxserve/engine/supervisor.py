@@ -19,7 +19,18 @@ from jaxserve.engine.request import Request
 from jaxserve.engine.stats import Stats
 from jaxserve.engine.watchdog import TICK_SECONDS, Watchdog
 from jaxserve.errors import EngineUnavailableError, RequestFailedError
-from jaxserve.messages import Alive, CoreInfo, Fault, Pace, SequenceFailed, StepFinished, StepStarted, ToCore
+from jaxserve.messages import (
+    Add,
+    Alive,
+    CoreInfo,
+    Fault,
+    Pace,
+    SequenceFailed,
+    StepFinished,
+    StepStarted,
+    ToCore,
+    Vocabulary,
+)
 from jaxserve.tracing import Trace
 
 logger = logging.getLogger(__name__)
@@ -27,6 +38,7 @@ logger = logging.getLogger(__name__)
 _SMALLEST_BUDGET = 16
 _OOM_MEMORY_SECONDS = 600
 _SHORTEST_IDLE_LIMIT = 2.0
+_TRIE_SECONDS_PER_TOKEN = 2e-5
 
 
 class Supervisor:
@@ -39,12 +51,14 @@ class Supervisor:
         self.launcher = Launcher(args, self._watchdog, self.trace.path)
         self.failure: EngineUnavailableError | None = None
         """Set while no core will start."""
+        self.vocabulary: Vocabulary | None = None
         self._has_requests = asyncio.Event()
         self._is_serving = self._is_open_to_all = False
         self._recovering_since: float | None = None
         self._incidents_in_a_row = 0
         self._step_budget = self._full_budget = 0
         self._last_oom_at = -float(_OOM_MEMORY_SECONDS)
+        self._has_sent_vocabulary = False
 
     @property
     def is_healthy(self) -> bool:
@@ -101,9 +115,13 @@ class Supervisor:
     async def _serve(self) -> Incident:
         core = self.launcher.core
         assert core
-        self._is_serving = True
+        self._is_serving, self._has_sent_vocabulary, was_idle = True, False, False
         self._feed()
         while message := await core.receive():
+            is_idle = isinstance(message, Alive) and not self.journal.core_has_work
+            if is_idle and was_idle:
+                self._send_vocabulary()
+            was_idle = is_idle
             match message:
                 case StepStarted():
                     self._watchdog.step_started(message)
@@ -114,7 +132,7 @@ class Supervisor:
                     self._is_working()
                 case SequenceFailed():
                     self.journal.fail_sequence(message.id, message.reason)
-                case Alive() if not self.journal.core_has_work:
+                case Alive() if is_idle:
                     self._watchdog.saw_progress()
                     self.stats.num_running = self.stats.pages_in_use = 0
                     self._is_working()
@@ -182,4 +200,13 @@ class Supervisor:
 
     def _send(self, message: ToCore) -> None:
         if self._is_serving and self.launcher.core:
+            if isinstance(message, Add) and message.sampling.grammar:
+                self._send_vocabulary()
             self.launcher.core.send(message)
+
+    def _send_vocabulary(self) -> None:
+        """A core stands still while it builds the trie, so it does that in a lull, unless a grammar comes sooner."""
+        if self.vocabulary and not self._has_sent_vocabulary:
+            self._has_sent_vocabulary = True
+            self._watchdog.excuse(_TRIE_SECONDS_PER_TOKEN * len(self.vocabulary.spellings))
+            self._send(self.vocabulary)

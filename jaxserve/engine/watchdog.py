@@ -16,7 +16,7 @@ class Watchdog:
         self._step_timeout = step_timeout
         self._seconds_per_work = 0.0
         self._silence = 0.0
-        self._ticked_at = self._step_began_at = time.monotonic()
+        self._ticked_at = self._step_began_at = self._excused_until = time.monotonic()
 
     def watch_new_core(self, seconds_per_work: float = 0.0) -> None:
         self.in_flight.clear()
@@ -25,6 +25,10 @@ class Watchdog:
 
     def saw_progress(self) -> None:
         self._silence = 0.0
+
+    def excuse(self, seconds: float) -> None:
+        """The core has a known job ahead, during which it can say nothing."""
+        self._excused_until = time.monotonic() + seconds
 
     def step_started(self, step: StepStarted) -> None:
         if not self.in_flight:
@@ -49,6 +53,7 @@ class Watchdog:
     def tick(self) -> float:
         """Seconds without progress. Time that this process itself spent suspended or starved does not count."""
         now = time.monotonic()
-        self._silence += min(now - self._ticked_at, 2 * TICK_SECONDS)
+        if now >= self._excused_until:
+            self._silence += min(now - self._ticked_at, 2 * TICK_SECONDS)
         self._ticked_at = now
         return self._silence

@@ -13,18 +13,31 @@ from typing import Any, Literal, Protocol
 import msgspec
 
 from jaxserve import messages
-from jaxserve.messages import Abort, Add, Alive, Fault, Pace, Ready, Reset, SequenceFailed, StepStarted, ToCore
+from jaxserve.messages import (
+    Abort,
+    Add,
+    Alive,
+    Fault,
+    Pace,
+    Ready,
+    Reset,
+    SequenceFailed,
+    StepStarted,
+    ToCore,
+    Vocabulary,
+)
+from jaxserve.runtime.constraints import Constraint, Constraints, Prepared, constrained_chunks
 from jaxserve.runtime.limits import Limits
-from jaxserve.runtime.plan import Plan, StepResult
+from jaxserve.runtime.plan import Masks, Plan, Sample, StepResult
 from jaxserve.runtime.scheduler import Scheduler
-from jaxserve.runtime.step import Step
+from jaxserve.runtime.step import Chunk, Step
 from jaxserve.tracing import Trace
 
 _HEARTBEAT_SECONDS = 0.5
 
 
 class PlanRunner(Protocol):
-    def dispatch(self, plan: Plan) -> Callable[[], StepResult]: ...
+    def forward(self, plan: Plan) -> Sample: ...
     def reset(self) -> None: ...
 
 
@@ -70,7 +83,8 @@ class Core:
         self.device = device
         self.scheduler = Scheduler(device.limits)
         self._channel = channel
-        self._inbox: deque[ToCore] = deque()
+        self._inbox: deque[ToCore | Prepared] = deque()
+        self._constraints = Constraints(self._post)
         self._has_mail = asyncio.Event()
         self._fetcher = ThreadPoolExecutor(1, thread_name_prefix="fetch")
         self._overlap = True
@@ -83,8 +97,7 @@ class Core:
         async with asyncio.TaskGroup() as tasks:
             steps, decoder = tasks.create_task(self._run_through_faults()), msgspec.msgpack.Decoder(ToCore)
             while message := await messages.read_message(reader, decoder):
-                self._inbox.append(message)
-                self._has_mail.set()
+                self._post(message)
             steps.cancel()
 
     def add(self, request: Add) -> None:
@@ -93,8 +106,12 @@ class Core:
     def plan(self) -> Step | None:
         return self.scheduler.plan()
 
-    def dispatch(self, step: Step) -> Callable[[], StepResult]:
-        return self.device.runner.dispatch(step.plan)
+    def dispatch(self, step: Step) -> Sample:
+        return self.device.runner.forward(step.plan)
+
+    def _post(self, message: ToCore | Prepared) -> None:
+        self._inbox.append(message)
+        self._has_mail.set()
 
     async def _run_through_faults(self) -> None:
         while True:
@@ -107,6 +124,7 @@ class Core:
             # If the device is beyond repair, these raise or hang, and the front replaces the process.
             await asyncio.wrap_future(self._fetcher.submit(self.device.runner.reset))
             self.scheduler, self._device_free_since = Scheduler(self.device.limits), None
+            self._constraints.forget()
 
     async def _run_steps(self) -> None:
         running: _InFlight | None = None
@@ -114,7 +132,16 @@ class Core:
             with self.device.trace.span("schedule"):
                 self._read_mail()
                 step = self.plan() if self._overlap or not running else None
-            following = await self._launch(step) if step else None
+            following = None
+            if step:
+                sample, dispatched_at = await self._launch(step), time.monotonic()
+                masks = None
+                if chunks := constrained_chunks(step):
+                    # The device has this step's forward pass to get on with, while the host waits and makes masks.
+                    if running:
+                        await self._report(running)
+                    running, masks = None, self._masks(step, chunks)
+                following = _InFlight(step, dispatched_at, self._complete(sample, masks))
             if running:
                 await self._report(running)
             elif not following:
@@ -127,18 +154,36 @@ class Core:
         self._has_mail.clear()
         while self._inbox:
             match message := self._inbox.popleft():
+                case Vocabulary():
+                    self._constraints.learn(message)
+                case Add() if message.sampling.grammar:
+                    self._constraints.prepare(message)
                 case Add():
-                    try:
-                        self.add(message)
-                    except Exception as error:
-                        for state in message.sequences:
-                            self.scheduler.remove(state.id)
-                            self._send(SequenceFailed(id=state.id, reason=f"{type(error).__name__}: {error}"))
+                    self._take_on(message, {})
+                case Prepared(request, constraints):
+                    if error := constraints.exception():
+                        self._refuse(self._constraints.claim(request), error)
+                    else:
+                        self._take_on(self._constraints.claim(request), constraints.result())
                 case Abort():
+                    self._constraints.forget(message.ids)
                     for sequence_id in message.ids:
                         self.scheduler.remove(sequence_id)
                 case Pace():
                     self._overlap, self.scheduler.step_budget = message.overlap, message.step_budget
+
+    def _take_on(self, request: Add, constraints: dict[int, Constraint]) -> None:
+        try:
+            self.add(request)
+            for state in request.sequences:
+                self.scheduler.sequences[state.id].constraint = constraints.get(state.id)
+        except Exception as error:
+            self._refuse(request, error)
+
+    def _refuse(self, request: Add, error: BaseException) -> None:
+        for state in request.sequences:
+            self.scheduler.remove(state.id)
+            self._send(SequenceFailed(id=state.id, reason=f"{type(error).__name__}: {error}"))
 
     async def _wait_for_mail(self) -> None:
         while not self._inbox:
@@ -154,7 +199,7 @@ class Core:
             if isinstance(self._inbox.popleft(), Reset):
                 return
 
-    async def _launch(self, step: Step) -> _InFlight:
+    async def _launch(self, step: Step) -> Sample:
         plan, num_tokens = step.plan, len(step.plan.token_ids)
         bucket = self.device.limits.token_buckets.fit(num_tokens)
         ids = [chunk.sequence.id for chunk in step.chunks]
@@ -162,13 +207,28 @@ class Core:
         await self._writer.drain()  # The step may kill this process, so word of it must have left.
         try:
             with self.device.trace.span("prepare"):
-                fetch = self.dispatch(step)
+                return self.dispatch(step)
         except Exception as error:
             raise _StepError from error
-        dispatched_at = time.monotonic()
+
+    def _masks(self, step: Step, chunks: list[Chunk]) -> Masks:
+        with self.device.trace.span("mask"):
+            num_rows = self.device.limits.row_buckets.fit(len(step.plan.row_tokens))
+            masks, failures = self._constraints.masks(chunks, num_rows)
+        for failure in failures:
+            self.scheduler.remove(failure.id)
+            self._send(failure)
+        return masks
+
+    def _complete(self, sample: Sample, masks: Masks | None) -> asyncio.Future[tuple[StepResult, float]]:
+        try:
+            with self.device.trace.span("prepare"):
+                fetch = sample(masks)
+        except Exception as error:
+            raise _StepError from error
         outcome = asyncio.wrap_future(self._fetcher.submit(lambda: (fetch(), time.monotonic())))
         outcome.add_done_callback(_mark_as_seen)
-        return _InFlight(step, dispatched_at, outcome)
+        return outcome
 
     async def _report(self, running: _InFlight) -> None:
         if running.outcome.done():

@@ -1,5 +1,9 @@
 """A step as plain data: all that the runner sees, and all that it returns."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
 from msgspec import Struct
 
 from jaxserve.messages import Sampling, TokenScores
@@ -49,6 +53,18 @@ class Plan(Struct, kw_only=True):
     """How many top logprobs the row reports, or NO_SCORES."""
 
 
+class Masks(NamedTuple):
+    """The tokens that some of a step's rows may take. These follow the plan, once the step before has ended."""
+
+    rows: list[int]
+    bits: np.ndarray
+    """int32, with a row for each row of the bucket. Token t is bit t % 32 of word t // 32."""
+
+
+def mask_words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
+
+
 class StepResult(Struct, frozen=True, kw_only=True):
     tokens: list[int]
     """One for each row."""
@@ -58,3 +74,9 @@ class StepResult(Struct, frozen=True, kw_only=True):
     """The sequences, by place in the plan, that met NaN or infinity."""
     forward_ended_at: float = 0.0
     """By time.monotonic. Sampling took the rest of the step."""
+
+
+type Fetch = Callable[[], StepResult]
+"""Waits for a step's result."""
+type Sample = Callable[[Masks | None], Fetch]
+"""Dispatches the rest of a step whose forward pass is under way. Call it before the next step is dispatched."""

@@ -22,7 +22,7 @@ from jaxserve.pallas_kernels.batch import RaggedBatch
 from jaxserve.pallas_kernels.delta_rule import RecurrentState
 from jaxserve.runtime import sampler
 from jaxserve.runtime.limits import Limits
-from jaxserve.runtime.plan import ON_DEVICE
+from jaxserve.runtime.plan import ON_DEVICE, mask_words
 from jaxserve.runtime.sampler import Adjustments, Sampled, Variant
 
 
@@ -95,11 +95,12 @@ class Programs:
             history=self._everywhere(limits.num_slots, config.vocab_size),
             bias=self._everywhere(limits.num_slots, config.vocab_size, dtype=jnp.float32),
         )
+        self._masks = {rows: self._everywhere(rows, mask_words(config.vocab_size)) for rows in limits.row_buckets.sizes}
 
     @property
     def state(self) -> tuple[Any, ...]:
-        """The abstract cache, page table, last tokens and adjustments: all that lives on between steps."""
-        return self.cache, self._table, self._last_tokens, self._adjustments
+        """All that lives on between steps, in the abstract. The masks are blanks, for steps that have none to send."""
+        return self.cache, self._table, self._last_tokens, self._adjustments, self._masks
 
     def lowerings(self) -> dict[str, Lowering]:
         limits, layout, config = self.shapes.limits, self._layout, self._config
@@ -171,13 +172,14 @@ class Programs:
             return layout.gather(self._head.rebuild(weights)(hidden), "vocab")[:, : self._config.vocab_size]
 
         def sample(
-            weights: list[Array], hidden: Array, last_tokens: Array, adjustments: Adjustments, rows: Array
+            weights: list[Array], hidden: Array, last_tokens: Array, adjustments: Adjustments, masks: Array, rows: Array
         ) -> tuple[Array, Adjustments, Sampled]:
             on_each = layout.on_each_device(all_logits, (_shardings(self._head.abstract), everywhere), everywhere)
             sampled, slots, adjustments = sampler.sample(
                 on_each(weights, hidden[:bucket]),
                 rows,
                 adjustments,
+                masks,
                 max_alternatives=self.shapes.max_alternatives,
                 variant=variant,
             )
@@ -185,7 +187,8 @@ class Programs:
 
         rows = self._everywhere(bucket, sampler.ROW.itemsize // 4)
         program = jax.jit(sample, donate_argnums=(2, 3), out_shardings=everywhere)
-        return program.lower(self._head.abstract, self._hidden, self._last_tokens, self._adjustments, rows)
+        masks = self._everywhere(bucket, mask_words(self._config.vocab_size))
+        return program.lower(self._head.abstract, self._hidden, self._last_tokens, self._adjustments, masks, rows)
 
     def new_state(self) -> jax.stages.Lowered:
         """Not among `lowerings`, because on a CPU it holds a Python callback and so cannot be stored."""
@@ -202,7 +205,8 @@ class Programs:
 
         def new_state() -> tuple[Any, ...]:
             cache, adjustments = jax.tree.map(unwritten, (self.cache, self._adjustments))
-            return cache, jnp.zeros_like(self._table), jnp.zeros_like(self._last_tokens), adjustments
+            table, last_tokens, masks = jax.tree.map(jnp.zeros_like, (self._table, self._last_tokens, self._masks))
+            return cache, table, last_tokens, adjustments, masks
 
         return jax.jit(new_state, out_shardings=_shardings(self.state)).lower()
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxserve.messages import TokenScores
 from jaxserve.runtime import sampler
-from jaxserve.runtime.plan import NO_SCORES, Plan, SlotLoad, StepResult
+from jaxserve.runtime.plan import NO_SCORES, Fetch, Masks, Plan, Sample, SlotLoad, StepResult
 from jaxserve.runtime.programs import Shapes
 from jaxserve.runtime.sampler import Sampled
 
@@ -36,10 +36,13 @@ class Runner:
         """Start from empty caches. The old ones go first, since two pools would not fit."""
         self.cache: Any = None
         self._adjustments: Any = None
-        self.cache, self._table, self._last_tokens, self._adjustments = self._run["new_state"]()
+        self.cache, self._table, self._last_tokens, self._adjustments, self._no_masks = self._run["new_state"]()
 
-    def dispatch(self, plan: Plan) -> Callable[[], StepResult]:
-        """Start a step, and return the function that waits for its result."""
+    def dispatch(self, plan: Plan) -> Fetch:
+        """Start a whole step that has no masks."""
+        return self.forward(plan)(None)
+
+    def forward(self, plan: Plan) -> Sample:
         for load in plan.loads:
             self._load(load)
         counts = np.array(plan.token_counts, np.int32)
@@ -50,22 +53,31 @@ class Runner:
             self._weights, self.cache, self._table, self._last_tokens, packed
         )
         finite.copy_to_host_async()
-        sampled = None
-        if plan.row_tokens:
-            rows = self._pack_rows(plan, slots, positions)
-            variants = self._shapes.sampler_variants
-            variant = variants[0] if len(variants) == 1 else sampler.cheapest_variant(rows)
-            self._last_tokens, self._adjustments, sampled = self._run[f"sample_{variant}_{len(rows)}"](
-                self._head_weights,
-                hidden,
-                self._last_tokens,
-                self._adjustments,
-                rows.view(np.int32).reshape(len(rows), -1),
-            )
-            sampled.tokens.copy_to_host_async()
-        for slot, snapshot in plan.saves:
-            self._copy_state(slot, self._limits.num_slots + snapshot)
-        return partial(_fetch, plan, owners, finite, sampled)
+        rows = self._pack_rows(plan, slots, positions) if plan.row_tokens else None
+
+        def sample(masks: Masks | None) -> Fetch:
+            sampled = None if rows is None else self._sample(hidden, rows, masks)
+            for slot, snapshot in plan.saves:
+                self._copy_state(slot, self._limits.num_slots + snapshot)
+            return partial(_fetch, plan, owners, finite, sampled)
+
+        return sample
+
+    def _sample(self, hidden: jax.Array, rows: np.ndarray, masks: Masks | None) -> Sampled:
+        if masks:
+            rows["is_masked"][masks.rows] = True
+        variants = self._shapes.sampler_variants
+        variant = variants[0] if len(variants) == 1 else sampler.cheapest_variant(rows)
+        self._last_tokens, self._adjustments, sampled = self._run[f"sample_{variant}_{len(rows)}"](
+            self._head_weights,
+            hidden,
+            self._last_tokens,
+            self._adjustments,
+            masks.bits if masks else self._no_masks[len(rows)],
+            rows.view(np.int32).reshape(len(rows), -1),
+        )
+        sampled.tokens.copy_to_host_async()
+        return sampled
 
     def _load(self, load: SlotLoad) -> None:
         self._slot_options[load.slot] = sampler.slot_options(load)

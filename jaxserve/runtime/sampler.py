@@ -20,6 +20,7 @@ type Logits = Float[Array, "rows vocab"]
 type Variant = Literal["branching", "plain", "filtered", "full"]
 """Who skips the costly parts. A CPU branches inside one program. A GPU would wait for the host at every branch,
 so there the host picks a program: plain has temperature and min_p, filtered adds top_k and top_p, and full has all.
+Each of those applies grammars' masks, which are a thirty-second the size of the logits.
 """
 GPU_VARIANTS: tuple[Variant, ...] = "plain", "filtered", "full"
 
@@ -30,7 +31,7 @@ _IN_PROMPT, _STOPS, _GENERATED = 1, 2, 4
 
 ROW = np.dtype(
     [(name, np.int32) for name in ("slot", "position", "target", "alternatives", "top_k", "adjusts", "may_stop_at")]
-    + [(name, np.uint32) for name in ("key_high", "key_low")]
+    + [(name, np.uint32) for name in ("is_masked", "key_high", "key_low")]
     + [(name, np.float32) for name in ("temperature", "top_p", "min_p", "presence", "frequency", "repetition")]
 )
 """One row's options. `position` is that of the token being chosen."""
@@ -66,7 +67,8 @@ def slot_options(load: SlotLoad) -> tuple[float, ...]:
     sampling = load.sampling
     return (
         *(load.slot, 0, SAMPLE, NO_SCORES, sampling.top_k, sampling.adjusts_logits),
-        load.prompt_length + sampling.min_tokens,
+        # A grammar's masks see to min_tokens, since they know when nothing but a stop is left.
+        *(0 if sampling.grammar else load.prompt_length + sampling.min_tokens, False),
         *divmod(load.noise_key, 1 << 32),
         0 if sampling.temperature < _GREEDY_BELOW else min(sampling.temperature, _HUGE),
         *(sampling.top_p, sampling.min_p, sampling.presence_penalty, sampling.frequency_penalty),
@@ -97,6 +99,7 @@ def sample(
     logits: Logits,
     packed_rows: Int[Array, "rows fields"],
     adjustments: Adjustments,
+    masks: Int[Array, "rows words"],
     *,
     max_alternatives: int,
     variant: Variant,
@@ -112,11 +115,16 @@ def sample(
             return lax.cond(needed.any(), costly, cheap)
         return costly() if variant == "full" else cheap()
 
-    adjusted = if_needed(adjusts, lambda: _adjust(logits, row, adjusts, adjustments), lambda: logits)
+    def adjust() -> Logits:
+        return if_needed(adjusts, lambda: _adjust(logits, row, adjusts, adjustments), lambda: logits)
+
+    is_masked = row["is_masked"] != 0
     if variant == "branching":
+        # One branch for both, since even a branch that does nothing copies the logits.
+        adjusted = if_needed(adjusts | is_masked, lambda: _mask(adjust(), masks, is_masked), lambda: logits)
         chosen = lax.cond(is_random.any(), lambda: _draw_adaptively(adjusted, row, is_random), lambda: _best(adjusted))
     else:
-        chosen = _draw_in_fixed_time(adjusted, row, is_random, filters=variant != "plain")
+        chosen = _draw_in_fixed_time(_mask(adjust(), masks, is_masked), row, is_random, filters=variant != "plain")
     tokens = jnp.where(samples, chosen, jnp.maximum(row["target"], 0))
     shape = (len(logits), 1 + max_alternatives)
     logprobs, ranking = if_needed(
@@ -152,6 +160,12 @@ def _adjust(logits: Logits, row: dict[str, Array], adjusts: Bool[Array, " rows"]
     adjusted -= generated * row["frequency"][:, None] + (generated > 0) * row["presence"][:, None]
     too_soon = ((history & _STOPS) != 0) & (row["position"] < row["may_stop_at"])[:, None]
     return jnp.where(adjusts[:, None], jnp.where(too_soon, -jnp.inf, jnp.clip(adjusted, -_HUGE, _HUGE)), logits)
+
+
+def _mask(logits: Logits, masks: Int[Array, "rows words"], is_masked: Bool[Array, " rows"]) -> Logits:
+    words = jnp.where(is_masked[:, None], masks, -1)
+    bits = (words[..., None] >> jnp.arange(32)) & 1
+    return jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]] != 0, logits, -jnp.inf)
 
 
 def _noise(row: dict[str, Array], vocab_size: int) -> Logits:

@@ -3,8 +3,12 @@
 import hashlib
 from array import array
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from jaxserve.messages import Sampling
+
+if TYPE_CHECKING:
+    from jaxserve.runtime.constraints import Constraint
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -24,6 +28,8 @@ class Sequence:
     followers: list["Sequence"] = field(default_factory=list)
     """Other choices of the request, held back until they can share this one's prompt pages."""
     digests: list[bytes] = field(default_factory=list)
+    constraint: "Constraint | None" = None
+    """Its place in its grammar. The scheduler never looks at it."""
 
     # What a preemption takes away.
     slot: int = -1

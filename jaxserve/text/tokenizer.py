@@ -12,6 +12,7 @@ import tokenizers
 from jaxserve.disk_cache import DiskCache
 from jaxserve.errors import StartupError
 from jaxserve.model_files import ModelFiles
+from jaxserve.text.grammar_compiler import SPECIAL_MARK
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _PRINTABLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -19,6 +20,7 @@ _PRINTABLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
     chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE_BYTES)))
 }
+_AS_LATIN_1 = {ord(letter): byte for letter, byte in _BYTE_OF.items()}
 
 
 class _Prepared(msgspec.Struct):
@@ -58,10 +60,21 @@ class Tokenizer:
         if token_id in self._added:
             return token.encode()
         if self._is_byte_level:
+            if _BYTE_OF.keys() >= set(token):
+                return token.translate(_AS_LATIN_1).encode("latin-1")
             return b"".join(bytes([_BYTE_OF[letter]]) if letter in _BYTE_OF else letter.encode() for letter in token)
         if match := _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(match[1])
         return token.replace("\u2581", " ").encode()
+
+    def spellings(self) -> list[bytes]:
+        """Every token's bytes, for grammars. Special tokens, and tags such as <think>, match only their names."""
+        size = max(self.backend.get_vocab().values()) + 1
+        spellings = [self.token_bytes(token) for token in range(size)]
+        for token, added in self.backend.get_added_tokens_decoder().items():
+            if added.special or (added.content.startswith("<") and added.content.endswith(">")):
+                spellings[token] = SPECIAL_MARK + spellings[token]
+        return spellings
 
     def _fixed_text(self, token_id: int, skip_special_tokens: bool) -> str | None:
         """What a token adds after any whole character, or None if that depends on its neighbours."""

@@ -16,10 +16,14 @@ LOGITS = np.random.default_rng(0).normal(0, 2, VOCAB).astype(np.float32)
 run = jax.jit(partial(sampler.sample, max_alternatives=5), static_argnames="variant")
 
 
-def draw(logits=LOGITS, *, keys=range(DRAWS), positions=3, prompt=(0,), output=(), alternatives=-1, **options):
+def draw(
+    logits=LOGITS, *, keys=range(DRAWS), positions=3, prompt=(0,), output=(), alternatives=-1, only=None, **options
+):
+    """With `only`, the even rows are masked to those tokens."""
     load = SlotLoad(
         slot=0,
         cached_pages=[],
+        snapshot=None,
         sampling=Sampling(max_tokens=9, **options),
         noise_key=0,
         prompt_length=len(prompt),
@@ -27,13 +31,16 @@ def draw(logits=LOGITS, *, keys=range(DRAWS), positions=3, prompt=(0,), output=(
     )
     rows = np.array([sampler.slot_options(load)] * len(keys), sampler.ROW)
     rows["key_low"], rows["position"], rows["alternatives"] = keys, positions, alternatives
+    rows["is_masked"][::2] = only is not None
+    mask = np.packbits(np.isin(np.arange(320), only or []), bitorder="little").view(np.int32)
+    logits, masks = np.broadcast_to(logits, (len(rows), VOCAB)), np.tile(mask, (len(rows), 1))
     history, bias = sampler.slot_adjustments(load, VOCAB)
     packed, state = (
         rows.view(np.int32).reshape(len(rows), -1),
         sampler.Adjustments(history=history[None], bias=bias[None]),
     )
     on_cpu, on_gpu = (
-        jax.tree.map(np.asarray, run(np.broadcast_to(logits, (len(rows), VOCAB)), packed, state, variant=variant)[0])
+        jax.tree.map(np.asarray, run(logits, packed, state, masks, variant=variant)[0])
         for variant in ("branching", sampler.cheapest_variant(rows))
     )
     np.testing.assert_array_equal(on_cpu.tokens, on_gpu.tokens)  # So each test here holds for both.
@@ -137,8 +144,22 @@ def test_tokens_that_tie_at_the_top_k_edge_all_stay_in():
     )
 
 
-def test_logprobs_are_taken_before_temperature_and_bias():
-    sampled = draw(alternatives=5, temperature=0.3, logit_bias={4: 100})
+@pytest.mark.parametrize("options", [{"temperature": 4.0}, {"temperature": 4.0, "top_k": 50, "top_p": 0.9}], ids=str)
+def test_a_mask_comes_before_the_filters_and_binds_only_its_own_row(options):
+    only = [0, 31, 32, 63, 100, 255, 299]
+    tokens = draw(only=only, **options).tokens
+    assert_follows(tokens[::2], exact(np.where(np.isin(np.arange(VOCAB), only), LOGITS, -np.inf), **options))
+    np.testing.assert_array_equal(tokens[1::2], draw(**options).tokens[1::2])
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 1e300}, {"min_p": 1.0, "top_k": 1}], ids=str)
+def test_no_option_lifts_a_token_over_a_mask(options):
+    tokens = draw(only=[95], logit_bias={95: -100, 4: 100}, **{"temperature": 1.0} | options).tokens
+    assert set(tokens[::2]) == {95}
+
+
+def test_logprobs_are_taken_before_temperature_bias_and_masks():
+    sampled = draw(alternatives=5, temperature=0.3, logit_bias={4: 100}, only=[4, 5])
     expected, order = special.log_softmax(LOGITS), np.argsort(-LOGITS).tolist()
     assert sampled.ranking[0].tolist() == [order.index(4) + 1, *order[:5]]
     np.testing.assert_allclose(sampled.logprobs[0], expected[[4, *order[:5]]], atol=1e-5)

@@ -1,0 +1,122 @@
+"""The front's part in structured output: it refuses any grammar that the core could not start on."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from functools import lru_cache
+from queue import LifoQueue
+
+import msgspec
+
+from jaxserve.engine import grammar_worker
+from jaxserve.engine.core_process import import_path
+from jaxserve.errors import EngineUnavailableError
+from jaxserve.messages import Vocabulary
+from jaxserve.sampling_params import MAX_GRAMMAR_LENGTH
+from jaxserve.text.grammar import refusal
+from jaxserve.text.grammar_compiler import SPECIAL_MARK
+from jaxserve.text.tokenizer import well_formed
+
+_LONGEST_LARK = 2 * MAX_GRAMMAR_LENGTH
+"""A constraint grows when it is written as Lark, and again in a frame."""
+_WORKERS = 2
+_PATIENCE_SECONDS = 60
+_TOO_DEEP = "it has too long a chain of rules, references or optional properties"
+_DEATHS: dict[int, str] = {
+    -signal.SIGPROF: f"compiling it takes more than {grammar_worker.CPU_SECONDS} seconds",
+    -signal.SIGABRT: f"compiling it takes more than {grammar_worker.MEMORY_BYTES >> 30} GiB of memory",
+    -signal.SIGSEGV: _TOO_DEEP,
+    -signal.SIGBUS: _TOO_DEEP,
+}
+
+
+class GrammarChecker:
+    """Safe to use from many threads. A worker starts when it is first needed, and is replaced if it dies."""
+
+    def __init__(self, spellings: list[bytes], vocab_size: int, eos_ids: frozenset[int]) -> None:
+        # A model's vocabulary may be longer or shorter than its tokenizer's.
+        tokens = (spellings + [b""] * (vocab_size - len(spellings)))[:vocab_size]
+        tokens = [spelling or SPECIAL_MARK + b"<[%d]>" % token for token, spelling in enumerate(tokens)]
+        self.vocabulary = Vocabulary(spellings=tokens, eos_ids=eos_ids)
+        self._workers = [_Worker(self.vocabulary) for _ in range(_WORKERS)]
+        self._free: LifoQueue[_Worker] = LifoQueue()
+        for worker in self._workers:
+            self._free.put(worker)
+        self._problem_with = lru_cache(64)(self._ask_a_worker)
+
+    def check(self, lark: str) -> None:
+        if len(lark) > _LONGEST_LARK:
+            raise refusal(f"This grammar comes to {len(lark):,} characters, and the limit is {_LONGEST_LARK:,}.")
+        if problem := "it holds a lone surrogate" if well_formed(lark) != lark else self._problem_with(lark):
+            raise refusal(f"This constraint on the output cannot be enforced: {problem}")
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+
+    def _ask_a_worker(self, lark: str) -> str:
+        worker = self._free.get()
+        try:
+            return worker.problem_with(lark)
+        finally:
+            self._free.put(worker)
+
+
+class _Worker:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary, self._pid = vocabulary, os.getpid()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock, self._is_closed = threading.Lock(), False
+
+    def problem_with(self, lark: str) -> str:
+        if os.getpid() != self._pid:
+            raise EngineUnavailableError("An engine cannot be used from a forked process.")
+        for _ in range(2):  # A death that is not the grammar's doing, such as a kill from outside, gets another try.
+            try:
+                if not self._process:
+                    self._start()
+                grammar_worker.send(self._channel, lark.encode())
+                return grammar_worker.receive(self._channel).decode()
+            except (EOFError, OSError) as error:
+                status = self._bury()
+                if status in _DEATHS and isinstance(error, EOFError):
+                    return _DEATHS[status]
+                cause = f"{error!r}, status {status}"
+            except BaseException:  # After Ctrl-C, its answer would be taken for that of the next grammar.
+                self._bury()
+                raise
+        raise EngineUnavailableError(f"The process that checks grammars does not work ({cause}).")
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        self._bury()
+
+    def _start(self) -> None:
+        with self._lock:
+            if self._is_closed:
+                raise EngineUnavailableError("The engine was shut down.")
+            self._channel, theirs = socket.socketpair()
+            self._channel.settimeout(_PATIENCE_SECONDS)
+            with theirs:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", grammar_worker.__name__],
+                    stdin=theirs.fileno(),
+                    env=os.environ | {"PYTHONPATH": import_path()},
+                    start_new_session=True,  # Ctrl-C in a terminal is for the front alone.
+                )
+        grammar_worker.send(self._channel, msgspec.msgpack.encode(self._vocabulary))
+
+    def _bury(self) -> int | None:
+        """End the process, if there is one, and return its exit status."""
+        with self._lock:
+            process, self._process = self._process, None
+            if not process:
+                return None
+            process.kill()
+            status = process.wait()
+            self._channel.close()
+            return status
