@@ -183,6 +183,32 @@ class ServerArgs:
         30.0, "Seconds that requests get to finish on SIGTERM.", group="Server", at_least=0
     )
 
+    enable_auto_tool_choice: bool = option(
+        True,
+        "Let the model decide whether to call a tool. If off, tool_choice auto is refused.",
+        group="Tools and reasoning",
+    )
+    tool_call_parser: (
+        Literal[
+            "hermes",
+            "llama3_json",
+            "llama4_json",
+            "mistral",
+            "qwen3_coder",
+            "qwen3_xml",
+            "phi4_mini_json",
+            "glm4",
+            "openai",
+            "json",
+        ]
+        | None
+    ) = option(
+        None, "The format of the model's tool calls. Default: found from the checkpoint.", group="Tools and reasoning"
+    )
+    reasoning_parser: Literal["qwen3", "deepseek_r1", "glm45", "mistral", "openai_gptoss", "none"] | None = option(
+        None, "The format of the model's reasoning. Default: found from the checkpoint.", group="Tools and reasoning"
+    )
+
     def __post_init__(self) -> None:
         _check(self)
         if self.port > 65535:

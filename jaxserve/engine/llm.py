@@ -18,7 +18,8 @@ from jaxserve.engine.request import Request
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError
 from jaxserve.outputs import CompletionOutput, RequestOutput
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
-from jaxserve.text.chat import ChatTemplate
+from jaxserve.text.dialect import Dialect
+from jaxserve.text.tools import read_tools
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,9 @@ class LLM:
         self._front = Front(EngineArgs(model, **options))
         self._close = weakref.finalize(self, self._front.close)
         self._ids = count()
+        self._dialect: Dialect | None = None
+        if not (args := self._front.args).skip_tokenizer_init:
+            self._dialect = Dialect.of(self._front.admission.tokenizer("messages"), args.chat_template)
 
     def generate(
         self,
@@ -66,21 +70,27 @@ class LLM:
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Answer one conversation, or each of a list of them. Errors are treated as in `generate`."""
+        """Answer one conversation, or each of a list of them. Errors are treated as in `generate`.
+
+        `tools` are shown to the model, and its text comes back as it wrote it.
+        """
         refuse_adapter(lora_request)
-        admission, template = self._front.admission, None
-        if chat_template is not None:
-            template = ChatTemplate(chat_template, admission.tokenizer("chat_template").special_tokens)
+        admission = self._front.admission
+        dialect = (
+            self._dialect if chat_template is None else Dialect(chat_template, admission.tokenizer("chat_template"))
+        )
+        options = dialect.render_options(read_tools(tools or ())) if dialect else {}
 
         def render(conversation: Any) -> Any:
             return admission.render_chat(
                 conversation,
-                template=template,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 variables=chat_template_kwargs,
+                **options,
             )
 
         is_batch = isinstance(messages, list | tuple) and any(isinstance(item, list | tuple) for item in messages)

@@ -4,7 +4,7 @@ import codecs
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
@@ -31,7 +31,11 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"The chat template has an error on line {error.lineno}: {error.message}") from error
         self._variables = {**special_tokens, "tools": None, "documents": None}
+        self._words = frozenset(re.findall(r"\w+", source))
         self._knows_developer = bool(re.search("""['"]developer['"]""", source))
+
+    def reads(self, name: str) -> bool:
+        return name in self._words
 
     def render(
         self,
@@ -40,7 +44,9 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
+        arrange: Callable[[list[dict[str, Any]]], dict[str, Any]] | None = None,
     ) -> str:
+        """`arrange` turns the checked conversation into the variable `messages`, and any others that go with it."""
         if not isinstance(messages, list | tuple) or not messages:
             raise InvalidRequestError.expected("messages", "a list of at least one message", messages)
         if add_generation_prompt and continue_final_message:
@@ -48,7 +54,8 @@ class ChatTemplate:
                 "continue_final_message needs add_generation_prompt off.", "continue_final_message"
             )
         conversation = [self._normalise(message, f"messages[{place}]") for place, message in enumerate(messages)]
-        own = {"messages": conversation, "add_generation_prompt": add_generation_prompt}
+        own: dict[str, Any] = arrange(conversation) if arrange else {"messages": conversation}
+        own["add_generation_prompt"] = add_generation_prompt
         if taken := [name for name in variables or () if name in own]:
             raise InvalidRequestError(f"chat_template_kwargs cannot set {taken[0]}.", "chat_template_kwargs")
         try:
@@ -66,9 +73,13 @@ class ChatTemplate:
         plain = {key: value for key, value in message.items() if value is not None and value != []}
         plain["role"] = "system" if role == "developer" and not self._knows_developer else role
         may_be_empty = role in ("assistant", "tool", "function")
-        plain["content"] = "" if content is None and may_be_empty else _text_of(content, f"{name}.content")
+        plain["content"] = "" if content is None and may_be_empty else text_of(content, f"{name}.content")
+        if isinstance(reasoning := plain.get("reasoning") or plain.get("reasoning_content"), str):
+            plain["reasoning"] = plain["reasoning_content"] = reasoning
         if calls := plain.get("tool_calls"):
             plain["tool_calls"] = _with_parsed_arguments(calls, f"{name}.tool_calls")
+        else:
+            plain.pop("tool_calls", None)
         return plain
 
 
@@ -89,7 +100,7 @@ def read_template(value: str) -> str:
     return re.sub(r"\A\s*[\r\n]|(?<=[%}#]\})\s+\Z", "", text)
 
 
-def _text_of(content: Any, name: str) -> str:
+def text_of(content: Any, name: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
@@ -114,8 +125,12 @@ def _with_parsed_arguments(calls: Any, name: str) -> list[dict[str, Any]]:
             if isinstance(arguments := function.get("arguments") or {}, str):
                 arguments = json.loads(arguments)
             function["arguments"] = arguments
+            if not isinstance(function["name"], str):
+                raise TypeError
     except (TypeError, KeyError, ValueError, RecursionError) as error:
-        raise InvalidRequestError.expected(name, "a list of function calls with JSON arguments", calls) from error
+        raise InvalidRequestError.expected(
+            name, "a list of function calls with names and JSON arguments", calls
+        ) from error
     return parsed
 
 

@@ -1,0 +1,106 @@
+"""Gets tools, earlier calls and their results into a prompt, whichever of those the chat template knows of."""
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from jaxserve.errors import InvalidRequestError
+from jaxserve.text.chat import ChatTemplate
+from jaxserve.text.formats.base import CallFormat, Conversation
+from jaxserve.text.formats.history import calls_of
+from jaxserve.text.tools import Tool, read_tools
+
+_SIGN = "jaxserve_probe"
+_QUESTION = {"role": "user", "content": "Hello"}
+_PROBES = read_tools([{"function": {"name": _SIGN, "description": "", "parameters": {"properties": {}}}}])
+
+
+class ToolPrompt:
+    """What a template can do is found by trying it."""
+
+    def __init__(self, template: ChatTemplate, calls: CallFormat) -> None:
+        self._template, self._calls = template, calls
+
+    def arrange(self, conversation: Conversation, tools: Mapping[str, Tool]) -> dict[str, Any]:
+        """The template's variables for this conversation."""
+        if any("tool_calls" in message or message["role"] == "tool" for message in conversation):
+            conversation = self._calls.adapt(conversation) if self._shows_calls else self._as_text(conversation)
+        if not tools:
+            return {"messages": conversation}
+        if self._shows_tools:
+            return {"messages": conversation, "tools": list(map(self._calls.describe, tools.values()))}
+        if self._shows_tools_of_message:
+            return {"messages": self._with_tools(conversation, tools)}
+        return {"messages": self._with_instructions(conversation, tools)}
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        return self._shows([_QUESTION], tools=list(map(self._calls.describe, _PROBES.values())))
+
+    @cached_property
+    def _shows_tools_of_message(self) -> bool:
+        return self._shows(self._with_tools([_QUESTION], _PROBES))
+
+    @cached_property
+    def _shows_calls(self) -> bool:
+        call = {"id": "a", "type": "function", "function": {"name": _SIGN, "arguments": {"a": 1}}}
+        asked = {"role": "assistant", "content": "", "tool_calls": [call]}
+        return self._shows(self._calls.adapt([_QUESTION, asked, {"role": "tool", "tool_call_id": "a", "content": "1"}]))
+
+    @cached_property
+    def _shows_system(self) -> bool:
+        return self._shows([{"role": "system", "content": _SIGN}, _QUESTION])
+
+    def _shows(self, conversation: Conversation, **variables: Any) -> bool:
+        try:
+            return _SIGN in self._template.render(
+                [_QUESTION], arrange=lambda _: {"messages": conversation, **variables}
+            )
+        except InvalidRequestError:
+            return False
+
+    def _with_tools(self, conversation: Conversation, tools: Mapping[str, Tool]) -> Conversation:
+        first, *rest = _led_by_system(conversation)
+        return [first | {"tools": self._calls.describe_in_message(tools.values())}, *rest]
+
+    def _with_instructions(self, conversation: Conversation, tools: Mapping[str, Tool]) -> Conversation:
+        functions = [tool.description["function"] for tool in tools.values()]
+        instructions = "\n".join(
+            [
+                "You can call these functions:",
+                *(json.dumps(function, ensure_ascii=False) for function in functions),
+                "To call one, reply in exactly this form, with nothing else:",
+                self._calls.write([("function_name", {"parameter_name": "value"})]),
+                "You will then be given its result. If you need no function, reply in words.",
+            ]
+        )
+        first, *rest = _led_by_system(conversation) if self._shows_system else conversation
+        parts = [first["content"], instructions] if self._shows_system else [instructions, first["content"]]
+        return [first | {"content": "\n\n".join(filter(None, parts))}, *rest]
+
+    def _as_text(self, conversation: Conversation) -> Conversation:
+        """Calls as the assistant's words and results as the user's, with the two still taking turns."""
+        told: Conversation = []
+        names: dict[str, str] = {}
+        follows_result = False
+        for message in conversation:
+            role, content = message["role"], message["content"]
+            if calls := calls_of(message):
+                names |= {str(call.get("id")): call["function"]["name"] for call in message["tool_calls"]}
+                told.append({"role": role, "content": "\n".join(filter(None, [content, self._calls.write(calls)]))})
+            elif role == "tool" or (role == "user" and follows_result):
+                if role == "tool":
+                    content = f"The result of {names.get(str(message.get('tool_call_id')), 'the call')}: {content}"
+                if told and told[-1]["role"] == "user":
+                    content = f"{told.pop()['content']}\n\n{content}"
+                told.append({"role": "user", "content": content})
+            else:
+                told.append(message)
+            follows_result = role == "tool"
+        return told
+
+
+def _led_by_system(conversation: Conversation) -> Conversation:
+    is_led = conversation[0]["role"] in ("system", "developer")
+    return conversation if is_led else [{"role": "system", "content": ""}, *conversation]

@@ -1,0 +1,142 @@
+import json
+import typing
+
+import pytest
+
+from jaxserve import InvalidRequestError, StartupError
+from jaxserve.config import ServerArgs, alternatives
+from jaxserve.text.dialect import Dialect
+from jaxserve.text.formats.base import Start
+from tests.text.dialects import AUTO, FAMILIES, TOOLS, TURNS, dialect, tokenizer_with
+
+PING = {"ping": TOOLS["ping"]}
+QUESTION = {"role": "user", "content": "Time?"}
+HISTORY = [
+    QUESTION,
+    {
+        "role": "assistant",
+        "content": None,
+        "reasoning": "Hm.",
+        "tool_calls": [
+            {"id": "call_a", "function": {"name": "get_time", "arguments": '{"town": "Oslo"}'}},
+            {"id": "call_b", "function": {"name": "ping", "arguments": ""}},
+        ],
+    },
+    {"role": "tool", "tool_call_id": "call_b", "content": "pong"},
+    {"role": "tool", "tool_call_id": "call_a", "content": [{"type": "text", "text": "09:30"}]},
+]
+
+
+def render(model, messages, tools=None):
+    options = model.render_options(tools or {})
+    return options.pop("template").render(messages, **options)
+
+
+def test_the_parsers_are_found_from_the_template_or_else_the_vocabulary():
+    assert {family: " ".join(dialect(family).parser_names) for family in FAMILIES} == {
+        "plain": "json none",
+        "hermes": "hermes qwen3",
+        "xml": "qwen3_xml qwen3",
+        "llama": "llama3_json none",
+        "mistral": "mistral none",
+        "mistral-args": "mistral mistral",
+        "phi": "phi4_mini_json none",
+        "glm": "glm4 none",
+        "harmony": "openai openai_gptoss",
+    }
+
+
+def test_every_name_that_the_flags_take_overrides_the_detection():
+    for place, flag in enumerate(["tool_call_parser", "reasoning_parser"]):
+        for name in typing.get_args(alternatives(ServerArgs.__annotations__[flag])[0]):
+            names = (None, name) if place else (name, None)
+            assert Dialect("<tool_call> </think>", tokenizer_with(()), *names).parser_names[place] == name
+    with pytest.raises(StartupError, match="gpt-oss"):
+        Dialect("", tokenizer_with(()), "hermes", "openai_gptoss")
+
+
+def test_a_template_that_reads_tools_gets_them_as_they_were_sent():
+    assert render(dialect("hermes"), [QUESTION], PING) == json.dumps([PING["ping"].description]) + json.dumps(
+        [QUESTION]
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "shown", "expected"),
+    [("phi", "m.tools", '[{"name": "ping"}]'), ("glm", "m.tools[0].function.name if m.tools", "ping")],
+)
+def test_a_template_that_looks_for_tools_in_a_message_finds_them_there(family, shown, expected):
+    model = dialect(family, TURNS.replace("{% endfor", "{{ " + shown + " }}{% endfor"))
+    assert render(model, [QUESTION], PING) == f"(system){expected}(user)Time?"
+
+
+def test_a_template_that_knows_no_tools_gets_them_and_the_history_as_text():
+    messages = [{"role": "system", "content": "Be brief."}, *HISTORY, {"role": "user", "content": "So?"}]
+    system, turns = render(dialect("plain", TURNS), messages, PING).split("(user)", 1)
+    assert system.startswith("(system)Be brief.\n\n") and '{"name": "ping"}' in system
+    assert turns == (
+        'Time?(assistant){"name": "get_time", "arguments": {"town": "Oslo"}}\n{"name": "ping", "arguments": {}}'
+        "(user)The result of ping: pong\n\nThe result of get_time: 09:30\n\nSo?"
+    )
+
+
+def test_a_template_without_a_system_role_gets_the_tools_in_the_first_message():
+    model = dialect("plain", "{{ raise_exception('No') if messages[0].role == 'system' }}" + TURNS)
+    prompt = render(model, [QUESTION], PING)
+    assert prompt.startswith("(user)") and prompt.endswith("\n\nTime?") and "ping" in prompt
+
+
+@pytest.mark.parametrize("family", ["llama", "harmony"])
+def test_parallel_calls_are_spread_over_turns_for_a_template_that_takes_one_at_a_time(family):
+    turns = json.loads(render(dialect(family), HISTORY))[1:]
+    told = [turn["content"] or [call["id"] for call in turn["tool_calls"]] for turn in turns]
+    assert told == [["call_a"], "09:30", ["call_b"], "pong"]
+    assert turns[0]["thinking" if family == "harmony" else "reasoning_content"] == "Hm."
+
+
+def test_mistral_gets_matching_ids_of_nine_letters():
+    _, asked, *results = json.loads(render(dialect("mistral"), HISTORY))
+    ids = [call["id"] for call in asked["tool_calls"]]
+    assert ids == [result["tool_call_id"] for result in results[::-1]]
+    assert len(set(ids)) == 2 and all(len(name) == 9 and name.isalnum() for name in ids)
+
+
+def test_glm_gets_a_turn_for_each_call_and_results_as_observations():
+    prompt = render(dialect("glm", TURNS.replace("){{", "){{ m.metadata }} {{")), HISTORY)
+    assert prompt == (
+        '(user) Time?(assistant)get_time {"town": "Oslo"}(assistant)ping {}(observation) pong(observation) 09:30'
+    )
+
+
+@pytest.mark.parametrize(
+    ("prompt", "continued", "start"),
+    [
+        ("(user)<think>(assistant)", None, Start.BEFORE_REASONING),
+        ("(assistant)<think>\n", None, Start.IN_REASONING),
+        ("(assistant)<think>\n\n</think>\n\n", None, Start.IN_ANSWER),
+        ("(assistant)<think>So", "<think>So", Start.IN_REASONING),
+        ("(assistant)So", "So", Start.IN_ANSWER),
+    ],
+)
+def test_the_prompts_end_tells_whether_the_model_is_reasoning(prompt, continued, start):
+    assert dialect("hermes").start(prompt, continued) is start
+
+
+def test_reasoning_effort_goes_to_whichever_setting_the_template_has():
+    assert dialect("harmony", "{{ reasoning_effort }}").effort_variables("low") == {"reasoning_effort": "low"}
+    assert dialect("hermes", "{{ enable_thinking }}").effort_variables("none") == {"enable_thinking": False}
+    with pytest.raises(InvalidRequestError, match="no setting"):
+        dialect("plain").effort_variables("low")
+
+
+def test_only_the_special_tokens_that_are_markers_reach_the_parser():
+    tokenizer = tokenizer_with(tuple(FAMILIES["llama"][1]))
+    tokens = tokenizer.encode("<|python_tag|>é<|eom_id|><") + tokenizer.encode("eos>")
+    assert "".join(map(dialect("llama").detokenizer([0], AUTO).add, tokens)) == "<|python_tag|>é<eos>"
+    assert dialect("llama").detokenizer([0], None) is None
+    assert dialect("llama").stop_ids() == tokenizer.encode("<|eom_id|>")
+
+
+def test_llm_chat_shows_the_model_its_tools(tiny_llm):
+    [output] = tiny_llm.chat([QUESTION], tools=[PING["ping"].description], use_tqdm=False)
+    assert '{"name": "ping"}' in output.prompt

@@ -1,0 +1,266 @@
+import json
+import random
+import re
+from collections import Counter
+from itertools import pairwise
+
+import jsonschema
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxserve import InvalidRequestError, StructuredOutputsParams
+from jaxserve.text.dialect import Dialect
+from jaxserve.text.formats.base import Start
+from jaxserve.text.grammar import to_lark
+from jaxserve.text.grammar_compiler import GrammarCompiler
+from jaxserve.text.tools import ToolUse, read_tools
+from tests.text.dialects import AUTO, FAMILIES, REQUIRED, TOOLS, dialect, function, parse, tokenizer_with
+
+BEFORE, INSIDE, AFTER = Start
+EOS = 256
+OSLO, PING = ("get_time", '{"town": "Oslo"}'), ("ping", "{}")
+TRICKY = r'{"town": "a \"}\" </tool_call> \\"}'
+CALL = '{"name": "get_time", "arguments": {"town": "Oslo"}}'
+LLAMA_CALL = CALL.replace("arguments", "parameters")
+XML_CALL = "<tool_call>\n<function=get_time>\n<parameter=town>\nOslo\n</parameter>\n</function>\n</tool_call>"
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+HARMONY_CALL = '<|channel|>commentary to=functions.get_time <|constrain|>json<|message|>{"town": "Oslo"}'
+
+# A family, what its model writes, and the reasoning, content and calls in that.
+EXAMPLES = [
+    ("plain", f'{CALL}\n{{"name": "ping", "arguments": {{}}}}', "", "", [OSLO, PING]),
+    ("plain", f"Like so:\n```json\n[{CALL}]\n```\n", "", "Like so:", [OSLO]),
+    ("hermes", f"<think>\nHm.\n</think>\n\nWait.\n<tool_call>\n{CALL}\n</tool_call>", "Hm.", "Wait.", [OSLO]),
+    ("hermes", f'<tool_call>{CALL}</tool_call>\n<tool_call>{{"name": "ping"}}</tool_call>', "", "", [OSLO, PING]),
+    ("hermes", '<tool_call>{"arguments": {"town":"Oslo"}, "name": "get_time"}</tool_call>', "", "", [OSLO]),
+    ("hermes", r'<tool_call>{"name": "get_time", "arguments": "{\"town\": \"Oslo\"}"}', "", "", [OSLO]),
+    ("hermes", f'<tool_call>{{"name": "new", "arguments": {TRICKY}}}</tool_call>Bye', "", "Bye", [("new", TRICKY)]),
+    ("hermes", "<think>\n\n</think>\n\n a <think> b</think> ", "", " a <think> b</think> ", []),
+    ("hermes", "<think>A <tool_call> may\n", "A <tool_call> may\n", "", []),
+    ("xml", f"Wait.\n\n{XML_CALL}\n<function=ping>\n</function>", "", "Wait.", [OSLO, PING]),
+    ("xml", XML_CALL.replace("Oslo", '\n 1\n"2"\n'), "", "", [("get_time", r'{"town": "\n 1\n\"2\"\n"}')]),
+    ("llama", LLAMA_CALL, "", "", [OSLO]),
+    ("llama", f'<|python_tag|>{{"type": "function", {LLAMA_CALL[1:]}; {LLAMA_CALL}', "", "", [OSLO, OSLO]),
+    ("mistral", f'[TOOL_CALLS] [{CALL[:-1]}, "id": "abcdefghi"}}, {CALL}]', "", "", [OSLO, OSLO]),
+    ("mistral-args", f"[THINK]Hm.[/THINK][TOOL_CALLS]get_time[ARGS]{OSLO[1]}", "Hm.", "", [OSLO]),
+    ("mistral-args", "So.[TOOL_CALLS]ping[CALL_ID]abcdefghi[ARGS]{}[TOOL_CALLS]ping[ARGS]{}", "", "So.", [PING, PING]),
+    ("phi", f"<|tool_call|>[{CALL}, {CALL}]<|/tool_call|>", "", "", [OSLO, OSLO]),
+    ("phi", f"functools[{CALL}]", "", "", [OSLO]),
+    ("phi", f"[{CALL}]", "", "", [OSLO]),
+    ("glm", f"get_time\n{OSLO[1]}<|assistant|>ping \n{{}}", "", "", [OSLO, PING]),
+    ("glm", f"\nWait.<|assistant|>get_time\n{OSLO[1]}", "", "\nWait.", [OSLO]),
+    ("harmony", f"{ANALYSIS}<|channel|>final<|message|>Noon.<|return|>", "Hm.", "Noon.", []),
+    ("harmony", f"{ANALYSIS}{HARMONY_CALL}<|call|>", "Hm.", "", [OSLO]),
+    ("harmony", f"{ANALYSIS} to=functions.ping<|channel|>commentary json<|message|>{{}}", "Hm.", "", [PING]),
+    ("harmony", f"<|channel|>commentary<|message|>So.<|end|><|start|>assistant{HARMONY_CALL}", "", "So.", [OSLO]),
+]
+NOT_CALLS = [
+    ("plain", ' {"name": "Ada", "arguments": {}} '),
+    ("plain", 'See:\n```json\n{"name": "ping"}\n```'),
+    ("hermes", "Use \n<tool_call> tags, <tool_call>{name: 1}</tool_call> or <tool_"),
+    ("xml", "<tool_call>\n<function=two words>"),
+    ("llama", '<|python_tag|>search.call(query="x")'),
+    ("mistral", "[TOOL_CALLS] [1] [TOOL_CALLS]ping me"),
+    ("phi", "import functools\nfunctools[0]"),
+    ("glm", "ping\nis a command"),
+    ("harmony", "No header"),
+]
+
+
+@pytest.mark.parametrize(("family", "text", "reasoning", "content", "calls"), EXAMPLES, ids=range(len(EXAMPLES)))
+def test_each_familys_text_parses_whole_and_letter_by_letter(family, text, reasoning, content, calls):
+    for pieces in [text], list(text):
+        assert parse(dialect(family), pieces, BEFORE) == (reasoning, content, calls, bool(calls))
+
+
+@pytest.mark.parametrize(("family", "text"), NOT_CALLS, ids=range(len(NOT_CALLS)))
+def test_what_only_looks_like_a_call_stays_content(family, text):
+    assert parse(dialect(family), list(text), BEFORE) == ("", text, [], False)
+
+
+@st.composite
+def garbled(draw):
+    """An example with parts dropped, moved and repeated."""
+    family = draw(st.sampled_from(list(FAMILIES)))
+    texts = [text for name, text, *_ in EXAMPLES + NOT_CALLS if name == family]
+    text = draw(st.sampled_from(texts))
+    for _ in range(draw(st.integers(0, 3))):
+        other, spans = draw(st.sampled_from(texts)), st.integers(0, 120)
+        place, start = draw(spans), draw(spans)
+        text = text[:place] + other[start : start + draw(spans) // 3] + text[place + draw(spans) // 8 :]
+    return family, text
+
+
+@settings(max_examples=400)
+@given(garbled(), st.sampled_from(Start), st.sampled_from([AUTO, AUTO, None]), st.lists(st.integers(0, 200)))
+def test_however_the_text_is_cut_it_parses_to_the_same_result(example, start, use, cuts):
+    (family, text), edges = example, [0, *sorted(cuts), None]
+    whole = parse(dialect(family), [text], start, use)
+    assert parse(dialect(family), [text[a:b] for a, b in pairwise(edges)], start, use) == whole
+    assert parse(dialect(family), [*text, ""], start, use) == whole
+
+
+def test_a_turn_that_is_cut_off_anywhere_keeps_every_word():
+    for family, text, *_ in EXAMPLES:
+        for end in range(len(text)):
+            reasoning, content, calls, _ = parse(dialect(family), [text[:end]], BEFORE)
+            words = re.compile('Hm|Wait|Osl|get_t|ping|town(?=[">])')
+            assert Counter(words.findall(text[:end])) <= Counter(words.findall(f"{reasoning} {content} {calls}"))
+
+
+def test_a_call_that_never_closes_keeps_its_arguments_and_is_not_whole():
+    text = '<tool_call>{"name": "ping", "arguments": {"a": [1}\n</tool_call>Bye'
+    assert parse(dialect("hermes"), [text], AFTER) == ("", "Bye", [("ping", '{"a": [1}\n')], False)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_arguments_stream_before_their_call_ends(family):
+    model = dialect(family)
+    text = model._calls.write([("get_time", {"town": "Oslo"})])
+    [call] = model.parser(BEFORE, AUTO).add(text[: text.index("Oslo") + 2], is_last=False).calls
+    assert (call.name, call.arguments) == ("get_time", '{"town": "Os')
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        *[("count", "3", 3), ("count", "three", "three"), ("count", "NaN", "NaN"), ("loud", "True", True)],
+        *[("unit", "1", "1"), ("note", "null", None), ("note", "12", "12"), ("note", '"a"', '"a"')],
+        *[("spot", "[true]", [True]), ("unknown", '{"a": 1}', {"a": 1})],
+    ],
+)
+def test_an_xml_parameter_takes_its_type_from_the_schema(key, text, value):
+    text = f"<tool_call>\n<function=get>\n<parameter={key}>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    [(_, arguments)] = parse(dialect("xml"), [text], AFTER)[2]
+    assert arguments == json.dumps({key: value})
+
+
+def allowed_by(matcher):
+    return np.flatnonzero(np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")).tolist()
+
+
+class Enforced:
+    """A family's grammar over a vocabulary in which its markers are special tokens, plain ones, or no tokens."""
+
+    def __init__(self, family, start, use, constraint=None, markers="special"):
+        names = tuple(FAMILIES[family][1]) if markers != "text" else ()
+        self.tokenizer = tokenizer_with(names, special=markers == "special")
+        self.model = Dialect(FAMILIES[family][0], self.tokenizer, *dialect(family).parser_names)
+        lark = self.model.grammar(start, use, constraint and to_lark(StructuredOutputsParams(**constraint)))
+        self._start, self._use = start, use
+        self._matcher = GrammarCompiler(self.tokenizer.spellings(), [EOS]).compile(lark)
+
+    def accepts(self, text):
+        matcher = self._matcher.deep_copy()
+        return matcher.consume_tokens(self.tokenizer.encode(text)) and matcher.is_accepting()
+
+    def random_turn(self, rng):
+        """Parses a random text of the grammar, as the detokeniser gives it. Free text is kept short."""
+        matcher, text = self._matcher.deep_copy(), ""
+        detokenizer = self.model.detokenizer([0], self._use)
+        while True:
+            allowed = allowed_by(matcher)
+            assert allowed and not matcher.is_error(), text
+            if len(allowed) > 90 and rng.random() < 0.3:
+                for ending in "</think>", "[/THINK]", "<|end|>", '"', "</parameter>":
+                    trial, tokens = matcher.deep_copy(), self.tokenizer.encode(ending)
+                    if trial.consume_tokens(tokens) and allowed_by(trial) != allowed:
+                        break
+            else:
+                tokens = [rng.choice([token for token in allowed if token >= EOS or token < 94] or allowed)]
+            if tokens == [EOS]:
+                return parse(self.model, [text], self._start, self._use)
+            assert matcher.consume_tokens(tokens), text
+            text += "".join(map(detokenizer.add, tokens)) if detokenizer else self.tokenizer.decode(tokens)
+
+
+@pytest.mark.parametrize("markers", ["special", "plain", "text"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_whatever_a_required_calls_grammar_allows_parses_to_valid_calls(family, markers):
+    enforced, rng = Enforced(family, BEFORE, REQUIRED, markers=markers), random.Random(0)
+    for _ in range(6):
+        _, content, calls, is_whole = enforced.random_turn(rng)
+        assert (content, is_whole) == ("", True)
+        for name, arguments in calls:
+            jsonschema.validate(json.loads(arguments), TOOLS[name].parameters)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_required_call_is_enforced_in_the_models_own_format(family):
+    write, several = dialect(family)._calls.write, Enforced(family, BEFORE, REQUIRED)
+    one = Enforced(family, BEFORE, ToolUse(tools={"get": TOOLS["get"]}, is_required=True, is_parallel=False))
+    good = ("get", {"count": 2, "unit": "m", "note": "a\nb", "spot": [True]})
+    assert one.accepts(write([good])) and not one.accepts(write([good, good]))
+    assert several.accepts(write([good, ("ping", {})])) == (family != "harmony")
+    for text in "Noon.", "", write([("ping", {})]), write([("get", {"count": 10})]), write([("get", {})]):
+        assert not one.accepts(text)
+
+
+def test_xml_calls_may_spell_a_boolean_as_python_does():
+    text = dialect("xml")._calls.write([("get", {"count": 1, "loud": False})])
+    assert Enforced("xml", AFTER, REQUIRED).accepts(text.replace("false", "False"))
+
+
+@pytest.mark.parametrize("family", ["hermes", "xml"])
+@settings(max_examples=60)
+@given(
+    st.recursive(
+        st.sampled_from([None, True, 1, "", "#", "string", "integer", "#/properties/a", 'a\n>"\\']),
+        lambda part: (
+            st.lists(part, max_size=2)
+            | st.dictionaries(st.sampled_from(["type", "enum", "const", "$ref", "anyOf", "properties", "a"]), part)
+        ),
+        max_leaves=6,
+    )
+)
+def test_a_tool_with_any_schema_at_all_has_its_calls_read_and_a_grammar_written(family, schema):
+    use = ToolUse(tools=read_tools([function("f", {"a": schema})]), is_required=True)
+    assert dialect(family).grammar(AFTER, use, None).startswith("start:")
+    [(_, arguments)] = parse(dialect(family), [dialect(family)._calls.write([("f", {"a": 1})])], AFTER, use)[2]
+    assert json.loads(arguments)["a"] in (1, "1")
+
+
+def test_a_tool_whose_grammar_would_grow_without_bound_is_refused():
+    tools = read_tools([function("f", {f"p{place}": {"$ref": "#"} for place in range(3000)})])
+    with pytest.raises(InvalidRequestError, match="fewer or smaller"):
+        dialect("xml").grammar(AFTER, ToolUse(tools=tools, is_required=True), None)
+
+
+def answered(family, text):
+    return f"<|channel|>final<|message|>{text}" if family == "harmony" else text
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_with_a_schema_or_a_strict_tool_the_model_may_still_choose_to_call(family):
+    write = dialect(family)._calls.write
+    good, bad = write([("get_time", {"town": "Oslo"})]), write([("get_time", {})])
+    offered = function("get_time", {"town": {"type": "string"}}, ["town"])
+    offered["function"]["strict"] = True
+    strict = ToolUse(tools=read_tools([offered]) | {"get": TOOLS["get"]})
+    either = Enforced(family, BEFORE, strict)
+    assert either.accepts(good) and either.accepts(answered(family, "get_time is {it}.")) and not either.accepts(bad)
+    assert either.accepts(write([("get", {"only": "strict tools are held to their schemas"})]))
+    schema = {"type": "object", "properties": {"name": {"type": "string"}}, "additionalProperties": False}
+    either = Enforced(family, BEFORE, strict, {"json": schema})
+    assert either.accepts(good) and either.accepts(answered(family, '{"name": "Ada"}'))
+    assert not either.accepts(answered(family, "Noon.")) and not either.accepts(bad)
+
+
+@pytest.mark.parametrize("markers", ["special", "plain", "text"])
+@pytest.mark.parametrize(
+    ("family", "start", "thought"),
+    [
+        ("hermes", BEFORE, "<think>\nHm, no.\n</think>\n\n"),
+        ("hermes", INSIDE, "Hm, no.</think>"),
+        ("hermes", AFTER, ""),
+        ("mistral-args", BEFORE, "[THINK]Hm, no.[/THINK]"),
+        ("harmony", BEFORE, f"{ANALYSIS}<|channel|>final<|message|>"),
+    ],
+)
+def test_a_constraint_binds_only_after_the_reasoning(family, start, thought, markers):
+    enforced = Enforced(family, start, None, {"grammar": 'start: rule0 "s"  // }\nrule0: "ye"\n%ignore "_"'}, markers)
+    assert enforced.accepts(f"{thought}yes") and enforced.accepts(f"{thought}ye_s")
+    assert not enforced.accepts(f"{thought}no") and not enforced.accepts(thought)
+    assert parse(enforced.model, [f"{thought}yes"], start, None)[1] == "yes"
