@@ -31,7 +31,8 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
         hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     with _bind(args) as listener, contextlib.closing(Front(engine_args)) as front:
-        server, info = _Server(Service(front, args), args), front.info
+        service = Service(front, args)
+        server, info = _Server(service, args), front.info
         try:
             listener.listen(server.config.backlog)
         except OSError as error:
@@ -41,6 +42,8 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
             *(engine_args.model, info.device, info.dtype, info.attention_backend),
             *(f"{info.max_model_len:,}", f"{info.num_pages * info.page_size:,}", info.max_num_seqs),
         )
+        if service.dialect:
+            logger.info("The tool call parser is %s, and the reasoning parser is %s.", *service.dialect.parser_names)
         host = f"[{args.host}]" if ":" in args.host else args.host
         logger.info("Serving at http://%s:%d", host, listener.getsockname()[1])
         gc.freeze()

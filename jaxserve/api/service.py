@@ -12,6 +12,7 @@ from jaxserve.api.errors import ApiError
 from jaxserve.config import ServerArgs
 from jaxserve.engine.front import Front
 from jaxserve.errors import brief
+from jaxserve.text.dialect import Dialect
 
 _INLINE_BYTES = 4096
 
@@ -25,6 +26,11 @@ class Service:
         self.num_preparing = 0
         self.unknown_fields: set[str] = set()
         self._capacity = front.info.max_num_seqs + args.max_queued_requests
+        self.allows_auto_tool_choice = args.enable_auto_tool_choice
+        self.dialect: Dialect | None = None
+        if not front.args.skip_tokenizer_init:
+            names = args.tool_call_parser, args.reasoning_parser
+            self.dialect = Dialect.of(front.admission.tokenizer("messages"), front.args.chat_template, *names)
 
     def model_name(self, asked: str | None) -> str:
         if asked and asked not in self.model_names:
@@ -33,7 +39,13 @@ class Service:
         return asked or self.model_names[0]
 
     @asynccontextmanager
-    async def preparing[T](self, request: Request, prepare: Callable[[bytes], T]) -> AsyncIterator[T]:
+    async def preparing[Body, T](
+        self,
+        request: Request,
+        parse: Callable[[bytes], Body],
+        prepare: Callable[[Body], T],
+        is_slow: Callable[[Body], bool],
+    ) -> AsyncIterator[T]:
         """Hold a place in the queue while a body is read, checked and tokenised, or refuse if there is none."""
         if self.is_draining:
             raise ApiError(503, "The server is shutting down.", code="shutting_down", headers={"Connection": "close"})
@@ -42,8 +54,13 @@ class Service:
             raise ApiError(429, problem, code="overloaded", headers={"Retry-After": "1"})
         self.num_preparing += 1
         try:
-            body = await read_body(request)
-            # A large body goes to a thread, so that streams keep flowing; a small one would only queue behind it.
-            yield prepare(body) if len(body) <= _INLINE_BYTES else await asyncio.to_thread(prepare, body)
+            data = await read_body(request)
+            # Slow work goes to a thread, so that streams keep flowing; quick work would only queue behind it.
+            if len(data) > _INLINE_BYTES:
+                yield await asyncio.to_thread(lambda: prepare(parse(data)))
+            elif is_slow(body := parse(data)):
+                yield await asyncio.to_thread(prepare, body)
+            else:
+                yield prepare(body)
         finally:
             self.num_preparing -= 1

@@ -15,6 +15,12 @@ PLAIN = {
     TEXT: {"prompt": "hi", "max_tokens": 2},
 }
 TOOL = {"type": "function", "function": {"name": "f"}}
+BAD_TYPE = {"type": "object", "properties": {"age": {"type": "int"}}, "required": ["age"]}
+BAD_PATTERN = {"type": "object", "properties": {"code": {"type": "string", "pattern": "([a-z"}}}
+
+
+def json_schema(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
 
 def post(http, path, change):
@@ -42,13 +48,18 @@ def user(content):
         ],
         *[(CHAT, "top_logprobs", value) for value in (60000, -1, 2)],
         *[(CHAT, "n", 0), (CHAT, "n", 10**6), (CHAT, "seed", 2**64 + 5), (CHAT, "max_completion_tokens", -5)],
+        *[(CHAT, "tools", value) for value in ([TOOL, TOOL], [{"type": "custom"}], [{"function": {"name": "a b"}}])],
+        (CHAT, "tools", [{"function": {"name": "f", "parameters": {"type": "array"}}}]),
+        (CHAT, "tools", [{"function": {"name": "f", "parameters": BAD_TYPE, "strict": True}}]),
+        *[(CHAT, "tool_choice", value) for value in ("required", "any", TOOL)],
+        *[(CHAT, "reasoning_effort", value) for value in ("high", "lots")],
+        *[(CHAT, "response_format", value) for value in ({"type": "xml"}, {"type": "json_schema"})],
+        *[(CHAT, "response_format", json_schema(schema)) for schema in (BAD_TYPE, BAD_PATTERN)],
+        *[(TEXT, "structured_outputs", value) for value in ({"regex": "a", "choice": ["a"]}, {"re": "a"}, {"json": 5})],
+        *[(TEXT, "guided_json", "{"), (TEXT, "guided_choice", [1]), (TEXT, "guided_grammar", "start: missing")],
+        (TEXT, "tools", [TOOL]),
         *[
-            (CHAT, "tools", [TOOL]),
-            (CHAT, "tool_choice", "required"),
-            (CHAT, "response_format", {"type": "json_object"}),
-        ],
-        *[
-            (CHAT, "guided_regex", "a+"),
+            (CHAT, "guided_regex", "(a"),
             (CHAT, "chat_template", "{{ 1 }}"),
             (CHAT, "chat_template_kwargs", {"messages": []}),
         ],
@@ -99,6 +110,9 @@ def test_a_bad_field_gets_a_400_that_names_it_before_any_stream_starts(http, pat
             "logit_bias": {"0": -100, str(VOCAB_SIZE - 1): 100},
             "logprobs": True,
         },
+        {"response_format": json_schema({"type": "array", "items": {"$ref": "#"}}), "structured_outputs": {}},
+        {"response_format": {"type": "json_object"}, "guided_choice": [], "reasoning_effort": "none"},
+        {"tools": [TOOL], "tool_choice": "none", "parallel_tool_calls": False},
         {"prompt_logprobs": 2, "stream": True, "n": 2},
         {"max_tokens": 10**12, "max_completion_tokens": 0},
         {"messages": [*user("hi"), {"role": "assistant", "content": "Well,"}], "continue_final_message": True},
@@ -109,6 +123,22 @@ def test_what_real_clients_send_is_served(http, change):
     response = post(http, CHAT, change)
     assert response.status_code == 200, response.text
     assert '"finish_reason":"' in response.text and '"error"' not in response.text
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [
+        ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "guided_regex"),
+        ({"tools": [TOOL], "tool_choice": "required", "response_format": json_schema(BAD_TYPE)}, "response_format"),
+        (
+            {"tools": [{"function": {"name": "f", "parameters": BAD_TYPE, "strict": True}}], "guided_regex": "a"},
+            "tools",
+        ),
+    ],
+)
+def test_of_two_fields_that_constrain_the_output_the_400_names_the_one_at_fault(http, change, field):
+    error = post(http, CHAT, change).json()["error"]
+    assert error["param"] == field and field in error["message"]
 
 
 def test_an_unknown_field_is_logged_once_and_cannot_forge_a_log_line(server, http):

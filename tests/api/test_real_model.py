@@ -1,5 +1,8 @@
 """What a newcomer does: serve the real model in its own type, and talk to it with the openai client."""
 
+import json
+
+import httpx
 import numpy as np
 import openai
 import pytest
@@ -49,3 +52,20 @@ def test_no_part_of_a_stop_string_that_spans_tokens_is_streamed(client):
     assert "".join(c.choices[0].text for c in client.completions.create(stop=["6, 7"], **options)) == " 5, "
     cut_short = client.completions.create(stop=" 5, 6, pear", max_tokens=4, **options)
     assert "".join(chunk.choices[0].text for chunk in cut_short) == " 5, "
+
+
+def test_a_model_with_no_tool_format_makes_a_named_call_and_is_shown_its_result(client):
+    parameters = {"type": "object", "properties": {"town": {"enum": ["Oslo", "Lima"]}}, "required": ["town"]}
+    tool = {"type": "function", "function": {"name": "get_time", "parameters": parameters}}
+    messages = [{"role": "user", "content": "What time is it in Oslo?"}]
+    options = {"model": REAL_MODEL, "messages": messages, "temperature": 0}
+    with client.chat.completions.stream(**options, tools=[tool], tool_choice=tool) as stream:
+        [choice] = stream.get_final_completion().choices
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, json.loads(call.function.arguments)) == ("tool_calls", {"town": "Oslo"})
+    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "09:30"}]
+    prompt = client.chat.completions.create(**options, max_tokens=1, extra_body={"return_token_ids": True})
+    shown = httpx.post(str(client.base_url.join("/detokenize")), json={"tokens": prompt.prompt_token_ids}).json()[
+        "prompt"
+    ]
+    assert '{"town": "Oslo"}' in shown and "09:30" in shown

@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Sequence
 from typing import Any
 
+from jaxserve.api.openai.constraints import blaming
 from jaxserve.api.openai.reply import Json, OpenAIReply
 from jaxserve.api.openai.schema import CompletionBody
 from jaxserve.api.service import Service
@@ -52,7 +53,8 @@ class CompletionReply(OpenAIReply):
             if isinstance(prompt, str):
                 prompt = TextPrompt(text=prompt, add_special_tokens=body.add_special_tokens)
             try:
-                self.requests.append(self._admission.admit(prompt, params, f"{self.id}-{place}", body.priority))
+                with blaming(self._constraint_field):
+                    self.requests.append(self._admission.admit(prompt, params, f"{self.id}-{place}", body.priority))
             except InvalidRequestError as error:
                 if len(prompts) > 1 and error.param == "prompt":
                     error.args = (f"prompt[{place}]: {error}",)

@@ -5,6 +5,7 @@ import uuid
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+from jaxserve.api.openai.constraints import read_constraint
 from jaxserve.api.openai.schema import GenerationBody, SamplingFields
 from jaxserve.api.service import Service
 from jaxserve.engine.request import Request
@@ -38,6 +39,7 @@ class OpenAIReply(ABC):
         self._running_usage = bool(options and options.continuous_usage_stats)
         self._final_usage = bool(options and options.include_usage)
         self._num_output_tokens = 0
+        self._constraint_field, self._constraint = read_constraint(body)
 
     @abstractmethod
     def _choice(self, place: int, output: RequestOutput, choice: CompletionOutput) -> Json | None:
@@ -62,6 +64,8 @@ class OpenAIReply(ABC):
             for name in SamplingFields.__struct_fields__
             if (value := getattr(self._options, name)) is not None
         }
+        if self._constraint:
+            given["structured_outputs"] = self._constraint
         kind = RequestOutputKind.DELTA if self.is_stream else RequestOutputKind.FINAL_ONLY
         return SamplingParams(**self._admission.sampling_defaults | given | own, output_kind=kind)
 

@@ -1,6 +1,7 @@
 """The routes of OpenAI's API, and vLLM's /tokenize and /detokenize."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -8,13 +9,14 @@ from fastapi import APIRouter, Request, Response
 
 from jaxserve.api.errors import json_response
 from jaxserve.api.generation import Generation, Reply
-from jaxserve.api.openai import chat
+from jaxserve.api.openai import chat, constraints
 from jaxserve.api.openai.completions import CompletionReply
 from jaxserve.api.openai.reply import Json
-from jaxserve.api.openai.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, parse
+from jaxserve.api.openai.schema import ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody, parse
 from jaxserve.api.service import Service
 from jaxserve.engine.admission import TextPrompt
 from jaxserve.errors import InvalidRequestError
+from jaxserve.text.tools import read_tools
 
 
 def _inline_schema(kind: type) -> Json:
@@ -31,13 +33,21 @@ def _inline_schema(kind: type) -> Json:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": expand(schema)}}}}
 
 
+def _is_slow(body: Any) -> bool:
+    """Whether it may have a grammar to compile, or tools to render."""
+    has_tools = isinstance(body, ChatBody | TokenizeBody) and body.tools
+    return bool(has_tools or (isinstance(body, GenerationBody) and constraints.asked_for(body)))
+
+
 def _tokenize(service: Service, body: TokenizeBody) -> Response:
     admission = service.front.admission
     service.model_name(body.model)
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("Send either prompt or messages.", "prompt")
+    if body.prompt is not None and body.tools:
+        raise InvalidRequestError("tools are rendered with messages, and this request has a prompt.", "tools")
     if body.prompt is None:
-        prompt = chat.render(admission, body)
+        prompt = chat.render(service, body, read_tools(body.tools))
     else:
         prompt = TextPrompt(text=body.prompt, add_special_tokens=body.add_special_tokens is not False)
     tokenizer = admission.tokenizer(prompt.param)
@@ -57,12 +67,12 @@ def build_router(service: Service) -> APIRouter:
     router = APIRouter()
 
     def post(path: str, summary: str, kind: Any, answer: Callable[[Service, Any], Reply | Response]) -> None:
-        def prepare(data: bytes) -> Reply | Response:
-            return answer(service, parse(data, kind, service.unknown_fields))
+        def read(data: bytes) -> Any:
+            return parse(data, kind, service.unknown_fields)
 
         @router.post(path, summary=summary, openapi_extra=_inline_schema(kind))
         async def handle(request: Request) -> Response:
-            async with service.preparing(request, prepare) as prepared:
+            async with service.preparing(request, read, partial(answer, service), _is_slow) as prepared:
                 return prepared if isinstance(prepared, Response) else Generation(service.front, prepared)
 
     post("/v1/chat/completions", "Answer a conversation", ChatBody, chat.ChatReply)

@@ -5,10 +5,10 @@ Only types are declared here. Values are checked at admission, as they are for P
 
 import logging
 import re
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from jaxserve.api.body import parse_object
 from jaxserve.errors import InvalidRequestError, brief
@@ -19,20 +19,22 @@ _MOST_LOGGED = 256
 
 # Known fields that are refused, but for the values that ask for nothing. Null, [] and {} never do.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("tools", "functions", "structured_outputs", "structural_tag", "documents"), ()),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("tools", "functions", "structural_tag", "documents"), ()),
     **dict.fromkeys(("audio", "prediction", "web_search_options", "verbosity", "mm_processor_kwargs"), ()),
     **dict.fromkeys(("bad_words", "allowed_token_ids", "logits_processors", "prompt_embeds"), ()),
     **dict.fromkeys(("suffix", "chat_template", "cache_salt"), ("",)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     **dict.fromkeys(("use_beam_search", "store", "echo"), (False,)),
-    "response_format": ({"type": "text"},),
+    "guided_decoding_backend": ("auto", "guidance"),
+    "parallel_tool_calls": (True, False),  # Where there can be no tools.
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
     "length_penalty": (1,),
 }
 # Fields that have no bearing on what is generated.
-_BOOKKEEPING = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"}
+_BOOKKEEPING = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"}
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class StreamOptions(Struct):
@@ -72,6 +74,13 @@ class GenerationBody(SamplingFields, kw_only=True):
     priority: int = 0
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -90,6 +99,11 @@ class ChatBody(GenerationBody, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: Effort | None = None
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
 
 
 class TokenizeBody(Struct, kw_only=True):
@@ -101,6 +115,8 @@ class TokenizeBody(Struct, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: Effort | None = None
+    tools: list[dict[str, Any]] = field(default_factory=list)
 
 
 class DetokenizeBody(Struct, kw_only=True):
