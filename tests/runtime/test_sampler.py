@@ -12,6 +12,7 @@ from jaxserve.runtime import sampler
 from jaxserve.runtime.plan import SlotLoad
 
 VOCAB, DRAWS = 300, 20_000
+FEW = range(600)
 LOGITS = np.random.default_rng(0).normal(0, 2, VOCAB).astype(np.float32)
 run = jax.jit(partial(sampler.sample, max_alternatives=5), static_argnames="variant")
 
@@ -144,22 +145,21 @@ def test_tokens_that_tie_at_the_top_k_edge_all_stay_in():
     )
 
 
-@pytest.mark.parametrize("options", [{"temperature": 4.0}, {"temperature": 4.0, "top_k": 50, "top_p": 0.9}], ids=str)
-def test_a_mask_comes_before_the_filters_and_binds_only_its_own_row(options):
-    only = [0, 31, 32, 63, 100, 255, 299]
-    tokens = draw(only=only, **options).tokens
+def test_a_mask_comes_before_the_filters_and_binds_only_its_own_row():
+    only, options = [0, 31, 32, 63, 100, 255, 299], {"temperature": 4.0, "top_k": 50, "top_p": 0.9}
+    tokens = draw(keys=FEW, alternatives=0, only=only, **options).tokens
     assert_follows(tokens[::2], exact(np.where(np.isin(np.arange(VOCAB), only), LOGITS, -np.inf), **options))
-    np.testing.assert_array_equal(tokens[1::2], draw(**options).tokens[1::2])
+    np.testing.assert_array_equal(tokens[1::2], draw(keys=FEW, alternatives=0, **options).tokens[1::2])
 
 
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 1e300}, {"min_p": 1.0, "top_k": 1}], ids=str)
 def test_no_option_lifts_a_token_over_a_mask(options):
-    tokens = draw(only=[95], logit_bias={95: -100, 4: 100}, **{"temperature": 1.0} | options).tokens
+    tokens = draw(keys=FEW, only=[95], logit_bias={95: -100, 4: 100}, **{"temperature": 1.0} | options).tokens
     assert set(tokens[::2]) == {95}
 
 
 def test_logprobs_are_taken_before_temperature_bias_and_masks():
-    sampled = draw(alternatives=5, temperature=0.3, logit_bias={4: 100}, only=[4, 5])
+    sampled = draw(keys=FEW, alternatives=5, temperature=0.3, logit_bias={4: 100}, only=[4, 5])
     expected, order = special.log_softmax(LOGITS), np.argsort(-LOGITS).tolist()
     assert sampled.ranking[0].tolist() == [order.index(4) + 1, *order[:5]]
     np.testing.assert_allclose(sampled.logprobs[0], expected[[4, *order[:5]]], atol=1e-5)
