@@ -67,11 +67,17 @@ class ModelFiles(msgspec.Struct, frozen=True):
             raise _download_error(f"{self.repository}/{filename}", error) from error
 
     def read_config(self, overrides: dict[str, Any] | None) -> dict[str, Any]:
-        """config.json, patched."""
+        """config.json, patched. What neither the front nor the core could load is refused here."""
         config = self.read_json("config.json", required=True)
         if "quantization_config" not in config and (beside := self.read_json("quantize_config.json")):
             config["quantization_config"] = {"quant_method": "gptq"} | beside  # As early GPTQ folders have it.
-        return _patched(config, overrides or {})
+        config = _patched(config, overrides or {})
+        if config.get("model_type") == "chatglm":
+            raise StartupError(
+                "This is an old chatglm folder, which needs code of its own, and no checkpoint's code is ever run. "
+                "Use its -hf twin, such as zai-org/glm-4-9b-chat-hf for glm-4-9b-chat."
+            )
+        return config
 
     def read_json(self, filename: str, *, required: bool = False) -> dict[str, Any]:
         path = Path(self.folder, filename)

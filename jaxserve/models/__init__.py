@@ -37,10 +37,5 @@ def _family_of(fields: Fields) -> type[Decoder]:
     for family in FAMILIES:
         if set(names) & set(family.ARCHITECTURES) or (not names and model_type in family.MODEL_TYPES):
             return family
-    if model_type == "chatglm":
-        raise StartupError(
-            "This is an old chatglm folder, which needs code of its own, and no checkpoint's code is ever run. "
-            "Use its -hf twin, such as zai-org/glm-4-9b-chat-hf for glm-4-9b-chat."
-        )
     supported = ", ".join(name for family in FAMILIES for name in family.ARCHITECTURES)
     raise StartupError(f"The architecture {brief(names or model_type)} is not supported. Supported: {supported}.")

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-_REDUCED_ROWS = 4
+REDUCED_ROWS = 4
 _SWAPPED_ROWS = 48
 _WIDENED_ELEMENTS = 1 << 22  # Beyond this, a float32 copy of the weights falls out of the cache.
 
@@ -20,7 +20,7 @@ def multiply(
     inputs: Float[Array, "rows inputs"], weight: Float[Array, "outputs inputs"]
 ) -> Float[Array, "rows outputs"]:
     """The result is float32."""
-    if len(inputs) <= _REDUCED_ROWS:  # XLA fuses this into one pass over the weights.
+    if len(inputs) <= REDUCED_ROWS:  # XLA fuses this into one pass over the weights.
         return (weight.astype(jnp.float32)[:, None] * inputs.astype(jnp.float32)).sum(-1).T
     if len(inputs) <= _SWAPPED_ROWS:  # The barrier keeps XLA from swapping the operands back.
         return lax.optimization_barrier(_product(weight, inputs.astype(weight.dtype))).T

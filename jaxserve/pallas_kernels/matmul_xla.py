@@ -1,6 +1,7 @@
 """Products with plain or packed matrices in XLA: the CPU's path, and the twin of the GPU kernel."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import jax
@@ -29,9 +30,10 @@ class XlaMatmul:
         one = jax.tree.map(
             lambda part: lax.dynamic_index_in_dim(part, index, 0, False, allow_negative_indices=False), matrix
         )
-        weight = unpack(one) if one.code else one.values
         if self.on_cpu:
-            return matmul_cpu.multiply(inputs, weight).astype(result_dtype)
+            product = _multiply_on_cpu(inputs, one) if one.code else matmul_cpu.multiply(inputs, one.values)
+            return product.astype(result_dtype)
+        weight = unpack(one) if one.code else one.values
         precision = lax.Precision.HIGHEST if inputs.dtype == jnp.float32 else None
         return lax.dot_general(inputs, weight.astype(inputs.dtype), (((1,), (1,)), ((), ())), precision, result_dtype)
 
@@ -47,25 +49,46 @@ class XlaMatmul:
 
 def unpack(matrix: Matrix) -> Float[Array, "outputs inputs"]:
     """One matrix of a stack, in float32."""
+    planes, zeros, scales = _take_apart(matrix)
+    weights = [(plane.astype(jnp.float32) - zeros[..., None]) * scales[..., None] for plane in planes]
+    return jnp.stack(weights, axis=-1).reshape(len(scales), -1)
+
+
+def _multiply_on_cpu(inputs: Float[Array, "rows inputs"], matrix: Matrix) -> Float[Array, "rows outputs"]:
+    """Never interleaves a byte's halves, and where it is cheaper scales the sums and not the weights."""
+    planes, zeros, scales = _take_apart(matrix)
+    rows, (outputs, groups) = len(inputs), scales.shape
+    inputs = inputs.astype(jnp.float32)
+    pairs = [(inputs[:, half :: len(planes)], plane) for half, plane in enumerate(planes)]
+    if groups == 1:
+        sums = reduce(jnp.add, (matmul_cpu.multiply(some, plane[:, 0].astype(jnp.float32)) for some, plane in pairs))
+        return (sums - inputs.sum(-1, keepdims=True) * zeros.T) * scales.T
+    if rows <= matmul_cpu.REDUCED_ROWS:
+        # The barrier leaves a product and a sum over plain arrays, which XLA has a fast kernel for.
+        terms = (lax.optimization_barrier(plane)[:, None] * some.reshape(rows, groups, -1) for some, plane in pairs)
+        sums = reduce(jnp.add, terms).sum(-1) - zeros[:, None] * inputs.reshape(rows, groups, -1).sum(-1)
+        return (sums * scales[:, None]).sum(-1).T
+    zeros, scales = lax.optimization_barrier((zeros[..., None], scales[..., None]))
+    weights = [(some, ((plane - zeros) * scales).reshape(outputs, -1)) for some, plane in pairs]
+    return reduce(jnp.add, (matmul_cpu.multiply(*pair) for pair in weights))
+
+
+def _take_apart(matrix: Matrix) -> tuple[list[Array], Float[Array, "outputs groups"], Float[Array, "outputs groups"]]:
+    """The codes' numbers as [outputs, groups, columns], for each half of a byte if it has two; zeros; and scales."""
     assert matrix.scales is not None
-    codes, scales = matrix.values, matrix.scales.T[..., None]
-    if matrix.code in ("int4", "fp4"):
-        codes = jnp.stack([codes & 15, codes >> 4], axis=-1)
-    codes = codes.reshape(*scales.shape[:2], -1)
+    codes, scales = matrix.values.reshape(len(matrix.values), len(matrix.scales), -1), matrix.scales.T
+    planes = [codes & 15, codes >> 4] if matrix.code in ("int4", "fp4") else [codes]
     if matrix.code == "fp4":
-        numbers = _small_float(codes, 4, mantissa=1, bias=1)
+        planes = [_small_float(plane, 4, mantissa=1, bias=1) for plane in planes]
         scales = lax.bitcast_convert_type(scales.astype(jnp.uint32) << 23, jnp.float32)
     elif matrix.code == "fp8":
-        numbers = _small_float(codes, 8, mantissa=3, bias=7)
-    else:
-        usual_zero = 8 if matrix.code == "int4" else 0
-        numbers = codes.astype(jnp.float32) - (usual_zero if matrix.zeros is None else matrix.zeros.T[..., None])
-    return (numbers * scales.astype(jnp.float32)).reshape(len(codes), -1)
+        planes = [_small_float(codes, 8, mantissa=3, bias=7)]
+    zeros = jnp.full(scales.shape, 8 if matrix.code == "int4" else 0) if matrix.zeros is None else matrix.zeros.T
+    return planes, zeros.astype(jnp.float32), scales.astype(jnp.float32)
 
 
 def _small_float(codes: Array, bits: int, *, mantissa: int, bias: int) -> Array:
-    codes = codes.astype(jnp.int32)
-    size = codes & (1 << bits - 1) - 1
-    normal = lax.bitcast_convert_type((size << 23 - mantissa) + (127 - bias << 23), jnp.float32)
-    number = jnp.where(size >> mantissa == 0, size.astype(jnp.float32) * 2.0 ** (1 - bias - mantissa), normal)
-    return jnp.where(codes == size, number, -number)
+    """With its fields moved to where a float16 has them, a code is off by a power of two, even if it is subnormal."""
+    codes, sign = codes.astype(jnp.uint16), 1 << bits - 1
+    halves = lax.bitcast_convert_type((codes & sign) << 16 - bits | (codes & sign - 1) << 10 - mantissa, jnp.float16)
+    return halves.astype(jnp.float32) * 2.0 ** (15 - bias)

@@ -87,11 +87,11 @@ def _estimate_working_bytes(blueprint: Blueprint, shapes: Shapes) -> int:
     """In the terms of `sizing.working_bytes`. The tests hold it near the compiler's figure for real deployments."""
     config, limits, devices = blueprint.config, shapes.limits, blueprint.args.tensor_parallel_size
     tokens = limits.token_buckets.sizes[-1]
-    per_token = 8 * config.intermediate_size // devices
+    per_token = 8 * config.intermediate_size // devices + 10 * config.hidden_size
     if experts := config.experts:
-        per_token = experts.active * (8 * experts.intermediate_size // devices + 4 * config.hidden_size)
-    forward = tokens * (per_token + 10 * config.hidden_size)
-    return 2 * (forward + (24 if devices > 1 else 16) * limits.row_buckets.sizes[-1] * config.vocab_size) + GIB // 4
+        per_token = experts.active * (8 * experts.intermediate_size // devices + 5 * config.hidden_size)
+    logits = limits.row_buckets.sizes[-1] * config.vocab_size
+    return 2 * (tokens * per_token + logits * sizing.sampler_bytes_per_logit(devices)) + GIB // 4
 
 
 def refuse_unless_it_fits(blueprint: Blueprint, files: ModelFiles, machine: Machine) -> None:
@@ -120,11 +120,12 @@ def advise(blueprint: Blueprint, files: ModelFiles, machine: Machine) -> str:
 
     changes = list(_changes(blueprint, machine))
     working = [change for change in changes if fits(change)]
-    together: dict[str, Any] = {}
-    for change in changes if not working else []:
-        if fits(together := together | change):
-            working = [together]
-            break
+    together = {name: value for change in changes for name, value in change.items()}
+    if not working and fits(together):
+        for change in reversed(changes):
+            fewer = {name: value for name, value in together.items() if name not in change}
+            together = fewer if fits(fewer) else together
+        working = [together]
     sizes = [] if machine.on_cpu else [2**n for n in range(1, 7) if 2**n > args.tensor_parallel_size]
     more = next((change for size in sizes if fits(change := {"tensor_parallel_size": size})), None)
     if not (options := [*filter(None, [more]), *working]):

@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import jax
-import psutil
 
 from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError
@@ -72,7 +71,7 @@ def host_memory() -> int:
     """The machine's bytes, or those of the container that this runs in."""
     limit = Path("/sys/fs/cgroup/memory.max")
     text = limit.read_text().strip() if limit.exists() else ""
-    return min(psutil.virtual_memory().total, int(text) if text.isdigit() else sys.maxsize)
+    return min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), int(text) if text.isdigit() else sys.maxsize)
 
 
 def memory_limit(device: jax.Device) -> int | None:

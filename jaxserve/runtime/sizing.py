@@ -63,14 +63,22 @@ def _snapshots_for(slots: int) -> int:
 
 
 def _default_slots(model: Decoder, memory: int | None) -> int:
-    """Fewer than usual if their recurrent state would take more than the pool is left with."""
-    slots, each = 64 if model.layout.on_cpu else 256, bytes_per_device(model.recurrent_state(1))
-    room: float = CPU_POOL_BYTES // model.layout.mesh.size if model.layout.on_cpu else math.inf
-    if memory is not None:
-        room = (memory - bytes_per_device(weights_of(model))) // 2
-    while each and slots > 4 and (slots + _snapshots_for(slots)) * each > room:
+    """Fewer than usual if their recurrent state and their logits would crowd out the pool."""
+    devices, state = model.layout.mesh.size, bytes_per_device(model.recurrent_state(1))
+    slots, logits, room = 256, 0, math.inf
+    if model.layout.on_cpu:
+        slots, room = 64, CPU_POOL_BYTES / devices
+    elif memory is not None:
+        logits = model.config.vocab_size * (8 + 2 * sampler_bytes_per_logit(devices))
+        room = (memory - bytes_per_device(weights_of(model))) / 3
+    while slots > 8 and (slots + _snapshots_for(slots)) * state + slots * logits > room:
         slots //= 2
     return slots
+
+
+def sampler_bytes_per_logit(devices: int) -> int:
+    """About what XLA's temporaries come to on a GPU."""
+    return 24 if devices > 1 else 16
 
 
 def with_pool(shapes: Shapes, args: EngineArgs, *, page_bytes: int, default_bytes: int) -> Shapes:

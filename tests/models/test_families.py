@@ -18,16 +18,17 @@ OPTIONS = TINY | {"skip_tokenizer_init": True, "max_model_len": 128}
 
 def assert_matches(folder, model, **options):
     """Alone, in chunks, from the prefix cache, in a batch, and after preemption."""
-    first, *others = random_prompts(70, 1, 2, 17, 33, 40, 9)
+    first, *others = random_prompts(70, 1, 2, 9, 3, 17, 40)
     tables = len(CacheLayout.of(read_config(model.config.to_dict())[1]).windows)
     reference, pages = Reference(model), 8 + 5 * (tables - 1)
     with LLM(folder, **OPTIONS | {"num_gpu_blocks_override": pages} | options) as llm:
         [alone] = llm.generate(first, greedy(4, logprobs=3, prompt_logprobs=2))
-        batch = llm.generate([first, *others], greedy(40, logprobs=3))
+        [again] = llm.generate(first, greedy(4, logprobs=3))
+        batch = llm.generate(others, greedy(40, logprobs=3))
         assert stats_of(llm).preemptions > 0
         assert stats_of(llm).restarts.total() == 0
-    assert batch[0].num_cached_tokens == 64
-    for output in alone, *batch:
+    assert again.num_cached_tokens == 64
+    for output in alone, again, *batch:
         reference.assert_greedy(output)
 
 

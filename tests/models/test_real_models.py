@@ -6,7 +6,6 @@ from jaxserve import LLM
 from tests.engines import REAL_MODEL, TINY, greedy, stats_of
 from tests.reference import Reference
 
-pytestmark = pytest.mark.usefixtures("optimised")
 STORY = "The lighthouse keeper climbed the stairs every evening, trimmed the wick, and watched the boats come home. "
 PROMPTS = [
     STORY + "One night",
@@ -18,7 +17,8 @@ PROMPTS = [
 
 
 @pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.exhaustive), 4])
-def test_the_real_model_matches_alone_batched_chunked_preempted_and_cached(real_reference, devices):
+def test_the_real_model_matches_alone_batched_chunked_preempted_and_cached(real_reference, devices, request):
+    request.getfixturevalue("optimised" if devices == 1 else "quick_cores")
     options = TINY | {"max_num_batched_tokens": 8, "num_gpu_blocks_override": 8, "tensor_parallel_size": devices}
     with LLM(REAL_MODEL, **options) as llm:
         [alone] = llm.generate(PROMPTS[0], greedy(6, logprobs=3, prompt_logprobs=2))
@@ -37,8 +37,8 @@ def test_the_real_model_matches_alone_batched_chunked_preempted_and_cached(real_
 
 
 @pytest.mark.parametrize("model", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M"])
-def test_a_published_folder_loads_unchanged_and_matches(model):
-    with LLM(model, **TINY | {"max_num_batched_tokens": 4, "max_num_seqs": 4}) as llm:
+def test_a_published_folder_loads_unchanged_and_matches(model, quick_cores):
+    with LLM(model, **TINY) as llm:
         outputs = llm.generate(PROMPTS[1:4], greedy(6, logprobs=3, prompt_logprobs=2))
     reference = Reference(model)
     for prompt, output in zip(PROMPTS[1:4], outputs, strict=True):

@@ -59,7 +59,6 @@ def test_every_spelling_gives_the_frequencies_that_transformers_does(spelling):
         ({"model_type": "qwen2", "layer_types": ["chunked_attention"]}, "chunked_attention"),
         ({"model_type": "qwen2", "layer_types": ["linear_attention"]}, "linear_attention"),
         ({"model_type": "mixtral", "num_key_value_heads": 2, "num_experts_per_tok": 9}, "9 experts"),
-        ({"model_type": "chatglm", "architectures": ["ChatGLMModel"]}, "glm-4-9b-chat-hf"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused_by_name(change, named):

@@ -51,7 +51,7 @@ def test_a_ragged_step_carries_each_sequence_on_from_its_own_slot_whatever_the_r
         (results, states), channels = one_at_a_time(tokens), tokens[2][:, 0]
         matrices[1, slot], final_matrices[1, slot] = states[past - 1] if past else np.nan, states[-1]
         for position, row in enumerate(channels):
-            for ring in (recent, final_recent)[position >= past :]:
+            for ring in (recent, final_recent)[int(position >= past) :]:
                 ring[1, slot, position % (WIDTH - 1)] = row
         padded = np.pad(channels, ((WIDTH - 1, 0), (0, 0)))
         convolved += [(padded[position : position + WIDTH] * taps).sum(0) for position in range(past, past + count)]
@@ -67,7 +67,7 @@ def test_a_ragged_step_carries_each_sequence_on_from_its_own_slot_whatever_the_r
         slots=padded_to(SLOTS, slots),
         page_table=jnp.zeros((SLOTS, 1), jnp.int32),
         num_sequences=len(counts),
-        num_decodes=np.argmax([*counts != 1, True]),
+        num_decodes=np.argmax([*(counts != 1), True]),
     )
     positions = padded_to(TOKENS, np.concatenate([past + np.arange(count) for count, past in STEPS[step]]))
     tokens = [padded_to(TOKENS, np.concatenate(parts), np.nan) for parts in zip(*inputs, strict=True)]

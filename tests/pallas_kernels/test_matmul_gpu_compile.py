@@ -1,6 +1,5 @@
 """The GPU matmul kernel compiled to machine code for each architecture, on stacks of more than 2^32 bytes."""
 
-
 import pytest
 
 from tests.processes import needs_cuda_plugin, report_of

@@ -30,6 +30,11 @@ def test_every_code_unpacks_to_exactly_its_number(code, zeros):
     ("form", "rows", "dtype", "tolerance"),
     [
         ({"code": "int4", "group_size": 16, "zeros": True}, 1, jnp.float32, 1e-5),
+        ({"code": "int4", "group_size": 16}, 7, jnp.float32, 1e-5),
+        ({"code": "int4", "zeros": True}, 2, jnp.float32, 1e-5),
+        ({"code": "int8", "zeros": True}, 4, jnp.float32, 1e-5),
+        ({"code": "int8", "group_size": 32}, 3, jnp.float32, 1e-5),
+        ({"code": "fp8", "group_size": 32}, 2, jnp.float32, 1e-5),
         ({"code": "fp8"}, 7, jnp.bfloat16, 0.02),
         ({"code": "fp4", "group_size": 32}, 60, jnp.float16, 0.003),
     ],

@@ -83,7 +83,7 @@ def test_a_kernel_is_trusted_only_if_it_matches_its_twin(spoil, problem):
 def test_a_matmul_kernel_is_checked_at_the_shapes_of_the_models_own_experts(factor, problem):
     class Kernel(XlaMatmul):
         def grouped(self, inputs, matrix, tiles, **options):
-            assert (matrix.code, matrix.values.shape, matrix.scales.shape) == ("fp4", (2, 64, 16), (2, 1, 64))
+            assert (matrix.code, matrix.values.shape, matrix.scales.shape) == ("fp4", (2, 64, 24), (2, 3, 64))
             return factor * super().grouped(inputs, matrix, tiles, **options)
 
     args = EngineArgs(str(Path(__file__).parents[1] / "checkpoints/quantised/mxfp4-gpt-oss"))
