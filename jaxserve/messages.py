@@ -37,6 +37,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
     stop_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
     grammar: Grammar | None = None
+    cache_scope: bytes = b""
+    """Empty, or a digest of whatever else two requests must have in common to share pages."""
 
     @property
     def adjusts_logits(self) -> bool:
@@ -166,7 +168,7 @@ class StepFinished(_Message, frozen=True):
 
     ids: list[int]
     tokens: list[int]
-    """`tokens[i]` is the next token of sequence `ids[i]`."""
+    """`tokens[i]` is the next token of sequence `ids[i]`. With drafts, a sequence may have several."""
     scores: dict[int, TokenScores] = {}
     """By index into `tokens`."""
     prompt_scores: list[tuple[int, int, list[TokenScores]]] = []
@@ -175,6 +177,8 @@ class StepFinished(_Message, frozen=True):
     """Sequences with max_tokens 0, which are now complete."""
     admitted: list[tuple[int, int, int]] = []
     """A sequence that got its first turn, its tokens looked up in the prefix cache, and those found."""
+    drafts: list[tuple[int, int]] = []
+    """For each sequence that had drafts: how many, and how many were kept."""
     num_running: int = 0
     pages_in_use: int = 0
     preemptions: int = 0

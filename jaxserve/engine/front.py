@@ -44,7 +44,7 @@ class Front:
         try:
             template = read_template(args.chat_template) if args.chat_template is not None else None
             files = ModelFiles.find(args.model, revision=args.revision, download_dir=args.download_dir)
-            files.read_json("config.json", required=True)
+            files.read_config(args.hf_overrides)
             self._files.set_result(files)
             tokenizer = self._load_tokenizer(files)  # While the core loads the weights.
             source = template or (tokenizer and tokenizer.chat_template)

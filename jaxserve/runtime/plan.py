@@ -29,8 +29,23 @@ class SlotLoad(Struct, frozen=True, kw_only=True):
     tokens: list[int]
 
 
+class Transfer(NamedTuple):
+    """A page is copied between the pool and the host."""
+
+    to_host: bool
+    page: int
+    host_page: int
+
+
 class Plan(Struct, kw_only=True):
+    """Before the forward pass come transfers, rollbacks, loads and backups, in that order."""
+
+    transfers: list[Transfer] = []
+    rollbacks: list[tuple[int, int]] = []
+    """A slot, and the snapshot that its recurrent state goes back to, because a draft was rejected."""
     loads: list[SlotLoad] = []
+    backups: list[tuple[int, int]] = []
+    """A slot, and the snapshot that keeps its recurrent state from before this step's drafts."""
     saves: list[tuple[int, int]] = []
     """A slot, and the snapshot to which its recurrent state is copied after the step."""
 

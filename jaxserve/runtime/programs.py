@@ -21,6 +21,7 @@ from jaxserve.pallas_kernels.attention import AttentionKernel, PagedAttention, P
 from jaxserve.pallas_kernels.batch import RaggedBatch
 from jaxserve.pallas_kernels.delta_rule import RecurrentState
 from jaxserve.runtime import sampler
+from jaxserve.runtime.host_pages import PAGES_AT_ONCE
 from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.plan import ON_DEVICE, mask_words
 from jaxserve.runtime.sampler import Adjustments, Sampled, Variant
@@ -112,6 +113,11 @@ class Programs:
             "load_pages": Lowering(self._load_pages, _sizes(self._table)),
             "load_adjustments": Lowering(self._load_adjustments, _sizes(self._adjustments)),
             **({"copy_state": Lowering(self._copy_state, _sizes(self.cache))} if self.cache.recurrent else {}),
+            **{
+                f"{name}_pages": Lowering(lower, _sizes(self.cache.pool))
+                for name, lower in {"read": self._read_pages, "write": self._write_pages}.items()
+                if limits.num_host_pages
+            },
             **{
                 f"forward_{bucket}": Lowering(partial(self.forward, bucket), of_forward)
                 for bucket in limits.token_buckets.sizes
@@ -216,6 +222,22 @@ class Programs:
 
         program = jax.jit(load_pages, donate_argnums=0, out_shardings=self._layout.sharding())
         return program.lower(self._table, self._everywhere(), self._everywhere(*self._table.shape[::2]))
+
+    def _read_pages(self) -> jax.stages.Lowered:
+        def read_pages(pool: Array, pages: Array) -> Array:
+            return pool.at[jnp.arange(len(pool)), pages[:, None]].get(mode="clip")
+
+        program = jax.jit(read_pages, out_shardings=self.cache.pool.sharding)
+        return program.lower(self.cache.pool, self._everywhere(PAGES_AT_ONCE))
+
+    def _write_pages(self) -> jax.stages.Lowered:
+        def write_pages(pool: Array, pages: Array, contents: Array) -> Array:
+            return pool.at[jnp.arange(len(pool)), pages[:, None]].set(contents, mode="drop")
+
+        pool = self.cache.pool
+        contents = jax.ShapeDtypeStruct((PAGES_AT_ONCE, len(pool), *pool.shape[2:]), pool.dtype, sharding=pool.sharding)
+        program = jax.jit(write_pages, donate_argnums=0, out_shardings=pool.sharding)
+        return program.lower(pool, self._everywhere(PAGES_AT_ONCE), contents)
 
     def _copy_state(self) -> jax.stages.Lowered:
         def copy_state(state: RecurrentState, source: Array, target: Array) -> RecurrentState:

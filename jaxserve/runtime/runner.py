@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxserve.messages import TokenScores
 from jaxserve.runtime import sampler
+from jaxserve.runtime.host_pages import HostPages
 from jaxserve.runtime.plan import NO_SCORES, Fetch, Masks, Plan, Sample, SlotLoad, StepResult
 from jaxserve.runtime.programs import Shapes
 from jaxserve.runtime.sampler import Sampled
@@ -37,14 +38,22 @@ class Runner:
         self.cache: Any = None
         self._adjustments: Any = None
         self.cache, self._table, self._last_tokens, self._adjustments, self._no_masks = self._run["new_state"]()
+        count = self._limits.num_host_pages
+        self._host_pages = HostPages(self._run, self.cache.pool, count) if count else None
 
     def dispatch(self, plan: Plan) -> Fetch:
         """Start a whole step that has no masks."""
         return self.forward(plan)(None)
 
     def forward(self, plan: Plan) -> Sample:
+        if self._host_pages:
+            self.cache = self.cache._replace(pool=self._host_pages.run(plan.transfers, self.cache.pool))
+        for slot, snapshot in plan.rollbacks:
+            self._copy_state(self._limits.num_slots + snapshot, slot)
         for load in plan.loads:
             self._load(load)
+        for slot, snapshot in plan.backups:
+            self._copy_state(slot, self._limits.num_slots + snapshot)
         counts = np.array(plan.token_counts, np.int32)
         owners = np.repeat(np.arange(len(counts)), counts)
         bucket = self._limits.token_buckets.fit(len(owners))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from jaxserve.messages import Sampling
+from jaxserve.runtime.drafts import Drafter
 
 if TYPE_CHECKING:
     from jaxserve.runtime.constraints import Constraint
@@ -30,6 +31,7 @@ class Sequence:
     digests: list[bytes] = field(default_factory=list)
     constraint: "Constraint | None" = None
     """Its place in its grammar. The scheduler never looks at it."""
+    drafter: Drafter | None = None
 
     # What a preemption takes away.
     slot: int = -1
