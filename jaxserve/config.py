@@ -52,6 +52,26 @@ def _check(args: Any) -> None:
             raise StartupError(f"{declared.name} must be at least {least}, and is {value}.")
 
 
+def _complete_speculation(given: dict[str, Any]) -> dict[str, Any]:
+    """Check vLLM's keys, and fill in those that are left out."""
+    given = {key: value for key, value in given.items() if value is not None}
+    if (method := given.pop("method", given.get("model"))) != "ngram" or given.pop("model", method) != method:
+        raise StartupError(
+            f"speculative_config has the method {brief(method)}. Only ngram, with no model, is supported."
+        )
+    shortest, longest = given.get("prompt_lookup_min"), given.get("prompt_lookup_max")
+    defaults = {"num_speculative_tokens": 7, "prompt_lookup_min": 3, "prompt_lookup_max": 5}
+    for key, value in given.items():
+        if key not in defaults:
+            raise StartupError(f"speculative_config has the key {brief(key)}. It takes method, {', '.join(defaults)}.")
+        if type(value) is not int or not 1 <= value <= 64:
+            raise StartupError(f"{key} in speculative_config must be an integer from 1 to 64, and is {brief(value)}.")
+    shortest, longest = shortest or min(longest or 3, 3), longest or max(shortest or 5, 5)
+    if shortest > longest:
+        raise StartupError(f"prompt_lookup_min is {shortest}, which is more than prompt_lookup_max, {longest}.")
+    return {"method": method} | defaults | given | {"prompt_lookup_min": shortest, "prompt_lookup_max": longest}
+
+
 @dataclass
 class EngineArgs:
     """What to run and how. An option left at None is chosen from the model and the device."""
@@ -110,6 +130,9 @@ class EngineArgs:
     num_gpu_blocks_override: int | None = option(
         None, "The pool's size in pages, on any device.", group="Devices and memory", at_least=1
     )
+    swap_space: float = option(
+        0.0, "GiB of host memory for pages that are evicted from the pool.", group="Devices and memory", at_least=0
+    )
     block_size: Literal[16, 32, 64] = option(16, "Tokens in a page.", group="Devices and memory")
     attention_backend: Literal["auto", "pallas", "xla"] = option(
         "auto", "auto uses the Pallas kernel on a GPU where it passes its check.", group="Devices and memory"
@@ -129,6 +152,11 @@ class EngineArgs:
     )
     enable_prefix_caching: bool = option(True, "Reuse the pages of prompts seen before.", group="Scheduling")
     async_scheduling: bool = option(True, "Plan each step while the one before it runs.", group="Scheduling")
+    speculative_config: dict[str, Any] | None = option(
+        None,
+        """Draft tokens by lookup in a sequence's own text: {"method": "ngram", "num_speculative_tokens": 7}.""",
+        group="Scheduling",
+    )
 
     step_timeout: float | None = option(
         None,
@@ -151,6 +179,8 @@ class EngineArgs:
             self.hf_overrides = json.loads(json.dumps(self.hf_overrides))
         except (TypeError, ValueError, RecursionError) as error:
             raise StartupError(f"hf_overrides must hold only what JSON can: {error}.") from error
+        if self.speculative_config is not None:
+            self.speculative_config = _complete_speculation(self.speculative_config)
         if self.gpu_memory_utilization > 1:
             raise StartupError(f"gpu_memory_utilization must be at most 1, and is {self.gpu_memory_utilization}.")
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:

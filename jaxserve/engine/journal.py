@@ -90,6 +90,8 @@ class Journal:
             if not (entry := sequences.get(sequence_id)):
                 continue
             request, choice, limit = entry
+            if choice.finish_reason:  # A stop string ended it at an earlier token of this step.
+                continue
             try:
                 with request.lock:
                     request.append(choice, token, step.scores.get(place))

@@ -43,6 +43,9 @@ class Stats:
     prefix_cache_queries: int = 0
     prefix_cache_hits: int = 0
     preemptions: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
     finished: Counter[str] = field(default_factory=lambda: Counter(stop=0, length=0, abort=0))
     time_to_first_token: Histogram = field(default_factory=Histogram)
     inter_token_latency: Histogram = field(default_factory=Histogram)
@@ -67,5 +70,9 @@ class Stats:
         self.num_running = finished.num_running
         self.pages_in_use = finished.pages_in_use
         self.preemptions += finished.preemptions
+        for drafted, accepted in finished.drafts:
+            self.drafts += 1
+            self.draft_tokens += drafted
+            self.accepted_tokens += accepted
         self.compiles_while_serving += finished.compiles
         self.device_idle_seconds += finished.idle_seconds

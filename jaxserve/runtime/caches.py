@@ -8,12 +8,15 @@ of its pages as they fall out of sight:
 
 Recurrent layers keep one state for each slot. The state cannot be wound back, so a prefix is reusable only up to a
 *snapshot*: a copy of the state, taken when a step ended on that page's edge.
+
+If the host has pages, one that is evicted from the pool is copied there, and back when a sequence wants it.
 """
 
 from typing import NamedTuple
 
 from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.page_pool import PagePool
+from jaxserve.runtime.plan import Transfer
 from jaxserve.runtime.sequence import Sequence
 
 
@@ -21,8 +24,8 @@ class Hit(NamedTuple):
     """The start of a sequence, as found in the prefix cache."""
 
     num_pages: int
-    tables: list[list[int]]
-    """Of those pages, the ones that are still in sight."""
+    digests: list[list[bytes]]
+    """In each table, of those pages that are still in sight."""
     snapshot: int | None
     num_known_pages: int
     """What `num_pages` would be with a snapshot at every page."""
@@ -30,7 +33,10 @@ class Hit(NamedTuple):
 
 class Caches:
     def __init__(self, limits: Limits) -> None:
-        self.pool, self.snapshots = PagePool(limits.num_pages), PagePool(limits.num_snapshots)
+        self.pool, self.host = PagePool(limits.num_pages, self._spill), PagePool(limits.num_host_pages)
+        self.snapshots = PagePool(limits.num_snapshots)
+        self.transfers: list[Transfer] = []
+        """For the next plan."""
         self._limits, self._page_size, self._largest_step = limits, limits.page_size, limits.token_buckets.sizes[-1]
         self._salts = [table.to_bytes(2) for table in range(len(limits.windows))]
         self._windowed = [(table, window) for table, window in enumerate(limits.windows) if window]
@@ -39,16 +45,20 @@ class Caches:
     def place(self, sequence: Sequence, *, neighbours: int) -> Hit | None:
         """Give a sequence what is cached of it and pages for the rest, if they are to be had."""
         length, hit = len(sequence.tokens), self._look_up(sequence)
-        cached = [page for table in hit.tables for page in table]
+        found = {digest: self.pool.find(digest) for table in hit.digests for digest in table}
+        cached = [page for page in found.values() if page is not None]
         # Leaving every running sequence a page to grow into saves a preemption in the very next steps.
         wanted = self._limits.pages_for(length) + neighbours * len(self._salts)
         if wanted - len(cached) + self.pool.num_unheld(cached) > self.pool.num_available:
             return None
         self.pool.share(cached)
+        self._bring_back([digest for digest, page in found.items() if page is None])
         if hit.snapshot is not None:  # It is read before any later one is written, so it need not be held.
             self.snapshots.touch(hit.snapshot)
-        sequence.first_pages = [hit.num_pages - len(table) for table in hit.tables]
-        sequence.tables = [[0] * first + table for first, table in zip(sequence.first_pages, hit.tables, strict=True)]
+        sequence.first_pages = [hit.num_pages - len(table) for table in hit.digests]
+        sequence.tables = [
+            [0] * (hit.num_pages - len(table)) + [self.pool[digest] for digest in table] for table in hit.digests
+        ]
         sequence.length, sequence.num_dispatched = length, hit.num_pages * self._page_size
         sequence.num_published_pages = hit.num_pages
         # Worth a snapshot: where this prompt leaves an earlier one, and where a repeat of it would resume.
@@ -57,10 +67,11 @@ class Caches:
         self.grow(sequence)
         return hit
 
-    def grow(self, sequence: Sequence) -> bool:
+    def grow(self, sequence: Sequence, drafts: int = 0) -> bool:
         """Give a sequence the pages that its next step may write. Returns False if the pool ran out first."""
         for table, window in zip(sequence.tables, self._limits.windows, strict=True):
-            end = min(sequence.length, sequence.num_dispatched + self._largest_step) if window else sequence.length
+            end = sequence.length + drafts
+            end = min(end, sequence.num_dispatched + self._largest_step) if window else end
             while len(table) * self._page_size < end:
                 if not self.pool.num_available:
                     return False
@@ -96,12 +107,33 @@ class Caches:
 
     def retract(self, sequence: Sequence) -> None:
         """Withdraw from the prefix cache whatever a sequence that met NaN may have read it from."""
-        self.pool.retract(sequence.held_pages)
-        self.snapshots.retract([found for found in map(self.snapshots.find, sequence.digests) if found is not None])
+        for pages in self.pool, self.host:
+            pages.retract(digest + salt for digest in sequence.digests for salt in self._salts)
+        self.snapshots.retract(sequence.digests)
 
     def release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.held_pages)
         sequence.tables, sequence.first_pages = [], []
+
+    def _spill(self, page: int, digest: bytes) -> None:
+        if (kept := self.host.find(digest)) is not None:
+            self.host.touch(kept)
+        elif self.host.num_available:
+            self.transfers.append(Transfer(True, page, host_page := self.host.allocate()))
+            self.host.publish(host_page, digest)
+            self.host.release([host_page])
+
+    def _bring_back(self, digests: list[bytes]) -> None:
+        host_pages = [self.host[digest] for digest in digests]
+        self.host.share(host_pages)  # The pages that make room for these must not take their places.
+        pages = [self.pool.allocate() for _ in digests]
+        for page, host_page, digest in zip(pages, host_pages, digests, strict=True):
+            self.transfers.append(Transfer(False, page, host_page))
+            self.pool.publish(page, digest)
+        self.host.release(host_pages)
+
+    def _is_kept(self, digest: bytes) -> bool:
+        return self.pool.find(digest) is not None or self.host.find(digest) is not None
 
     def _takes_snapshots(self, sequence: Sequence) -> bool:
         return bool(self._limits.num_snapshots and (self._limits.prefix_caching or sequence.followers))
@@ -112,7 +144,7 @@ class Caches:
     def _look_up(self, sequence: Sequence) -> Hit:
         # A token whose logits are needed has to be computed, even if its page is cached.
         reusable = (sequence.num_scored if sequence.is_scoring else len(sequence.tokens) - 1) // self._page_size
-        digests, find = sequence.digests_up_to(reusable, self._page_size), self.pool.find
+        digests = sequence.digests_up_to(reusable, self._page_size)
         tables = list(zip(self._limits.windows, self._salts, strict=True))
 
         def in_sight(end: int, window: int | None) -> range:
@@ -120,7 +152,9 @@ class Caches:
 
         def longest_up_to(end: int) -> int:
             for window, salt in tables:
-                missing = next((page for page in in_sight(end, window) if find(digests[page] + salt) is None), None)
+                missing = next(
+                    (page for page in in_sight(end, window) if not self._is_kept(digests[page] + salt)), None
+                )
                 if missing is not None:
                     return missing
             return end
@@ -136,5 +170,5 @@ class Caches:
                 break
             while end and self.snapshots.find(digests[end - 1]) is None:
                 end -= 1
-        pages = [[self.pool[digests[page] + salt] for page in in_sight(end, window)] for window, salt in tables]
-        return Hit(end, pages, snapshot, known)
+        needed = [[digests[page] + salt for page in in_sight(end, window)] for window, salt in tables]
+        return Hit(end, needed, snapshot, known)

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 
 from jaxserve.runtime.buckets import Ladder
+from jaxserve.runtime.drafts import Speculation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,8 @@ class Limits:
     """One for each of a sequence's page tables: how many tokens its layers see, if not all."""
     num_snapshots: int = 0
     """Copies of recurrent state that the prefix cache may keep. 0 for a model that has no such state."""
+    num_host_pages: int = 0
+    speculation: Speculation | None = None
 
     def pages_for(self, length: int) -> int:
         """The most pages that a sequence holds on its way to `length` tokens."""

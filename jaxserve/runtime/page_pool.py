@@ -9,12 +9,12 @@ A page is in exactly one state:
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class PagePool:
-    def __init__(self, num_pages: int) -> None:
-        self.num_pages = num_pages
+    def __init__(self, num_pages: int, on_eviction: Callable[[int, bytes], None] = lambda page, digest: None) -> None:
+        self.num_pages, self._on_eviction = num_pages, on_eviction
         self._free = list(reversed(range(num_pages)))
         self._holders: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()
@@ -34,7 +34,8 @@ class PagePool:
             page = self._free.pop()
         else:
             page, _ = self._cached.popitem(last=False)
-            del self._page_of[self._digest_of.pop(page)]
+            del self._page_of[digest := self._digest_of.pop(page)]
+            self._on_eviction(page, digest)
         self._holders[page] = 1
         return page
 
@@ -74,14 +75,14 @@ class PagePool:
         if digest not in self._page_of:
             self._page_of[digest], self._digest_of[page] = page, digest
 
-    def retract(self, pages: list[int]) -> None:
-        """Withdraw pages whose contents can no longer be trusted."""
-        for page in pages:
-            if page in self._digest_of:
-                del self._page_of[self._digest_of.pop(page)]
-            if page in self._cached:
-                del self._cached[page]
-                self._free.append(page)
+    def retract(self, digests: Iterable[bytes]) -> None:
+        """Withdraw what was published under these, since it can no longer be trusted."""
+        for digest in digests:
+            if (page := self._page_of.pop(digest, None)) is not None:
+                del self._digest_of[page]
+                if page in self._cached:
+                    del self._cached[page]
+                    self._free.append(page)
 
     def check(self, held: Iterable[int]) -> None:
         """Raise unless `held` lists each page once for each holder, and every other page is free or cached."""

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from jaxserve.messages import Add, SequenceFailed, StepFinished
 from jaxserve.runtime.caches import Caches
+from jaxserve.runtime.drafts import Drafter
 from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.plan import Plan, SlotLoad, StepResult
 from jaxserve.runtime.sequence import Sequence
@@ -31,6 +32,8 @@ class Scheduler:
         self._waiting: list[tuple[tuple[int, int], Sequence]] = []  # A heap, which may hold removed sequences.
         self._free_slots = list(reversed(range(limits.num_slots)))
         self._loads: dict[int, SlotLoad] = {}
+        self._rollbacks: list[tuple[int, int]] = []
+        self._is_verifying = False
         self._arrivals = count()
         self._admitted: list[tuple[int, int, int]] = []
         self._preemptions = 0
@@ -40,6 +43,8 @@ class Scheduler:
         # The last token is sampled and never computed, so it needs no page.
         if not prompt or limits.pages_for(len(prompt) + max(sampling.max_tokens - 1, 0)) > limits.num_pages:
             raise ValueError(f"{len(prompt)} + {sampling.max_tokens} tokens could never finish in this pool.")
+        # Penalties and grammars need each token before they can treat the next, which a draft would not wait for.
+        speculation = None if sampling.adjusts_logits or sampling.grammar else limits.speculation
         leader = None
         for state in request.sequences:
             sequence = self.sequences[state.id] = Sequence(
@@ -50,8 +55,9 @@ class Scheduler:
                 prompt_length=len(prompt),
                 tokens=prompt + state.output,
                 # Without prefix caching, pages are still shared among the choices of one request.
-                cache_scope=b"" if limits.prefix_caching else str(request.sequences[0].id).encode(),
+                cache_scope=sampling.cache_scope + (b"" if limits.prefix_caching else b"%d" % request.sequences[0].id),
                 prompt_logprobs=state.prompt_logprobs,
+                drafter=Drafter(speculation) if speculation else None,
             )
             if leader and len(prompt) > limits.page_size:
                 leader.followers.append(sequence)
@@ -69,14 +75,25 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """The next step, which may be planned while one earlier step is in flight."""
+        if self._is_verifying:  # Where a sequence stands depends on how many of its drafts are kept.
+            return None
         self._grow()
         self._admit()
         step, page_size = Step(Plan(token_pages=[[] for _ in self.limits.windows])), self.limits.page_size
-        for sequence, num_tokens in self._spend():
-            snapshot = self.caches.reserve_snapshot(sequence, sequence.num_dispatched + num_tokens)
-            step.add(sequence, num_tokens, page_size, snapshot)
+        shares = self._spend()
+        drafts = self._draft(shares) if self.limits.speculation else {}
+        for sequence, num_tokens in shares:
+            if sequence not in drafts:
+                snapshot = self.caches.reserve_snapshot(sequence, sequence.num_dispatched + num_tokens)
+                step.add(sequence, num_tokens, page_size, snapshot)
+        for sequence, (tokens, backup) in drafts.items():
+            step.add(sequence, 1, page_size, None)
+            step.add_drafts(tokens, page_size, backup)
         if not step.chunks:
             return None
+        self._is_verifying = bool(drafts)
+        step.plan.transfers, self.caches.transfers = self.caches.transfers, []
+        step.plan.rollbacks, self._rollbacks = self._rollbacks, []
         step.plan.loads, self._loads = list(self._loads.values()), {}
         return step
 
@@ -91,11 +108,12 @@ class Scheduler:
                 if place in result.broken:
                     self.caches.retract(sequence)
                     raise FloatingPointError("the model's activations or logits were NaN or infinite")
-                self._advance(chunk, result, report)
+                (self._verify if chunk.drafts else self._advance)(chunk, result, report)
             except Exception as error:
                 failures.append(SequenceFailed(id=sequence.id, reason=f"{type(error).__name__}: {error}"))
                 self.remove(sequence.id)
-        self.caches.snapshots.release([snapshot for _, snapshot in step.plan.saves])
+        self.caches.snapshots.release([snapshot for _, snapshot in step.plan.saves + step.plan.backups])
+        self._is_verifying &= not step.chunks[-1].drafts
         statistics |= {
             "admitted": self._admitted,
             "preemptions": self._preemptions,
@@ -111,6 +129,7 @@ class Scheduler:
             raise RuntimeError(f"The scheduler is idle, yet holds {len(self.sequences)} sequences or lost a slot.")
         self.caches.pool.check(held=[])
         self.caches.snapshots.check(held=[])
+        self.caches.host.check(held=[])
 
     def _grow(self) -> None:
         """Give each running sequence pages for its next step, taking from the lowest in rank if need be."""
@@ -194,8 +213,45 @@ class Scheduler:
             spare -= share * price
         return shares
 
+    def _draft(self, shares: list[tuple[Sequence, int]]) -> dict[Sequence, tuple[list[int], int | None]]:
+        """Guesses for the decodes of a step that has nothing else, and for each a backup of any recurrent state."""
+        limits, snapshots, drafts = self.limits, self.caches.snapshots, {}
+        assert limits.speculation
+        if any(num_tokens > 1 for _, num_tokens in shares):
+            return {}
+        room = min(limits.speculation.room, self.step_budget, limits.row_buckets.sizes[-1]) - len(shares)
+        for sequence, _ in shares:
+            if room <= 0 or (limits.num_snapshots and not snapshots.num_available):
+                break
+            is_decoding = sequence.prompt_length <= sequence.num_dispatched == sequence.length - 1
+            most = min(room, sequence.prompt_length + sequence.sampling.max_tokens - sequence.length - 1)
+            if sequence.drafter and is_decoding and most > 0:
+                tokens = sequence.drafter.propose(
+                    sequence.tokens, pending=sequence.length - len(sequence.tokens), most=most
+                )
+                if tokens and self.caches.grow(sequence, len(tokens)):
+                    drafts[sequence] = tokens, snapshots.allocate() if limits.num_snapshots else None
+                    room -= len(tokens)
+        return drafts
+
+    def _verify(self, chunk: Chunk, result: StepResult, report: StepFinished) -> None:
+        """Keep the drafts that are what was sampled in their place, and the token sampled after the last of them."""
+        sequence, row, drafted = chunk.sequence, chunk.sampling_row, len(chunk.drafts)
+        assert row is not None and sequence.drafter
+        accepted = next((n for n, draft in enumerate(chunk.drafts) if draft != result.tokens[row + n]), drafted)
+        sequence.drafter.learn(drafted=drafted, accepted=accepted)
+        report.drafts.append((drafted, accepted))
+        if not all(self._emit(sequence, row + n, result, report) for n in range(accepted + 1)):
+            return
+        sequence.length += accepted
+        sequence.num_dispatched += accepted
+        if chunk.backup is not None and accepted < drafted:  # The state has seen too much, so these tokens run again.
+            self._rollbacks.append((sequence.slot, chunk.backup))
+            sequence.num_dispatched = chunk.end - 1
+        self.caches.commit(sequence, sequence.num_dispatched, None)
+
     def _advance(self, chunk: Chunk, result: StepResult, report: StepFinished) -> None:
-        sequence, _, end, scoring_rows, row, snapshot = chunk
+        sequence, _, end, scoring_rows, row, snapshot, _, _ = chunk
         sampling = sequence.sampling
         self.caches.commit(sequence, end, snapshot)
         if sequence.followers and end >= sequence.prompt_length:
@@ -206,17 +262,23 @@ class Scheduler:
             )
             sequence.num_scored += len(scoring_rows)
         if row is not None:
-            token = result.tokens[row]
-            if sampling.logprobs is not None:
-                report.scores[len(report.tokens)] = result.scores[row]
-            report.ids.append(sequence.id)
-            report.tokens.append(token)
-            sequence.tokens.append(token)
-            if token in sampling.stop_ids or len(sequence.tokens) - sequence.prompt_length >= sampling.max_tokens:
-                self.remove(sequence.id)
+            self._emit(sequence, row, result, report)
         elif end == sequence.prompt_length and not sampling.max_tokens:
             report.prefilled.append(sequence.id)
             self.remove(sequence.id)
+
+    def _emit(self, sequence: Sequence, row: int, result: StepResult, report: StepFinished) -> bool:
+        """Extend a sequence by a row's token. Returns whether it goes on."""
+        token, sampling = result.tokens[row], sequence.sampling
+        if sampling.logprobs is not None:
+            report.scores[len(report.tokens)] = result.scores[row]
+        report.ids.append(sequence.id)
+        report.tokens.append(token)
+        sequence.tokens.append(token)
+        if token in sampling.stop_ids or len(sequence.tokens) - sequence.prompt_length >= sampling.max_tokens:
+            self.remove(sequence.id)
+            return False
+        return True
 
     def _preempt(self, sequence: Sequence) -> None:
         self._evict(sequence)

@@ -12,6 +12,8 @@ from jaxserve.errors import StartupError
 from jaxserve.models.census import Census, weights_of
 from jaxserve.models.decoder import Decoder
 from jaxserve.runtime.buckets import Ladder
+from jaxserve.runtime.devices import host_memory
+from jaxserve.runtime.drafts import Speculation
 from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.programs import Shapes
 from jaxserve.runtime.sampler import GPU_VARIANTS
@@ -48,6 +50,7 @@ def initial_shapes(args: EngineArgs, model: Decoder, memory: int | None = None) 
         keys_per_token=census.flops_per_token / census.flops_per_pair / 2 if census.flops_per_pair else math.inf,
         windows=model.cache_layout.windows,
         num_snapshots=_snapshots_for(slots) if model.cache_layout.num_recurrent_layers else 0,
+        speculation=_speculation(args, room=2 * tolerated_padding),
     )
     max_model_len = args.max_model_len or config.context_length
     return Shapes(
@@ -56,6 +59,13 @@ def initial_shapes(args: EngineArgs, model: Decoder, memory: int | None = None) 
         max_alternatives=min(args.max_logprobs, config.vocab_size),
         sampler_variants=("branching",) if on_cpu else GPU_VARIANTS,
     )
+
+
+def _speculation(args: EngineArgs, *, room: int) -> Speculation | None:
+    if not (given := args.speculative_config):
+        return None
+    most, matches = given["num_speculative_tokens"], (given["prompt_lookup_min"], given["prompt_lookup_max"])
+    return Speculation(most_drafts=most, shortest_match=matches[0], longest_match=matches[1], room=max(room, most + 1))
 
 
 def _snapshots_for(slots: int) -> int:
@@ -84,7 +94,13 @@ def sampler_bytes_per_logit(devices: int) -> int:
 def with_pool(shapes: Shapes, args: EngineArgs, *, page_bytes: int, default_bytes: int) -> Shapes:
     """Size the pool, and lower the context limit to what one sequence can reach alone in it."""
     num_pages = args.num_gpu_blocks_override or (args.kv_cache_memory_bytes or default_bytes) // page_bytes
-    limits = replace(shapes.limits, num_pages=num_pages)
+    num_host_pages = int(args.swap_space * GIB) // (page_bytes * args.tensor_parallel_size)
+    if args.swap_space and not (num_host_pages and args.swap_space * GIB < host_memory()):
+        raise StartupError(
+            f"swap_space is {args.swap_space:g} GiB. It must hold a page, and be less than this machine's "
+            f"{host_memory() / GIB:.1f} GiB."
+        )
+    limits = replace(shapes.limits, num_pages=num_pages, num_host_pages=num_host_pages)
     capacity = limits.longest_sequence(shapes.max_model_len)
     if capacity < shapes.max_model_len:
         problem = (

@@ -15,6 +15,9 @@ class Chunk(NamedTuple):
     scoring_rows: range | None
     sampling_row: int | None
     snapshot: int | None
+    drafts: tuple[int, ...] = ()
+    """Computed after `end`, each with a sampling row of its own after the first."""
+    backup: int | None = None
 
 
 @dataclass
@@ -56,3 +59,18 @@ class Step:
             plan.row_targets.append(SAMPLE)
             plan.row_alternatives.append(NO_SCORES if sampling.logprobs is None else sampling.logprobs)
         self.chunks.append(Chunk(sequence, sequence.epoch, end, scoring_rows, sampling_row, snapshot))
+
+    def add_drafts(self, drafts: list[int], page_size: int, backup: int | None) -> None:
+        """Follow the token of the decode that was just added with these guesses."""
+        plan, chunk = self.plan, self.chunks[-1]
+        self.chunks[-1] = chunk._replace(drafts=tuple(drafts), backup=backup)
+        plan.token_counts[-1] += len(drafts)
+        plan.context_lengths[-1] += len(drafts)
+        plan.row_tokens += range(len(plan.token_ids), len(plan.token_ids) + len(drafts))
+        plan.row_targets += [SAMPLE] * len(drafts)
+        plan.row_alternatives += plan.row_alternatives[-1:] * len(drafts)
+        plan.token_ids += drafts
+        for pages, table in zip(plan.token_pages, chunk.sequence.tables, strict=True):
+            pages.extend(table[position // page_size] for position in range(chunk.end, chunk.end + len(drafts)))
+        if backup is not None:
+            plan.backups.append((chunk.sequence.slot, backup))

@@ -44,6 +44,7 @@ def main(args, sm, memory, bucket, names):
     weight_sizes = {math.prod(part) for shard in shards for part in (shard, shard[1:]) if math.prod(part) > 2**23}
     report = {
         "fits": budget.fits and budget.longest_context == budget.shapes.max_model_len,
+        "slots": budget.shapes.limits.num_slots,
         "usable_bytes": budget.usable,
         "weight_bytes": budget.weights,
         "resident_bytes": sizing.bytes_per_device((weights_of(model), programs.state)),

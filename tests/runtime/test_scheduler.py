@@ -9,6 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from jaxserve.messages import Add, Sampling, SequenceFailed, SequenceState, TokenScores
 from jaxserve.runtime.buckets import Ladder
+from jaxserve.runtime.drafts import Drafter, Speculation
 from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.plan import NO_SCORES, ON_DEVICE, SAMPLE, StepResult
 from jaxserve.runtime.scheduler import Scheduler
@@ -16,14 +17,21 @@ from jaxserve.runtime.scheduler import Scheduler
 PAGE, STOP = 4, 0
 
 
+LOOKUP = Speculation(most_drafts=3, shortest_match=1, longest_match=2, room=8)
+
+
 def next_token(text, key):
-    return hash((*text, key)) % 7
+    """Often the token before last, so that some drafts are kept."""
+    noise = hash((*text, key))
+    return text[-2] if len(text) > 1 and noise % 3 else noise % 7
 
 
 class Simulation:
     """Runs plans as the device does, and fails if a sequence would read a key or a state that is not its own."""
 
-    def __init__(self, *, pages=16, slots=4, budget=16, caching=True, keys_per_token=20, windows=(None,), snapshots=0):
+    def __init__(
+        self, *, pages=16, slots=4, budget=16, caching=True, keys_per_token=20, windows=(None,), snapshots=0, **more
+    ):
         self.limits = Limits(
             num_pages=pages,
             page_size=PAGE,
@@ -35,10 +43,11 @@ class Simulation:
             keys_per_token=keys_per_token,
             windows=windows,
             num_snapshots=snapshots,
+            **more,
         )
         self.scheduler = Scheduler(self.limits)
         self.memory, self.table, self.last_token, self.keys = {}, {}, {}, {}
-        self.states, self.snapshots = {}, {}
+        self.states, self.snapshots, self.host = {}, {}, {}
         self.in_flight, self.plans, self.reports = deque(), [], []
         self.requests, self.outputs, self.scores, self.ended, self.dropped = {}, {}, {}, [], set()
 
@@ -75,7 +84,7 @@ class Simulation:
         for sequence_id, token in zip(report.ids, report.tokens, strict=True):
             assert sequence_id not in self.dropped
             self.outputs[sequence_id].append(token)
-        self.ended += [i for i in report.ids + report.prefilled if i not in self.scheduler.sequences]
+        self.ended += [i for i in dict.fromkeys(report.ids + report.prefilled) if i not in self.scheduler.sequences]
 
     def drain(self):
         for _ in range(5000):
@@ -100,9 +109,14 @@ class Simulation:
         assert len(plan.token_ids) <= self.scheduler.step_budget
         assert len(plan.row_tokens) <= self.limits.row_buckets.sizes[-1]
         assert len(set(plan.slots)) == len(plan.slots)
+        for to_host, page, host_page in plan.transfers:
+            source, target = ((self.memory, page), (self.host, host_page))[:: 1 if to_host else -1]
+            target[0].update({(target[1], offset): source[0][source[1], offset] for offset in range(PAGE)})
+        self.states |= {slot: self.snapshots[snapshot] for slot, snapshot in plan.rollbacks}
         for load in plan.loads:
             self.table[load.slot] = [dict(enumerate(pages)) for pages in load.cached_pages]
             self.keys[load.slot], self.states[load.slot] = load.noise_key, self.snapshots.get(load.snapshot)
+        self.snapshots |= {snapshot: self.states[slot] for slot, snapshot in plan.backups}
         texts, written = [], set()
         for place, (slot, count, length) in enumerate(
             zip(plan.slots, plan.token_counts, plan.context_lengths, strict=True)
@@ -151,6 +165,8 @@ class SchedulerHistories(RuleBasedStateMachine):
         caching=st.booleans(),
         windows=st.sampled_from([(None,), (None,), (5,), (None, 2), (None, 8, 8)]),
         snapshots=st.sampled_from([0, 0, 1, 4]),
+        num_host_pages=st.sampled_from([0, 3, 40]),
+        speculation=st.sampled_from([None, LOOKUP]),
     )
     def start(self, pages, windows, **limits):
         self.sim = Simulation(pages=pages * len(windows), windows=windows, **limits)
@@ -199,7 +215,8 @@ class SchedulerHistories(RuleBasedStateMachine):
     def every_page_is_accounted_for(self):
         scheduler = self.sim.scheduler
         scheduler.caches.pool.check(page for sequence in scheduler.sequences.values() for page in sequence.held_pages)
-        scheduler.caches.snapshots.check(snapshot for step, _ in self.sim.in_flight for _, snapshot in step.plan.saves)
+        copies = [copy for step, _ in self.sim.in_flight for copy in step.plan.saves + step.plan.backups]
+        scheduler.caches.snapshots.check(snapshot for _, snapshot in copies)
 
     def teardown(self):
         if hasattr(self, "sim"):
@@ -285,6 +302,44 @@ def test_a_snapshot_leaves_the_prefix_cache_with_a_sequence_that_met_nan_after_r
         sim.drain()
     assert [found for report in sim.reports for _, _, found in report.admitted] == [0, 8, 0]
     assert [len(plan.saves) for plan in sim.plans] == [1, 0, 0, 1, 0]
+
+
+@each_kind_of_cache
+def test_drafts_are_both_kept_and_rejected_and_save_steps(kind):
+    sim = Simulation(pages=64, speculation=LOOKUP, **kind)
+    sim.add([1, 2, 1], 100)
+    sim.drain()
+    drafted, accepted = map(sum, zip(*(draft for report in sim.reports for draft in report.drafts), strict=True))
+    assert 0 < accepted < drafted
+    assert 100 - accepted <= len(sim.plans) < 100 - accepted / 2
+    assert any(plan.rollbacks for plan in sim.plans) == ("snapshots" in kind)
+
+
+def test_a_full_batch_leaves_no_room_for_drafts():
+    sim = Simulation(pages=200, slots=8, speculation=LOOKUP)
+    sim.add([1, 2, 1], 20, n=8)
+    sim.drain()
+    assert all(len(plan.token_ids) == 8 for plan in sim.plans[2:] if len(plan.slots) == 8)
+    assert len(sim.plans) > 10
+
+
+def test_drafts_follow_the_longest_match_and_shrink_as_they_are_rejected():
+    drafter, tokens, lengths = Drafter(LOOKUP), [1 << 8, 0, 5, 1, 7, 8, 9, 1, 6, 5, 1], []
+    assert drafter.propose(tokens, pending=1, most=9) == [8, 9]
+    for _ in range(5):
+        lengths.append(len(drafter.propose(tokens, pending=0, most=9)))
+        drafter.learn(drafted=1, accepted=0)
+    assert lengths == [2, 1, 1, 1, 0]
+    assert Drafter(LOOKUP).propose([1 << 8, 0, 1], pending=0, most=9) == []  # The bytes of 1 lie across two tokens.
+
+
+@pytest.mark.parametrize(("host_pages", "found"), [(0, 0), (40, 28)])
+def test_a_prompt_that_was_pushed_out_of_the_pool_comes_back_from_the_host(host_pages, found):
+    sim = Simulation(pages=8, num_host_pages=host_pages)
+    for token in 1, 2, 3, 1:
+        sim.add([token] * 30, 1)
+        sim.drain()
+    assert [hit for report in sim.reports for _, _, hit in report.admitted] == [0, 0, 0, found]
 
 
 def test_pages_of_a_sequence_that_met_nan_leave_the_prefix_cache():
