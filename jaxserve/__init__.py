@@ -9,6 +9,7 @@ from jaxserve.outputs import CompletionOutput, Logprob, RequestOutput
 from jaxserve.sampling_params import GuidedDecodingParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
+    from jaxserve.adapter_files import LoRARequest
     from jaxserve.engine.async_engine import AsyncLLMEngine
     from jaxserve.engine.llm import LLM
 
@@ -22,6 +23,7 @@ __all__ = [
     "EngineUnavailableError",
     "GuidedDecodingParams",
     "InvalidRequestError",
+    "LoRARequest",
     "Logprob",
     "RequestFailedError",
     "RequestOutput",
@@ -34,6 +36,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """The engines load on first use, so that the core and `--help` do not pay for them."""
-    if module := {"LLM": "llm", "AsyncLLMEngine": "async_engine"}.get(name):
-        return getattr(importlib.import_module(f"jaxserve.engine.{module}"), name)
+    modules = {"LLM": "engine.llm", "AsyncLLMEngine": "engine.async_engine", "LoRARequest": "adapter_files"}
+    if name in modules:
+        return getattr(importlib.import_module(f"jaxserve.{modules[name]}"), name)
     raise AttributeError(f"module 'jaxserve' has no attribute {name!r}")

@@ -158,6 +158,10 @@ class EngineArgs:
         group="Scheduling",
     )
 
+    enable_lora: bool = option(False, "Let requests use LoRA adapters.", group="Adapters")
+    max_loras: int = option(4, "The most adapters in one step. Others wait their turn.", group="Adapters", at_least=1)
+    max_lora_rank: int = option(32, "The highest rank that an adapter may have.", group="Adapters", at_least=1)
+
     step_timeout: float | None = option(
         None,
         "Seconds without a finished step before the core is replaced. Default: scaled from measured steps.",
@@ -179,6 +183,11 @@ class EngineArgs:
             self.hf_overrides = json.loads(json.dumps(self.hf_overrides))
         except (TypeError, ValueError, RecursionError) as error:
             raise StartupError(f"hf_overrides must hold only what JSON can: {error}.") from error
+        if not self.enable_lora and (self.max_loras, self.max_lora_rank) != (
+            EngineArgs.max_loras,
+            EngineArgs.max_lora_rank,
+        ):
+            raise StartupError("max_loras and max_lora_rank need enable_lora.")
         if self.speculative_config is not None:
             self.speculative_config = _complete_speculation(self.speculative_config)
         if self.gpu_memory_utilization > 1:
@@ -213,6 +222,13 @@ class ServerArgs:
         30.0, "Seconds that requests get to finish on SIGTERM.", group="Server", at_least=0
     )
 
+    lora_modules: list[str] | None = option(
+        None, "Adapters to serve, each as NAME=PATH. A request names one as its model.", group="Served adapters"
+    )
+    enable_lora_loading: bool = option(
+        False, "Let clients load adapters from the server's disk or the hub, and unload them.", group="Served adapters"
+    )
+
     enable_auto_tool_choice: bool = option(
         True,
         "Let the model decide whether to call a tool. If off, tool_choice auto is refused.",
@@ -241,6 +257,8 @@ class ServerArgs:
 
     def __post_init__(self) -> None:
         _check(self)
+        if faulty := [entry for entry in self.lora_modules or () if not all(entry.partition("="))]:
+            raise StartupError(f"Each of lora_modules must be NAME=PATH, and one is {brief(faulty[0])}.")
         if self.port > 65535:
             raise StartupError(f"port must be at most 65535, and is {self.port}.")
         if self.api_key is not None and not (self.api_key and all(self.api_key)):

@@ -21,6 +21,15 @@ class Grammar(Struct, frozen=True, kw_only=True):
     """Stop tokens that are allowed only where the grammar allows nothing else."""
 
 
+class Adapter(Struct, frozen=True, kw_only=True):
+    """The front has checked it against the model."""
+
+    name: str
+    folder: str
+    stamp: bytes
+    """Tells it from any other, and from what the same folder held before."""
+
+
 class Sampling(Struct, frozen=True, kw_only=True):
     """How a sequence's tokens are chosen. The front has checked every value."""
 
@@ -37,6 +46,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     stop_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
     grammar: Grammar | None = None
+    adapter: Adapter | None = None
     cache_scope: bytes = b""
     """Empty, or a digest of whatever else two requests must have in common to share pages."""
 
@@ -136,6 +146,8 @@ class Ready(_Message, frozen=True):
     info: CoreInfo
     seconds_per_work: float
     """Measured on a trial step, in the units of StepStarted.work."""
+    adaptable: dict[str, tuple[int, int]] = {}
+    """The modules that an adapter may change, with their outputs and inputs."""
 
 
 class Refused(_Message, frozen=True):

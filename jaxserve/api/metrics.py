@@ -41,7 +41,9 @@ class _EngineCollector(Collector):
             enable_prefix_caching=front.args.enable_prefix_caching,
             gpu_memory_utilization=front.args.gpu_memory_utilization,
         )
-        adapters = {"max_lora": 0, "running_lora_adapters": "", "waiting_lora_adapters": ""}
+        adapters: dict[str, Any] = {"max_lora": front.args.max_loras * front.args.enable_lora}
+        for state, names in zip(("running", "waiting"), front.supervisor.journal.adapters_in_use(), strict=True):
+            adapters[f"{state}_lora_adapters"] = ",".join(sorted(names))
         yield self._gauge("vllm:lora_requests_info", "Adapters in use.", 1, **adapters)
         about = {name: getattr(info, name) for name in info.__struct_fields__}
         yield self._gauge("jaxserve:core_info", "The device, the kernel and the sizes in force.", 1, **about)

@@ -30,6 +30,8 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
     with contextlib.suppress(ValueError, OSError):  # Every waiting request holds a descriptor.
         hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    if (args.lora_modules or args.enable_lora_loading) and not engine_args.enable_lora:
+        raise StartupError("lora_modules and enable_lora_loading need enable_lora.")
     with _bind(args) as listener, contextlib.closing(Front(engine_args)) as front:
         service = Service(front, args)
         server, info = _Server(service, args), front.info

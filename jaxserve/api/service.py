@@ -7,11 +7,13 @@ from contextlib import asynccontextmanager
 
 from starlette.requests import Request
 
+from jaxserve.adapter_files import LoRARequest, is_unchanged
 from jaxserve.api.body import read_body
 from jaxserve.api.errors import ApiError
 from jaxserve.config import ServerArgs
 from jaxserve.engine.front import Front
-from jaxserve.errors import brief
+from jaxserve.errors import InvalidRequestError, StartupError, brief
+from jaxserve.messages import Adapter
 from jaxserve.text.dialect import Dialect
 
 _INLINE_BYTES = 4096
@@ -31,10 +33,36 @@ class Service:
         if not front.args.skip_tokenizer_init:
             names = args.tool_call_parser, args.reasoning_parser
             self.dialect = Dialect.of(front.admission.tokenizer("messages"), front.args.chat_template, *names)
+        self.adapters: dict[str, Adapter] = {}
+        self.allows_adapter_loading = args.enable_lora_loading
+        try:
+            for name, _, path in (entry.partition("=") for entry in args.lora_modules or ()):
+                self.add_adapter(name, path)
+        except InvalidRequestError as error:
+            raise StartupError(str(error)) from error
+
+    def add_adapter(self, name: str, path: str) -> None:
+        if not (name.isprintable() and 0 < len(name) <= 256):
+            raise InvalidRequestError.expected("lora_name", "1 to 256 printable characters", name)
+        try:
+            adapter = self.front.check_adapter(LoRARequest(name, 0, path))
+        except InvalidRequestError as error:
+            raise InvalidRequestError(str(error), "lora_path") from error
+        if not adapter or name in self.model_names or self.adapters.setdefault(name, adapter) is not adapter:
+            raise InvalidRequestError(f"A model or an adapter is already called {brief(name)}.", "lora_name")
+
+    def adapter(self, asked: str | None) -> Adapter | None:
+        """None for the base model."""
+        adapter = self.adapters.get(asked or "")  # Before the check, in case another thread unloads it.
+        self.model_name(asked)
+        if adapter and not is_unchanged(adapter.folder, adapter.stamp):
+            raise InvalidRequestError(f"The files of the adapter {brief(asked)} have changed. Load it again.", "model")
+        return adapter
 
     def model_name(self, asked: str | None) -> str:
-        if asked and asked not in self.model_names:
-            problem = f"The model {brief(asked)} is not served here. This server has: {', '.join(self.model_names)}."
+        names = [*self.model_names, *self.adapters.copy()]
+        if asked and asked not in names:
+            problem = f"The model {brief(asked)} is not served here. This server has: {', '.join(names)}."
             raise ApiError(404, problem, param="model", code="model_not_found")
         return asked or self.model_names[0]
 

@@ -7,11 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from msgspec import structs
+
 from jaxserve.config import EngineArgs
 from jaxserve.engine.grammars import GrammarChecker
 from jaxserve.engine.request import Choice, Request
 from jaxserve.errors import InvalidRequestError, StartupError, brief
-from jaxserve.messages import CoreInfo, Grammar, Sampling
+from jaxserve.messages import Adapter, CoreInfo, Grammar, Sampling
 from jaxserve.model_files import ModelFiles
 from jaxserve.sampling_params import SamplingParams, integer
 from jaxserve.text.chat import ChatTemplate
@@ -23,7 +25,7 @@ from jaxserve.text.tokenizer import Tokenizer, well_formed
 logger = logging.getLogger(__name__)
 
 type PromptInput = str | Sequence[int] | Mapping[str, Any]
-"""Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+"""Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`. The last two may add a `cache_salt`."""
 type Frame = Callable[[str | None], str | None]
 """Given a request's constraint as a Lark grammar with a `start` rule, if it has one, returns the grammar to enforce.
 
@@ -102,6 +104,8 @@ class Admission:
         priority: int = 0,
         *,
         frame: Frame | None = None,
+        adapter: Adapter | None = None,
+        cache_salt: str | None = None,
     ) -> Request:
         """Compiling a grammar can take seconds, so keep a request that has one off the event loop."""
         if not isinstance(params, SamplingParams):
@@ -116,6 +120,8 @@ class Admission:
         if params.stop:
             self.tokenizer("stop")
         text, token_ids = self._read_prompt(prompt, params)
+        scope = _cache_scope(adapter, prompt.get("cache_salt") if isinstance(prompt, Mapping) else cache_salt)
+        sampling = self._sampling(params, len(token_ids), self._grammar(params, frame))
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         tokenizer = self._tokenizer if params.detokenize else None
         return Request(
@@ -123,7 +129,7 @@ class Admission:
             prompt=text,
             prompt_token_ids=token_ids,
             params=params,
-            sampling=self._sampling(params, len(token_ids), self._grammar(params, frame)),
+            sampling=structs.replace(sampling, adapter=adapter, cache_scope=scope),
             priority=priority,
             choices=[_choice(index, seed, params, token_ids, tokenizer) for index in range(params.n)],
             tokenizer=tokenizer,
@@ -202,7 +208,7 @@ class Admission:
 def _unwrap(prompt: Any) -> tuple[str | None, Any]:
     """A prompt's text, if it has any, and the TextPrompt or token ids to run."""
     if isinstance(prompt, Mapping):
-        if not prompt or not prompt.keys() <= {"prompt", "prompt_token_ids"}:
+        if not (keys := prompt.keys() - {"cache_salt"}) or not keys <= {"prompt", "prompt_token_ids"}:
             raise InvalidRequestError.expected("prompt", "keyed by 'prompt' or 'prompt_token_ids'", list(prompt))
         text = prompt.get("prompt")
         if "prompt_token_ids" in prompt:
@@ -246,6 +252,7 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
     return defaults
 
 
-def refuse_adapter(lora_request: Any) -> None:
-    if lora_request is not None:
-        raise InvalidRequestError("LoRA adapters are not supported. Merge the adapter into the model.", "lora_request")
+def _cache_scope(adapter: Adapter | None, salt: Any) -> bytes:
+    if salt is not None and not isinstance(salt, str):
+        raise InvalidRequestError.expected("cache_salt", "text", salt)
+    return hashlib.sha256(ascii((adapter and adapter.stamp, salt or "")).encode()).digest() if adapter or salt else b""

@@ -5,8 +5,9 @@ import weakref
 from collections.abc import AsyncGenerator, Iterable
 from typing import Any, Self
 
+from jaxserve.adapter_files import LoRARequest
 from jaxserve.config import EngineArgs
-from jaxserve.engine.admission import PromptInput, refuse_adapter
+from jaxserve.engine.admission import PromptInput
 from jaxserve.engine.front import Front
 from jaxserve.engine.mailbox import Mailbox
 from jaxserve.engine.request import Request
@@ -33,7 +34,7 @@ class AsyncLLMEngine:
         prompt: PromptInput,
         sampling_params: SamplingParams,
         request_id: str,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput]:
         """Yield outputs until one is `finished`. Cancelling or closing the generator aborts the request.
@@ -41,14 +42,15 @@ class AsyncLLMEngine:
         A lower `priority` runs sooner. Bad input raises InvalidRequestError before the first output; a failure
         raises RequestFailedError or EngineUnavailableError after the output that came before it.
         """
-        refuse_adapter(lora_request)
         if not isinstance(request_id, str):
             raise InvalidRequestError.expected("request_id", "a string", request_id)
         mailbox: Mailbox[Request] = Mailbox()
         self._admitting[mailbox] = request_id
         try:
             request = await asyncio.to_thread(
-                self._front.admission.admit, prompt, sampling_params, request_id, priority
+                lambda: self._front.admission.admit(
+                    prompt, sampling_params, request_id, priority, adapter=self._front.check_adapter(lora_request)
+                )
             )
             self._front.submit([request], mailbox)
         finally:

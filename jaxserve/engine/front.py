@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from jaxserve.config import EngineArgs
+from jaxserve.engine.adapters import AdapterChecker
 from jaxserve.engine.admission import Admission
 from jaxserve.engine.grammars import GrammarChecker
 from jaxserve.engine.mailbox import Mailbox
@@ -51,6 +52,7 @@ class Front:
             chat = ChatTemplate(source, tokenizer.special_tokens) if tokenizer and source else None
             spellings = tokenizer.spellings() if tokenizer else []
             self.info = self._info.result()
+            self.check_adapter = AdapterChecker(args, self.supervisor.launcher.adaptable)
             self.admission = Admission(args, files, self.info, tokenizer, chat, spellings)
             if grammars := self.admission.grammars:
                 self._grammars, self.supervisor.vocabulary = grammars, grammars.vocabulary

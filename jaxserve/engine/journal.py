@@ -39,6 +39,14 @@ class Journal:
         entries = map(self._sequences.get, self._sequences if sequence_ids is None else sequence_ids)
         return list(dict.fromkeys(entry[0] if entry else None for entry in entries))
 
+    def adapters_in_use(self) -> tuple[set[str], set[str]]:
+        """Those of the requests that have had a turn, and of those that have not. Safe to call from any thread."""
+        started, waiting = set[str](), set[str]()
+        for request in self.requests.copy():
+            if adapter := request.sampling.adapter:
+                (waiting if request.num_cached_tokens is None else started).add(adapter.name)
+        return started, waiting
+
     def open(self, request: Request) -> None:
         self.requests[request] = None
         self.num_unfinished += len(request.choices)

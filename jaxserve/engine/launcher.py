@@ -25,6 +25,7 @@ class Launcher:
         self.silence_limit: float | None = None
         """While a core is coming up, the seconds for which it may show no progress."""
         self.start_seconds = 0.0
+        self.adaptable: dict[str, tuple[int, int]] = {}
         self._args, self._options, self._watchdog = args, asdict(args), watchdog
         self._standby: CoreProcess | None = None
         self._trace_file = trace_file
@@ -104,7 +105,7 @@ class Launcher:
                 raise StartupError(message.reason)
             if isinstance(message, Ready):
                 self._watchdog.watch_new_core(message.seconds_per_work)
-                self.silence_limit = None
+                self.silence_limit, self.adaptable = None, message.adaptable
                 return message.info
         _, details = await self.bury(grace=1.0)
         if in_check and self._options[in_check] == "auto":

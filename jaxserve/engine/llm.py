@@ -10,8 +10,9 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
+from jaxserve.adapter_files import LoRARequest
 from jaxserve.config import EngineArgs
-from jaxserve.engine.admission import PromptInput, refuse_adapter
+from jaxserve.engine.admission import PromptInput
 from jaxserve.engine.front import Front
 from jaxserve.engine.mailbox import Mailbox
 from jaxserve.engine.request import Request
@@ -24,6 +25,7 @@ from jaxserve.text.tools import read_tools
 logger = logging.getLogger(__name__)
 
 type _Params = SamplingParams | Sequence[SamplingParams] | None
+type _Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 type _Conversation = Sequence[Mapping[str, Any]]
 
 
@@ -44,7 +46,7 @@ class LLM:
         sampling_params: _Params = None,
         *,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: _Adapters = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Complete each prompt.
@@ -52,12 +54,11 @@ class LLM:
         In a list, a prompt that is refused or fails comes back with its `error` set, and the rest complete.
         A single prompt that is not in a list raises its error.
         """
-        refuse_adapter(lora_request)
         is_single = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
         batch: list[Any] = [prompts] if is_single else list(prompts)
         if not is_single and batch and all(isinstance(token, Integral) for token in batch):
             is_single, batch = True, [batch]
-        outputs = self._run(batch, lambda prompt: prompt, sampling_params, priority, use_tqdm)
+        outputs = self._run(batch, lambda prompt: prompt, sampling_params, lora_request, priority, use_tqdm)
         return _raising(outputs) if is_single else outputs
 
     def chat(
@@ -66,7 +67,7 @@ class LLM:
         sampling_params: _Params = None,
         *,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: _Adapters = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -77,7 +78,6 @@ class LLM:
 
         `tools` are shown to the model, and its text comes back as it wrote it.
         """
-        refuse_adapter(lora_request)
         admission = self._front.admission
         dialect = (
             self._dialect if chat_template is None else Dialect(chat_template, admission.tokenizer("chat_template"))
@@ -94,7 +94,9 @@ class LLM:
             )
 
         is_batch = isinstance(messages, list | tuple) and any(isinstance(item, list | tuple) for item in messages)
-        outputs = self._run(list(messages) if is_batch else [messages], render, sampling_params, None, use_tqdm)
+        outputs = self._run(
+            list(messages) if is_batch else [messages], render, sampling_params, lora_request, None, use_tqdm
+        )
         return outputs if is_batch else _raising(outputs)
 
     def get_tokenizer(self) -> Any:
@@ -115,11 +117,21 @@ class LLM:
         self.shutdown()
 
     def _run(
-        self, inputs: list[Any], to_prompt: Callable[[Any], Any], params: _Params, priority: Any, shows_progress: bool
+        self,
+        inputs: list[Any],
+        to_prompt: Callable[[Any], Any],
+        params: _Params,
+        adapters: _Adapters,
+        priority: Any,
+        shows_progress: bool,
     ) -> list[RequestOutput]:
         all_params = _one_each(
             "sampling_params", self.get_default_sampling_params() if params is None else params, inputs
         )
+        # An adapter for the whole batch is checked once, and raises. One of a list fails only its own prompt.
+        is_listed = isinstance(adapters, list | tuple)
+        listed = _one_each("lora_request", adapters, inputs) if is_listed else []
+        common = None if is_listed else self._front.check_adapter(adapters)  # type: ignore[arg-type]
         priorities = _one_each("priority", 0 if priority is None else priority, inputs)
         for priority in priorities:
             if not isinstance(priority, Integral):
@@ -145,8 +157,9 @@ class LLM:
                         place = to_start.pop()
                         try:
                             prompt = to_prompt(inputs[place])
+                            adapter = self._front.check_adapter(listed[place]) if listed else common
                             request = self._front.admission.admit(
-                                prompt, all_params[place], ids[place], priorities[place]
+                                prompt, all_params[place], ids[place], priorities[place], adapter=adapter
                             )
                             request.params.output_kind = RequestOutputKind.FINAL_ONLY
                             running[request] = place

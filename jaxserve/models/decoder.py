@@ -19,6 +19,7 @@ from jaxserve.models.delta_net import GatedDeltaNet
 from jaxserve.models.experts import Experts
 from jaxserve.models.layers import MLP, Embedding, Head, Hidden, RMSNorm
 from jaxserve.models.linear import Linear
+from jaxserve.models.low_rank import LowRank
 from jaxserve.models.sharding import Layout
 from jaxserve.models.tensor_names import View, canonical_name, split_experts
 from jaxserve.models.weights import Entry, Schemes, Scope, find_modules
@@ -138,6 +139,13 @@ class Decoder(nnx.Module):
         """Query heads and KV heads, with their padding."""
         queries, keys = self.layout.place_heads(self.config.num_heads, self.config.num_kv_heads)
         return queries.shape[1], keys.shape[1]
+
+    def choose_adapters(self, slots: Int[Array, " tokens"]) -> None:
+        for layer in find_modules(self, LowRank):
+            layer.chosen = slots
+
+    def adaptable(self) -> dict[str, tuple[int, int]]:
+        return {name: shape for layer in find_modules(self, LowRank) for name, shape in layer.adaptable().items()}
 
     def recurrent_state(self, slots: int) -> RecurrentState | None:
         """Abstract arrays with room for this many sequences, if the model has recurrent layers."""

@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxserve.errors import StartupError
+from jaxserve.models.low_rank import LowRank
 from jaxserve.models.weights import Entry, Part, Scheme, Scope, Source, Vector
 from jaxserve.pallas_kernels import matmul_cpu
 from jaxserve.pallas_kernels.matrix import CODES_PER_BYTE, Matrix, RowTiles
@@ -124,6 +125,8 @@ class Linear(nnx.Module):
         )
         biases = [part._replace(name=f"{part.name}.bias") for part in parts]
         self.bias = Vector(scope, biases, axes[0]) if bias else None
+        is_adaptable = scope.layout.adapter_slots and "{layer}" in scope.name and not scope.experts
+        self.low_rank = LowRank(scope, parts, inputs, axes) if is_adaptable else None
         self.edges = tuple(accumulate(part.rows.shape[1] for part in parts))
         self.layout, self.input_axis, self.is_delicate = scope.layout, axes[1], is_delicate
         self.result_dtype = scope.layout.operand_dtype if axes[1] or scope.experts else jnp.float32
@@ -139,4 +142,7 @@ class Linear(nnx.Module):
         if self.bias is not None:
             bias = _flat(self.bias.stack, 1)[at.matrices, None] if isinstance(at, RowTiles) else self.bias[at]
             outputs += jnp.where(self.layout.share_index(self.input_axis) == 0, bias, 0)
-        return jnp.split(outputs, self.edges[:-1], axis=-1)
+        parts = jnp.split(outputs, self.edges[:-1], axis=-1)
+        if self.low_rank is None or isinstance(at, RowTiles):
+            return parts
+        return list(map(jnp.add, parts, self.low_rank(inputs, at)))

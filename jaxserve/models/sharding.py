@@ -33,6 +33,8 @@ class Layout:
     matmul: MatmulKernel
     expert_parallel: bool = False
     """Give each device whole experts, and not a share of every expert."""
+    adapter_slots: int = 0
+    adapter_rank: int = 0
 
     @property
     def operand_dtype(self) -> Any:

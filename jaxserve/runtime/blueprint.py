@@ -92,5 +92,7 @@ class Blueprint:
             dtype=self.dtype,
             matmul=matmul or XlaMatmul(on_cpu=on_cpu),
             expert_parallel=self.args.enable_expert_parallel,
+            adapter_slots=self.args.max_loras if self.args.enable_lora else 0,
+            adapter_rank=self.args.max_lora_rank,
         )
         return self.family(self.config, layout, self.quantisation)

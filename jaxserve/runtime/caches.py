@@ -9,14 +9,16 @@ of its pages as they fall out of sight:
 Recurrent layers keep one state for each slot. The state cannot be wound back, so a prefix is reusable only up to a
 *snapshot*: a copy of the state, taken when a step ended on that page's edge.
 
-If the host has pages, one that is evicted from the pool is copied there, and back when a sequence wants it.
+If the host has pages, one that is evicted from the pool is copied there, and back when a sequence wants it. Adapters'
+slots are kept as pages are: shared while in use, and then cached until another adapter needs the room.
 """
 
 from typing import NamedTuple
 
+from jaxserve.messages import Adapter
 from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.page_pool import PagePool
-from jaxserve.runtime.plan import Transfer
+from jaxserve.runtime.plan import NO_ADAPTER, Transfer
 from jaxserve.runtime.sequence import Sequence
 
 
@@ -36,7 +38,9 @@ class Caches:
         self.pool, self.host = PagePool(limits.num_pages, self._spill), PagePool(limits.num_host_pages)
         self.snapshots = PagePool(limits.num_snapshots)
         self.transfers: list[Transfer] = []
-        """For the next plan."""
+        """For the next plan, as are `new_adapters`."""
+        self.adapter_slots = PagePool(limits.num_adapter_slots)
+        self.new_adapters: dict[int, Adapter] = {}
         self._limits, self._page_size, self._largest_step = limits, limits.page_size, limits.token_buckets.sizes[-1]
         self._salts = [table.to_bytes(2) for table in range(len(limits.windows))]
         self._windowed = [(table, window) for table, window in enumerate(limits.windows) if window]
@@ -44,6 +48,9 @@ class Caches:
 
     def place(self, sequence: Sequence, *, neighbours: int) -> Hit | None:
         """Give a sequence what is cached of it and pages for the rest, if they are to be had."""
+        adapter, slots = sequence.sampling.adapter, self.adapter_slots
+        if adapter and slots.find(adapter.stamp) is None and not slots.num_available:
+            return None
         length, hit = len(sequence.tokens), self._look_up(sequence)
         found = {digest: self.pool.find(digest) for table in hit.digests for digest in table}
         cached = [page for page in found.values() if page is not None]
@@ -51,6 +58,7 @@ class Caches:
         wanted = self._limits.pages_for(length) + neighbours * len(self._salts)
         if wanted - len(cached) + self.pool.num_unheld(cached) > self.pool.num_available:
             return None
+        sequence.adapter_slot = self._hold_adapter(adapter) if adapter else NO_ADAPTER
         self.pool.share(cached)
         self._bring_back([digest for digest, page in found.items() if page is None])
         if hit.snapshot is not None:  # It is read before any later one is written, so it need not be held.
@@ -114,6 +122,20 @@ class Caches:
     def release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.held_pages)
         sequence.tables, sequence.first_pages = [], []
+        if sequence.adapter_slot != NO_ADAPTER:
+            self.adapter_slots.release([sequence.adapter_slot])
+
+    def check_idle(self) -> None:
+        for pool in self.pool, self.host, self.snapshots, self.adapter_slots:
+            pool.check(held=[])
+
+    def _hold_adapter(self, adapter: Adapter) -> int:
+        if (slot := self.adapter_slots.find(adapter.stamp)) is not None:
+            self.adapter_slots.share([slot])
+            return slot
+        self.adapter_slots.publish(slot := self.adapter_slots.allocate(), adapter.stamp)
+        self.new_adapters[slot] = adapter
+        return slot
 
     def _spill(self, page: int, digest: bytes) -> None:
         if (kept := self.host.find(digest)) is not None:

@@ -25,6 +25,7 @@ class Limits:
     num_snapshots: int = 0
     """Copies of recurrent state that the prefix cache may keep. 0 for a model that has no such state."""
     num_host_pages: int = 0
+    num_adapter_slots: int = 0
     speculation: Speculation | None = None
 
     def pages_for(self, length: int) -> int:

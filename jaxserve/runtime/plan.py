@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from jaxserve.messages import Sampling, TokenScores
+from jaxserve.messages import Adapter, Sampling, TokenScores
 
 ON_DEVICE = -1
 """Stands for a token that the step in flight is sampling."""
 SAMPLE = -1
 """The target of a row that samples its token."""
 NO_SCORES = -1
+NO_ADAPTER = -1
 
 
 class SlotLoad(Struct, frozen=True, kw_only=True):
@@ -27,6 +28,7 @@ class SlotLoad(Struct, frozen=True, kw_only=True):
     noise_key: int
     prompt_length: int
     tokens: list[int]
+    adapter_slot: int = NO_ADAPTER
 
 
 class Transfer(NamedTuple):
@@ -38,8 +40,10 @@ class Transfer(NamedTuple):
 
 
 class Plan(Struct, kw_only=True):
-    """Before the forward pass come transfers, rollbacks, loads and backups, in that order."""
+    """Before the forward pass come adapters, transfers, rollbacks, loads and backups, in that order."""
 
+    adapters: dict[int, Adapter] = {}
+    """To be put into these adapter slots."""
     transfers: list[Transfer] = []
     rollbacks: list[tuple[int, int]] = []
     """A slot, and the snapshot that its recurrent state goes back to, because a draft was rejected."""

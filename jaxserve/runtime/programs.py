@@ -21,6 +21,7 @@ from jaxserve.pallas_kernels.attention import AttentionKernel, PagedAttention, P
 from jaxserve.pallas_kernels.batch import RaggedBatch
 from jaxserve.pallas_kernels.delta_rule import RecurrentState
 from jaxserve.runtime import sampler
+from jaxserve.runtime.adapter_slots import lower_loading, slots_of
 from jaxserve.runtime.host_pages import PAGES_AT_ONCE
 from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.plan import ON_DEVICE, mask_words
@@ -50,6 +51,7 @@ class Shapes:
         sizes = {
             **dict.fromkeys(("token_ids", "positions", "token_slots"), bucket),
             "token_pages": len(self.limits.windows) * bucket,
+            "token_adapters": bucket if self.limits.num_adapter_slots else 0,
             "query_starts": sequences + 1,
             "context_lengths": sequences,
             "slots": sequences,
@@ -80,6 +82,7 @@ class Programs:
         self.shapes = shapes
         self._family, self._layout, self._kernel, self._config = type(model), model.layout, kernel, model.config
         self._model, self._head = _Flat(model), _Flat(model.head)
+        self._adapters = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for a in slots_of(model)]
 
         limits, config, layout = shapes.limits, model.config, model.layout
         kv_heads, head_dim = model.heads_per_device[1] * layout.mesh.size, kernel.pool_head_dim(config.head_dim)
@@ -109,7 +112,9 @@ class Programs:
         of_model = self._family, config, self._model.description, self._kernel, self.shapes.max_model_len
         of_forward = repr((common, of_model, _sizes(self.state)))
         of_sample = repr((common, self._head.description, config.logit_cap, self.shapes.max_alternatives))
+        load_adapter = Lowering(partial(lower_loading, self._adapters, layout.sharding()), self._model.description)
         return {
+            **({"load_adapter": load_adapter} if self._adapters else {}),
             "load_pages": Lowering(self._load_pages, _sizes(self._table)),
             "load_adjustments": Lowering(self._load_adjustments, _sizes(self._adjustments)),
             **({"copy_state": Lowering(self._copy_state, _sizes(self.cache))} if self.cache.recurrent else {}),
@@ -155,6 +160,7 @@ class Programs:
                 dtype=layout.operand_dtype if self._kernel.name == "xla" else layout.dtype,
             )
             model = self._model.rebuild(weights)
+            model.choose_adapters(batch["token_adapters"])
             hidden, cache = model(token_ids, positions, attend, cache, max_model_len=self.shapes.max_model_len)
             rows = hidden[batch["row_tokens"]].astype(self._hidden.dtype)
             return (

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxserve.messages import TokenScores
 from jaxserve.runtime import sampler
+from jaxserve.runtime.adapter_slots import AdapterSlots
 from jaxserve.runtime.host_pages import HostPages
 from jaxserve.runtime.plan import NO_SCORES, Fetch, Masks, Plan, Sample, SlotLoad, StepResult
 from jaxserve.runtime.programs import Shapes
@@ -25,12 +26,14 @@ class Runner:
         head_weights: list[jax.Array],
         shapes: Shapes,
         vocab_size: int,
+        adapters: AdapterSlots | None = None,
     ) -> None:
         self._run, self._shapes, self._vocab_size = executables, shapes, vocab_size
         self._weights, self._head_weights = weights, head_weights
         self._limits = limits = shapes.limits
         self._fields = {bucket: shapes.batch_fields(bucket) for bucket in limits.token_buckets.sizes}
         self._slot_options = np.full(limits.num_slots + 1, sampler.idle_row(limits.num_slots))
+        self._adapters, self._slot_adapters = adapters, np.zeros(limits.num_slots, np.int32)
         self.reset()
 
     def reset(self) -> None:
@@ -46,6 +49,9 @@ class Runner:
         return self.forward(plan)(None)
 
     def forward(self, plan: Plan) -> Sample:
+        for slot, adapter in plan.adapters.items():
+            assert self._adapters
+            self._adapters.fill(slot, adapter, self._weights)
         if self._host_pages:
             self.cache = self.cache._replace(pool=self._host_pages.run(plan.transfers, self.cache.pool))
         for slot, snapshot in plan.rollbacks:
@@ -90,7 +96,7 @@ class Runner:
 
     def _load(self, load: SlotLoad) -> None:
         self._slot_options[load.slot] = sampler.slot_options(load)
-        slot = np.int32(load.slot)
+        self._slot_adapters[load.slot], slot = load.adapter_slot, np.int32(load.slot)
         if load.snapshot is not None:
             self._copy_state(self._limits.num_slots + load.snapshot, load.slot)
         if load.cached_pages[0]:
@@ -125,6 +131,8 @@ class Runner:
         put("token_slots", token_slots, padding=self._limits.num_slots)
         put("token_pages", [], padding=self._limits.num_pages)
         packed[fields["token_pages"]].reshape(-1, bucket)[:, : len(owners)] = plan.token_pages
+        if self._adapters:
+            put("token_adapters", self._slot_adapters[token_slots])
         put("query_starts", ends - counts, padding=len(owners))
         put("context_lengths", lengths)
         put("slots", slots)

@@ -92,6 +92,7 @@ class Scheduler:
         if not step.chunks:
             return None
         self._is_verifying = bool(drafts)
+        step.plan.adapters, self.caches.new_adapters = self.caches.new_adapters, {}
         step.plan.transfers, self.caches.transfers = self.caches.transfers, []
         step.plan.rollbacks, self._rollbacks = self._rollbacks, []
         step.plan.loads, self._loads = list(self._loads.values()), {}
@@ -127,9 +128,7 @@ class Scheduler:
         """Raise if anything is left over although there is nothing to plan and nothing in flight."""
         if self.sequences or len(self._free_slots) != self.limits.num_slots:
             raise RuntimeError(f"The scheduler is idle, yet holds {len(self.sequences)} sequences or lost a slot.")
-        self.caches.pool.check(held=[])
-        self.caches.snapshots.check(held=[])
-        self.caches.host.check(held=[])
+        self.caches.check_idle()
 
     def _grow(self) -> None:
         """Give each running sequence pages for its next step, taking from the lowest in rank if need be."""
@@ -169,6 +168,7 @@ class Scheduler:
             slot=sequence.slot,
             cached_pages=[table[: hit.num_pages] for table in sequence.tables],
             snapshot=hit.snapshot,
+            adapter_slot=sequence.adapter_slot,
             sampling=sequence.sampling,
             noise_key=sequence.noise_key,
             prompt_length=sequence.prompt_length,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from jaxserve.messages import Sampling
 from jaxserve.runtime.drafts import Drafter
+from jaxserve.runtime.plan import NO_ADAPTER
 
 if TYPE_CHECKING:
     from jaxserve.runtime.constraints import Constraint
@@ -35,6 +36,7 @@ class Sequence:
 
     # What a preemption takes away.
     slot: int = -1
+    adapter_slot: int = NO_ADAPTER
     tables: list[list[int]] = field(default_factory=list)
     """Its pages, by table and position. Empty unless it is running."""
     first_pages: list[int] = field(default_factory=list)

@@ -50,6 +50,7 @@ def initial_shapes(args: EngineArgs, model: Decoder, memory: int | None = None) 
         keys_per_token=census.flops_per_token / census.flops_per_pair / 2 if census.flops_per_pair else math.inf,
         windows=model.cache_layout.windows,
         num_snapshots=_snapshots_for(slots) if model.cache_layout.num_recurrent_layers else 0,
+        num_adapter_slots=model.layout.adapter_slots,
         speculation=_speculation(args, room=2 * tolerated_padding),
     )
     max_model_len = args.max_model_len or config.context_length

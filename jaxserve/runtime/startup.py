@@ -21,6 +21,7 @@ from jaxserve.models.decoder import Decoder
 from jaxserve.models.sharding import make_mesh
 from jaxserve.pallas_kernels.attention import AttentionKernel
 from jaxserve.runtime import sizing
+from jaxserve.runtime.adapter_slots import AdapterSlots, empty_the_slots
 from jaxserve.runtime.blueprint import Blueprint
 from jaxserve.runtime.budget import Machine, refuse_unless_it_fits
 from jaxserve.runtime.core import Device, StepCost
@@ -66,16 +67,18 @@ def start(message: Start, send: Callable[[ToFront], None], kernel: AttentionKern
             randomise_weights(model)
         else:
             load_weights(model, tensors, bar("Loading weights", sizing.total_bytes(weights_of(model))))
+        empty_the_slots(model)
         compiler = _Compiler(blueprint, model, kernel, Executables(devices), in_a_hurry=not message.is_first)
         programs = compiler.programs(shapes := _size_pool(compiler, memory))
         lowerings = programs.lowerings()
         executables = compiler.compile(lowerings, partial(bar("Compiling programs", len(lowerings)), 1))
         executables["new_state"] = programs.new_state().compile()
 
-    runner = Runner(executables, weights_of(model), weights_of(model.head), shapes, model.config.vocab_size)
+    adapters = AdapterSlots(model, executables["load_adapter"]) if args.enable_lora else None
+    runner = Runner(executables, weights_of(model), weights_of(model.head), shapes, model.config.vocab_size, adapters)
     info = _describe(compiler, programs, devices)
     cost = StepCost(token=info.flops_per_token, row=info.flops_per_row, pair=info.flops_per_pair)
-    ready = Ready(info=info, seconds_per_work=_try_a_step(runner, shapes.limits, cost))
+    ready = Ready(info=info, seconds_per_work=_try_a_step(runner, shapes.limits, cost), adaptable=model.adaptable())
     return Device(runner=runner, limits=shapes.limits, cost=cost, ready=ready, take_compiles=CompileCounter().take)
 
 

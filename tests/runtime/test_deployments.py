@@ -47,7 +47,9 @@ def test_the_largest_step_compiles_and_fits_the_card_with_a_whole_context(name):
 @needs_cuda_plugin
 def test_a_steps_temporary_memory_does_not_grow_with_the_context_limit():
     short, long = (
-        compile_largest_step("gpt-oss-20b", 89, "L40S", "--kv-cache-dtype=fp8", limit, programs="forward")["forward"]
+        compile_largest_step(
+            "gpt-oss-20b", 89, "L40S", "--kv-cache-dtype=fp8", "--enable-lora", limit, programs="forward"
+        )["forward"]
         for limit in ("--max-model-len=8192", "--max-model-len=131072")
     )
     assert long["temporary_bytes"] <= short["temporary_bytes"] + 2**16

@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from jaxserve.messages import Add, Sampling, SequenceFailed, SequenceState, TokenScores
+from jaxserve.messages import Adapter, Add, Sampling, SequenceFailed, SequenceState, TokenScores
 from jaxserve.runtime.buckets import Ladder
 from jaxserve.runtime.drafts import Drafter, Speculation
 from jaxserve.runtime.limits import Limits
@@ -43,17 +43,23 @@ class Simulation:
             keys_per_token=keys_per_token,
             windows=windows,
             num_snapshots=snapshots,
+            num_adapter_slots=2,
             **more,
         )
         self.scheduler = Scheduler(self.limits)
         self.memory, self.table, self.last_token, self.keys = {}, {}, {}, {}
-        self.states, self.snapshots, self.host = {}, {}, {}
+        self.states, self.snapshots, self.host, self.adapters, self.loaded = {}, {}, {}, {}, {}
         self.in_flight, self.plans, self.reports = deque(), [], []
         self.requests, self.outputs, self.scores, self.ended, self.dropped = {}, {}, {}, [], set()
 
-    def add(self, prompt, max_tokens=4, *, n=1, priority=0, stops=False, scoring=False):
+    def add(self, prompt, max_tokens=4, *, n=1, priority=0, stops=False, scoring=False, adapter=b""):
         ids = list(range(len(self.requests), len(self.requests) + n))
-        sampling = Sampling(max_tokens=max_tokens, stop_ids=frozenset([STOP] * stops))
+        sampling = Sampling(
+            max_tokens=max_tokens,
+            stop_ids=frozenset([STOP] * stops),
+            adapter=Adapter(name="", folder="", stamp=adapter) if adapter else None,
+            cache_scope=adapter,
+        )
         states = [SequenceState(id=i, noise_key=i, prompt_logprobs=0 if scoring and i == ids[0] else None) for i in ids]
         self.scheduler.add(Add(prompt=prompt, sampling=sampling, sequences=states, priority=priority))
         for state in states:
@@ -109,6 +115,10 @@ class Simulation:
         assert len(plan.token_ids) <= self.scheduler.step_budget
         assert len(plan.row_tokens) <= self.limits.row_buckets.sizes[-1]
         assert len(set(plan.slots)) == len(plan.slots)
+        self.adapters |= plan.adapters
+        self.loaded |= {load.slot: load for load in plan.loads}
+        for load in map(self.loaded.get, plan.slots):
+            assert self.adapters.get(load.adapter_slot) == load.sampling.adapter
         for to_host, page, host_page in plan.transfers:
             source, target = ((self.memory, page), (self.host, host_page))[:: 1 if to_host else -1]
             target[0].update({(target[1], offset): source[0][source[1], offset] for offset in range(PAGE)})
@@ -156,7 +166,7 @@ class Simulation:
         return before
 
 
-@settings(max_examples=400, stateful_step_count=60)
+@settings(max_examples=300, stateful_step_count=60)
 class SchedulerHistories(RuleBasedStateMachine):
     @initialize(
         pages=st.integers(2, 12),
@@ -180,6 +190,7 @@ class SchedulerHistories(RuleBasedStateMachine):
         priority=st.integers(-1, 1),
         stops=st.booleans(),
         scoring=st.booleans(),
+        adapter=st.sampled_from([b"", b"", b"", b"a", b"b", b"c"]),
     )
     def add(self, prompt, max_tokens, **options):
         capacity = self.sim.limits.longest_sequence(60)

@@ -76,7 +76,7 @@ class ChatReply(OpenAIReply):
         if use and not params.ignore_eos:
             stop_ids = set(dialect.stop_ids()) - self._admission.eos_ids
             params.stop_token_ids = sorted(stop_ids.union(params.stop_token_ids or ()))
-        admit = partial(self._admission.admit, prompt, params, self.id, self._options.priority)
+        admit = partial(self._admit_prompt, prompt, params, self.id)
         culprit = self._constraint_field
         if dialect.binds_calls(use, has_constraint=bool(culprit)):
             if culprit:  # The two make one grammar, so this is the way to tell which is at fault.

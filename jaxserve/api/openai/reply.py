@@ -3,6 +3,7 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any, ClassVar
 
 from jaxserve.api.openai.constraints import read_constraint
@@ -30,6 +31,12 @@ class OpenAIReply(ABC):
             raise InvalidRequestError("stream_options needs stream to be true.", "stream_options")
         self.id, self.is_stream = f"{self.ID_PREFIX}-{uuid.uuid4().hex}", body.stream
         self._admission, self._options = service.front.admission, body
+        self._admit_prompt = partial(
+            self._admission.admit,
+            priority=body.priority,
+            adapter=service.adapter(body.model),
+            cache_salt=body.cache_salt,
+        )
         self._envelope = {
             "id": self.id,
             "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 
 from jaxserve.api.errors import json_response
 from jaxserve.api.generation import Generation, Reply
-from jaxserve.api.openai import chat, constraints
+from jaxserve.api.openai import adapters, chat, constraints
 from jaxserve.api.openai.completions import CompletionReply
 from jaxserve.api.openai.reply import Json
 from jaxserve.api.openai.schema import ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody, parse
@@ -34,7 +34,9 @@ def _inline_schema(kind: type) -> Json:
 
 
 def _is_slow(body: Any) -> bool:
-    """Whether it may have a grammar to compile, or tools to render."""
+    """Whether it may have a grammar to compile, tools to render, or an adapter to read."""
+    if isinstance(body, adapters.LoadBody):
+        return True
     has_tools = isinstance(body, ChatBody | TokenizeBody) and body.tools
     return bool(has_tools or (isinstance(body, GenerationBody) and constraints.asked_for(body)))
 
@@ -79,14 +81,21 @@ def build_router(service: Service) -> APIRouter:
     post("/v1/completions", "Continue one or more prompts", CompletionBody, CompletionReply)
     post("/tokenize", "Turn text or a conversation into token ids", TokenizeBody, _tokenize)
     post("/detokenize", "Turn token ids into text", DetokenizeBody, _detokenize)
+    if service.allows_adapter_loading:
+        post("/v1/load_lora_adapter", "Serve an adapter", adapters.LoadBody, adapters.load)
+        post("/v1/unload_lora_adapter", "Stop serving an adapter", adapters.UnloadBody, adapters.unload)
 
     def card(name: str) -> Json:
         about = {"root": service.front.args.model, "max_model_len": service.front.info.max_model_len}
+        if adapter := service.adapters.get(name):
+            about |= {"root": adapter.folder, "parent": service.model_names[0]}
         return {"id": name, "object": "model", "created": service.started_at, "owned_by": "jaxserve", **about}
 
     @router.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": list(map(card, service.model_names))})
+        return json_response(
+            {"object": "list", "data": list(map(card, [*service.model_names, *service.adapters.copy()]))}
+        )
 
     @router.get("/v1/models/{name:path}")
     async def describe_model(name: str) -> Response:

@@ -22,7 +22,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("tools", "functions", "structural_tag", "documents"), ()),
     **dict.fromkeys(("audio", "prediction", "web_search_options", "verbosity", "mm_processor_kwargs"), ()),
     **dict.fromkeys(("bad_words", "allowed_token_ids", "logits_processors", "prompt_embeds"), ()),
-    **dict.fromkeys(("suffix", "chat_template", "cache_salt"), ("",)),
+    **dict.fromkeys(("suffix", "chat_template"), ("",)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     **dict.fromkeys(("use_beam_search", "store", "echo"), (False,)),
     "guided_decoding_backend": ("auto", "guidance"),
@@ -72,6 +72,7 @@ class GenerationBody(SamplingFields, kw_only=True):
     stream_options: StreamOptions | None = None
     best_of: int | None = None
     priority: int = 0
+    cache_salt: str | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     response_format: dict[str, Any] | None = None

@@ -1,0 +1,29 @@
+"""vLLM's routes that load and unload an adapter. They read the server's disk, so the operator has to enable them."""
+
+from fastapi import Response
+from msgspec import Struct
+
+from jaxserve.api.errors import ApiError, json_response
+from jaxserve.api.service import Service
+from jaxserve.errors import brief
+
+
+class LoadBody(Struct, kw_only=True):
+    lora_name: str
+    lora_path: str
+
+
+class UnloadBody(Struct, kw_only=True):
+    lora_name: str
+
+
+def load(service: Service, body: LoadBody) -> Response:
+    service.add_adapter(body.lora_name, body.lora_path)
+    return json_response({"loaded": body.lora_name})
+
+
+def unload(service: Service, body: UnloadBody) -> Response:
+    """Requests that already have the adapter finish with it."""
+    if service.adapters.pop(body.lora_name, None) is None:
+        raise ApiError(404, f"No adapter is called {brief(body.lora_name)}.", param="lora_name", code="model_not_found")
+    return json_response({"unloaded": body.lora_name})
