@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["JAX_PLATFORMS"] = "cpu"
-# Compiling takes most of the tests' time, and half as long without LLVM's optimiser. The real models keep it.
+# Compiling takes most of the tests' time, and half as long without LLVM's optimiser. The real model's server keeps it.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)

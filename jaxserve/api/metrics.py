@@ -37,7 +37,7 @@ class _EngineCollector(Collector):
             1,
             block_size=info.page_size,
             num_gpu_blocks=info.num_pages,
-            cache_dtype=info.dtype,
+            cache_dtype=info.dtype if front.args.kv_cache_dtype == "auto" else "fp8",
             enable_prefix_caching=front.args.enable_prefix_caching,
             gpu_memory_utilization=front.args.gpu_memory_utilization,
         )

@@ -61,6 +61,12 @@ class ExpertsConfig:
     renormalised: bool = True
     """Whether the chosen experts' weights are scaled to a sum of one."""
 
+    @classmethod
+    def in_place_of_the_mlp(cls, fields: Fields) -> "ExpertsConfig":
+        """For a family that has no dense MLP, and so gives its experts' size as `intermediate_size`."""
+        count, active = fields.size("num_local_experts"), fields.size("num_experts_per_tok")
+        return cls(count=count, active=active, intermediate_size=fields.size("intermediate_size"))
+
     def __post_init__(self) -> None:
         if self.active > self.count:
             raise StartupError(f"config.json asks for {self.active} experts a token, and has only {self.count}.")

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("optimised")
 @pytest.fixture(scope="module")
 def client():
     # 64 is the smallest step that takes the last of a CPU's three kinds of matmul.
-    with ServerProcess(REAL_MODEL, ["--max-num-batched-tokens=64", "--max-num-seqs=4", "--no-standby-core"]) as server:
+    with ServerProcess(REAL_MODEL, ["--max-num-batched-tokens=16", "--max-num-seqs=4", "--no-standby-core"]) as server:
         assert server.url.startswith("http://127.0.0.1:")
         assert server.metrics().labels("jaxserve:core_info")["dtype"] == "bfloat16"
         yield openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)

@@ -118,9 +118,9 @@ def scripted(tiny_llm, monkeypatch):
         )
         grammar = f"start: {' '.join(spelt)}"
 
-        def admit_script(*args, frame):
+        def admit_script(*args, frame, **options):
             client.threads.append(threading.current_thread().name)
-            return admit(*args, frame=lambda _: grammar)
+            return admit(*args, frame=lambda _: grammar, **options)
 
         monkeypatch.setattr(admission, "admit", admit_script)
         monkeypatch.setattr(tiny_llm._front.args, "chat_template", TURNS + template)

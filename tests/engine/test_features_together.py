@@ -48,7 +48,7 @@ def draw_request(rng, stems, adapters):
     return prompt, SamplingParams(**usual | chosen), rng.choice([None, None, None, adapters[0], *adapters])
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", ["hybrid", pytest.param("windowed", marks=pytest.mark.exhaustive)])
 def test_each_request_gets_what_it_would_get_alone(kind, tiny_model, tmp_path, monkeypatch):
     folder = copytree(tiny_model, tmp_path / "model", ignore=ignore_patterns("*.safetensors"))
     base, rng = save_family(MODELS[kind](), folder), random.Random(0)

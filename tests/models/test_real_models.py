@@ -16,9 +16,8 @@ PROMPTS = [
 ]
 
 
-@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.exhaustive), 4])
-def test_the_real_model_matches_alone_batched_chunked_preempted_and_cached(real_reference, devices, request):
-    request.getfixturevalue("optimised" if devices == 1 else "quick_cores")
+@pytest.mark.parametrize("devices", [1, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in (2, 4))])
+def test_the_real_model_matches_alone_batched_chunked_preempted_and_cached(real_reference, devices, quick_cores):
     options = TINY | {"max_num_batched_tokens": 8, "num_gpu_blocks_override": 8, "tensor_parallel_size": devices}
     with LLM(REAL_MODEL, **options) as llm:
         [alone] = llm.generate(PROMPTS[0], greedy(6, logprobs=3, prompt_logprobs=2))

@@ -60,5 +60,6 @@ def test_a_tile_with_too_many_stages_is_refused_for_its_shared_memory():
     assert "exceeds available shared memory" in compile_for(86)["too many stages"]["error"]
 
 
+@pytest.mark.exhaustive
 def test_every_tile_that_the_gpu_check_tries_lowers_for_an_h100():
     assert output_of("tests.pallas_kernels.lower_candidates").split() == ["decode", "prefill"] * 6

@@ -45,11 +45,17 @@ def test_the_largest_step_compiles_and_fits_the_card_with_a_whole_context(name):
 
 
 @needs_cuda_plugin
-def test_a_steps_temporary_memory_does_not_grow_with_the_context_limit():
+@pytest.mark.parametrize(
+    "command",
+    [
+        "llama-3.3-70b -tp=8",
+        pytest.param("gpt-oss-20b --kv-cache-dtype=fp8 --enable-lora", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_steps_temporary_memory_does_not_grow_with_the_context_limit(command):
+    name, *flags = command.split()
     short, long = (
-        compile_largest_step(
-            "gpt-oss-20b", 89, "L40S", "--kv-cache-dtype=fp8", "--enable-lora", limit, programs="forward"
-        )["forward"]
+        compile_largest_step(name, 89, "L40S", *flags, limit, programs="forward")["forward"]
         for limit in ("--max-model-len=8192", "--max-model-len=131072")
     )
     assert long["temporary_bytes"] <= short["temporary_bytes"] + 2**16

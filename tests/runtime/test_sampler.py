@@ -14,7 +14,8 @@ from jaxserve.runtime.plan import SlotLoad
 VOCAB, DRAWS = 300, 20_000
 FEW = range(600)
 LOGITS = np.random.default_rng(0).normal(0, 2, VOCAB).astype(np.float32)
-run = jax.jit(partial(sampler.sample, max_alternatives=5), static_argnames="variant")
+OPTIMISED = {"xla_backend_optimization_level": 3}  # These tests run for longer than they compile.
+run = jax.jit(partial(sampler.sample, max_alternatives=5), static_argnames="variant", compiler_options=OPTIMISED)
 
 
 def draw(

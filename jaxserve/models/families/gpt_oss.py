@@ -42,11 +42,7 @@ class GptOss(Decoder):
 
     @classmethod
     def read_config(cls, fields: Fields) -> ModelConfig:
-        experts = ExpertsConfig(
-            count=fields.size("num_local_experts"),
-            active=fields.size("num_experts_per_tok"),
-            intermediate_size=fields.size("intermediate_size"),
-        )
+        experts = ExpertsConfig.in_place_of_the_mlp(fields)
         return ModelConfig.from_fields(
             fields if fields.values.get("rope_parameters") else fields | {"rope_parameters": _YARN},
             mixer_of=lambda layer: "full_attention" if layer % 2 else "sliding_attention",

@@ -35,11 +35,7 @@ class Mixtral(Decoder):
 
     @classmethod
     def read_config(cls, fields: Fields) -> ModelConfig:
-        experts = ExpertsConfig(
-            count=fields.size("num_local_experts"),
-            active=fields.size("num_experts_per_tok"),
-            intermediate_size=fields.size("intermediate_size"),
-        )
+        experts = ExpertsConfig.in_place_of_the_mlp(fields)
         mixer_of = all_sliding_if_windowed(fields)
         return ModelConfig.from_fields(fields, mixer_of=mixer_of, is_sparse=lambda layer: True, experts=experts)
 
