@@ -69,9 +69,9 @@ def _tasks(source: Source, entry_bytes: int) -> Iterator[_Task]:
         for share in range(shares):
             for first in range(0, held, step):
                 last = min(first + step, held)
-                entries = [(layer, share * held + expert) for expert in range(first, last)]
+                entries: list[tuple[int, ...]] = [(layer, share * held + expert) for expert in range(first, last)]
                 region = slice(layer, layer + 1), slice(first, last)
-                yield _Task(list(entries), region, everywhere[share : share + 1] if shares > 1 else everywhere)
+                yield _Task(entries, region, everywhere[share : share + 1] if shares > 1 else everywhere)
 
 
 def _fill_vector(vector: Any, tensors: Mapping[str, Tensor], sinks: dict[int, Sink], task: _Task) -> None:

@@ -44,7 +44,6 @@ class Caches:
         self._limits, self._page_size, self._largest_step = limits, limits.page_size, limits.token_buckets.sizes[-1]
         self._salts = [table.to_bytes(2) for table in range(len(limits.windows))]
         self._windowed = [(table, window) for table, window in enumerate(limits.windows) if window]
-        self.has_windows = bool(self._windowed)
         self._snapshot_interval = -(-2 * self._largest_step // limits.page_size) * limits.page_size
 
     def place(self, sequence: Sequence, *, neighbours: int) -> Hit | None:

@@ -82,10 +82,9 @@ class Scheduler:
         step, page_size = Step(Plan(token_pages=[[] for _ in self.limits.windows])), self.limits.page_size
         shares = self._spend()
         drafts = self._draft(shares) if self.limits.speculation else {}
-        is_recurrent, reserve = self.limits.num_snapshots, self.caches.reserve_snapshot
         for sequence, num_tokens in shares:
             if sequence not in drafts:
-                snapshot = reserve(sequence, sequence.num_dispatched + num_tokens) if is_recurrent else None
+                snapshot = self.caches.reserve_snapshot(sequence, sequence.num_dispatched + num_tokens)
                 step.add(sequence, num_tokens, page_size, snapshot)
         for sequence, (tokens, backup) in drafts.items():
             step.add(sequence, 1, page_size, None)
@@ -254,9 +253,7 @@ class Scheduler:
     def _advance(self, chunk: Chunk, result: StepResult, report: StepFinished) -> None:
         sequence, _, end, scoring_rows, row, snapshot, _, _ = chunk
         sampling = sequence.sampling
-        # Most decodes fill no page, and then only a window has anything to let go of.
-        if end // self.limits.page_size > sequence.num_published_pages or self.caches.has_windows:
-            self.caches.commit(sequence, end, snapshot)
+        self.caches.commit(sequence, end, snapshot)
         if sequence.followers and end >= sequence.prompt_length:
             self._release_followers(sequence)
         if scoring_rows:

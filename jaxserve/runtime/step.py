@@ -36,8 +36,8 @@ class Step:
         plan.context_lengths.append(end)
         if count == 1:
             plan.token_ids.append(tokens[start] if start < len(tokens) else ON_DEVICE)
-            for index, table in enumerate(sequence.tables):
-                plan.token_pages[index].append(table[start // page_size])
+            for pages, table in zip(plan.token_pages, sequence.tables, strict=True):
+                pages.append(table[start // page_size])
         else:
             plan.token_ids += tokens[start:end]
             for pages, table in zip(plan.token_pages, sequence.tables, strict=True):
