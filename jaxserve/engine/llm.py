@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from jaxserve.adapter_files import LoRARequest
-from jaxserve.config import EngineArgs
+from jaxserve.config.keywords import from_keywords
 from jaxserve.engine.admission import PromptInput
 from jaxserve.engine.front import Front
 from jaxserve.engine.mailbox import Mailbox
@@ -33,7 +33,7 @@ class LLM:
     """Safe to call from many threads, and inside a running event loop. Keywords are the fields of EngineArgs."""
 
     def __init__(self, model: str, **options: Any) -> None:
-        self._front = Front(EngineArgs(model, **options))
+        self._front = Front(from_keywords(model, options))
         self._close = weakref.finalize(self, self._front.close)
         self._ids = count()
         self._dialect: Dialect | None = None

@@ -1,75 +1,12 @@
-"""Every option, declared once. The command line and `LLM`'s keywords are derived from these classes."""
+"""The engine's options."""
 
 import json
-import math
-import os
-import types
-import typing
-from dataclasses import MISSING, dataclass, field, fields
-from pathlib import Path
+from dataclasses import MISSING, dataclass
 from typing import Any, Literal
 
-from jaxserve.errors import StartupError, brief
-
-
-def option(
-    default: Any, description: str, *, group: str, at_least: float | None = None, short: str | None = None
-) -> Any:
-    metadata = {"help": description, "group": group, "at_least": at_least, "short": short}
-    return field(default=default, metadata=metadata, kw_only=default is not MISSING)
-
-
-def alternatives(annotation: Any) -> tuple[Any, ...]:
-    """The members of a union, or the one type that is not a union."""
-    is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
-    return typing.get_args(annotation) if is_union else (annotation,)
-
-
-def _fits(value: Any, kind: Any) -> bool:
-    if typing.get_origin(kind) is Literal:
-        return value in typing.get_args(kind)
-    if isinstance(value, bool):
-        return kind is bool
-    if kind is float:
-        return isinstance(value, int | float) and math.isfinite(value)
-    return isinstance(value, typing.get_origin(kind) or kind)
-
-
-def _check(args: Any) -> None:
-    for declared in fields(args):
-        value = getattr(args, declared.name)
-        if isinstance(value, os.PathLike):
-            setattr(args, declared.name, value := os.fspath(value))
-        kinds = alternatives(declared.type)
-        if not any(_fits(value, kind) for kind in kinds):
-            allowed = " or ".join(
-                f"one of {typing.get_args(kind)}" if typing.get_origin(kind) is Literal else kind.__name__
-                for kind in kinds
-            )
-            raise StartupError(f"{declared.name} must be {allowed}, and is {brief(value)}.")
-        least = declared.metadata["at_least"]
-        if least is not None and value is not None and value < least:
-            raise StartupError(f"{declared.name} must be at least {least}, and is {value}.")
-
-
-def _complete_speculation(given: dict[str, Any]) -> dict[str, Any]:
-    """Check vLLM's keys, and fill in those that are left out."""
-    given = {key: value for key, value in given.items() if value is not None}
-    if (method := given.pop("method", given.get("model"))) != "ngram" or given.pop("model", method) != method:
-        raise StartupError(
-            f"speculative_config has the method {brief(method)}. Only ngram, with no model, is supported."
-        )
-    shortest, longest = given.get("prompt_lookup_min"), given.get("prompt_lookup_max")
-    defaults = {"num_speculative_tokens": 7, "prompt_lookup_min": 3, "prompt_lookup_max": 5}
-    for key, value in given.items():
-        if key not in defaults:
-            raise StartupError(f"speculative_config has the key {brief(key)}. It takes method, {', '.join(defaults)}.")
-        if type(value) is not int or not 1 <= value <= 64:
-            raise StartupError(f"{key} in speculative_config must be an integer from 1 to 64, and is {brief(value)}.")
-    shortest, longest = shortest or min(longest or 3, 3), longest or max(shortest or 5, 5)
-    if shortest > longest:
-        raise StartupError(f"prompt_lookup_min is {shortest}, which is more than prompt_lookup_max, {longest}.")
-    return {"method": method} | defaults | given | {"prompt_lookup_min": shortest, "prompt_lookup_max": longest}
+from jaxserve.config.options import check_options, option
+from jaxserve.config.speculation import complete_speculation
+from jaxserve.errors import StartupError
 
 
 @dataclass
@@ -141,6 +78,16 @@ class EngineArgs:
         "auto", "The same, for quantised weights and for experts.", group="Devices and memory"
     )
 
+    data_parallel_size: int = option(
+        1, "Run this many replicas, each on its own devices.", group="Replicas and hosts", at_least=1, short="-dp"
+    )
+    nnodes: int = option(1, "Shard the model over this many hosts.", group="Replicas and hosts", at_least=1)
+    node_rank: int = option(0, "This host's number. Host 0 takes the requests.", group="Replicas and hosts", at_least=0)
+    master_addr: str = option("127.0.0.1", "The address of host 0.", group="Replicas and hosts")
+    master_port: int = option(
+        29501, "The port on which host 0 meets the others.", group="Replicas and hosts", at_least=1
+    )
+
     max_num_seqs: int | None = option(
         None,
         "The most sequences that run at once. Default: 256; on a CPU, 64; fewer if recurrent state needs it.",
@@ -154,7 +101,7 @@ class EngineArgs:
     async_scheduling: bool = option(True, "Plan each step while the one before it runs.", group="Scheduling")
     speculative_config: dict[str, Any] | None = option(
         None,
-        """Draft tokens by lookup in a sequence's own text: {"method": "ngram", "num_speculative_tokens": 7}.""",
+        """Draft tokens, by the method ngram, draft_model or mtp: {"method": "ngram", "num_speculative_tokens": 7}.""",
         group="Scheduling",
     )
 
@@ -178,7 +125,7 @@ class EngineArgs:
     profile_dir: str | None = option(None, "Write a Perfetto trace of every step to this folder.", group="Diagnosis")
 
     def __post_init__(self) -> None:
-        _check(self)
+        check_options(self)
         try:
             self.hf_overrides = json.loads(json.dumps(self.hf_overrides))
         except (TypeError, ValueError, RecursionError) as error:
@@ -189,7 +136,7 @@ class EngineArgs:
         ):
             raise StartupError("max_loras and max_lora_rank need enable_lora.")
         if self.speculative_config is not None:
-            self.speculative_config = _complete_speculation(self.speculative_config)
+            self.speculative_config = complete_speculation(self.speculative_config)
         if self.gpu_memory_utilization > 1:
             raise StartupError(f"gpu_memory_utilization must be at most 1, and is {self.gpu_memory_utilization}.")
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
@@ -203,69 +150,3 @@ class EngineArgs:
 @dataclass
 class AsyncEngineArgs(EngineArgs):
     """The same options, under the name that vLLM gives them for its asynchronous engine."""
-
-
-@dataclass
-class ServerArgs:
-    """Options of the HTTP server alone."""
-
-    host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 opens it to the network.", group="Server")
-    port: int = option(8000, "The port to listen on. 0 picks a free one.", group="Server", at_least=0)
-    served_model_name: list[str] | None = option(None, "The model's names in the API. Default: MODEL.", group="Server")
-    api_key: list[str] | None = option(
-        None, "Require one of these keys. Default: $JAXSERVE_API_KEY or $VLLM_API_KEY.", group="Server"
-    )
-    max_queued_requests: int = option(
-        1024, "Answer 429 once this many sequences wait for their turn.", group="Server", at_least=0
-    )
-    shutdown_timeout: float = option(
-        30.0, "Seconds that requests get to finish on SIGTERM.", group="Server", at_least=0
-    )
-
-    lora_modules: list[str] | None = option(
-        None, "Adapters to serve, each as NAME=PATH. A request names one as its model.", group="Served adapters"
-    )
-    enable_lora_loading: bool = option(
-        False, "Let clients load adapters from the server's disk or the hub, and unload them.", group="Served adapters"
-    )
-
-    enable_auto_tool_choice: bool = option(
-        True,
-        "Let the model decide whether to call a tool. If off, tool_choice auto is refused.",
-        group="Tools and reasoning",
-    )
-    tool_call_parser: (
-        Literal[
-            "hermes",
-            "llama3_json",
-            "llama4_json",
-            "mistral",
-            "qwen3_coder",
-            "qwen3_xml",
-            "phi4_mini_json",
-            "glm4",
-            "openai",
-            "json",
-        ]
-        | None
-    ) = option(
-        None, "The format of the model's tool calls. Default: found from the checkpoint.", group="Tools and reasoning"
-    )
-    reasoning_parser: Literal["qwen3", "deepseek_r1", "glm45", "mistral", "openai_gptoss", "none"] | None = option(
-        None, "The format of the model's reasoning. Default: found from the checkpoint.", group="Tools and reasoning"
-    )
-
-    def __post_init__(self) -> None:
-        _check(self)
-        if faulty := [entry for entry in self.lora_modules or () if not all(entry.partition("="))]:
-            raise StartupError(f"Each of lora_modules must be NAME=PATH, and one is {brief(faulty[0])}.")
-        if self.port > 65535:
-            raise StartupError(f"port must be at most 65535, and is {self.port}.")
-        if self.api_key is not None and not (self.api_key and all(self.api_key)):
-            raise StartupError("api_key is empty. Pass a key, or leave the option out to serve without one.")
-
-
-def cache_dir() -> Path:
-    """Where compiled programs, prepared tokenizers and incident reports are kept."""
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("JAXSERVE_CACHE_DIR") or base / "jaxserve")
