@@ -7,6 +7,7 @@ from prometheus_client import generate_latest
 from starlette.exceptions import HTTPException
 
 import jaxserve
+from jaxserve.api import page
 from jaxserve.api.errors import ApiError, json_response
 from jaxserve.api.guard import Guard
 from jaxserve.api.metrics import build_registry
@@ -20,6 +21,7 @@ def build_app(service: Service, args: ServerArgs) -> FastAPI:
     from_environment = os.environ.get("JAXSERVE_API_KEY") or os.environ.get("VLLM_API_KEY")
     app.add_middleware(Guard, api_keys=args.api_key or ([from_environment] if from_environment else []))
     app.include_router(build_router(service))
+    app.include_router(page.build_router(service))
     registry = build_registry(service.front, service.model_names[0])
 
     @app.exception_handler(HTTPException)

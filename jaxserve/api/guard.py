@@ -8,6 +8,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jaxserve.api.errors import ApiError
 
+_OPEN = {("GET", "/"), ("GET", "/health")}
+
 
 class Guard:
     """Plain ASGI middleware, since Starlette's BaseHTTPMiddleware hides a client's disconnect."""
@@ -25,7 +27,7 @@ class Guard:
             return send(message)
 
         try:
-            if self._digests and scope["path"] != "/health" and not self._has_key(scope):
+            if self._digests and (scope["method"], scope["path"]) not in _OPEN and not self._has_key(scope):
                 problem = "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY'."
                 raise ApiError(401, problem, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
             await self._app(scope, receive, tracking_send)
