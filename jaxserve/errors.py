@@ -1,6 +1,10 @@
 """What can go wrong, by who has to act on it."""
 
+import difflib
+import errno
+import os
 import reprlib
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -34,3 +38,16 @@ def brief(value: Any) -> str:
     if isinstance(value, int) and value.bit_length() > 256:
         return "an enormous number"
     return reprlib.Repr(maxstring=80, maxother=80).repr(value)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to add to a message, with a space before it, or nothing if no known word is close."""
+    by_plain = {name.lstrip("-").lower(): name for name in known}
+    close = difflib.get_close_matches(word.lstrip("-").lower()[:200], by_plain, n=1, cutoff=0.75)
+    return f" Did you mean {by_plain[close[0]]}?" if close else ""
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Libraries that are not written in Python give the cause only in words."""
+    codes = errno.ENOSPC, errno.EDQUOT
+    return getattr(error, "errno", None) in codes or any(os.strerror(code) in str(error) for code in codes)

@@ -1,6 +1,5 @@
 """The `jaxserve` command. Each subcommand imports what it needs only when it runs, so `--help` is quick."""
 
-import argparse
 import importlib
 import logging
 import pkgutil
@@ -8,8 +7,8 @@ import sys
 from types import ModuleType
 
 import jaxserve
-from jaxserve.cli.flags import with_dashes
-from jaxserve.errors import StartupError
+from jaxserve.cli.parser import Parser
+from jaxserve.errors import StartupError, is_disk_full
 from jaxserve.logs import configure_logging
 
 
@@ -21,22 +20,30 @@ def _commands() -> dict[str, ModuleType]:
     return {name.replace("_", "-"): module for name, module in modules.items() if hasattr(module, "USAGE")}
 
 
-def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="jaxserve", description=jaxserve.__doc__, allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=jaxserve.__version__)
+def build_parser() -> Parser:
+    epilog = "`jaxserve COMMAND --help` lists a command's options."
+    parser = Parser(prog="jaxserve", description=jaxserve.__doc__, epilog=epilog)
+    parser.add_argument("-v", "--version", action="version", version=jaxserve.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in _commands().items():
-        command = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, usage=module.USAGE, allow_abbrev=False
-        )
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, usage=module.USAGE)
         module.configure(command)
         command.set_defaults(run=module.run)
-    parsed = parser.parse_args(with_dashes(sys.argv[1:] if arguments is None else arguments))
-    configure_logging(logging.INFO)
+    return parser
+
+
+def main(arguments: list[str] | None = None) -> int:
     try:
+        parsed = build_parser().parse_args((sys.argv[1:] if arguments is None else arguments) or ["--help"])
+        configure_logging(logging.INFO)
         return parsed.run(parsed)
     except StartupError as error:
-        print(f"jaxserve: error: {error}", file=sys.stderr)
-        return 1
+        problem = str(error)
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        problem = f"{error.filename or 'A file'} cannot be written, since the disk is full. Make room, and try again."
     except KeyboardInterrupt:
         return 130
+    print(f"jaxserve: error: {problem}", file=sys.stderr)
+    return 1

@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "serve": "Drive a running server over HTTP.",
     }.items():
         usage = f"jaxserve bench {mode} {'' if mode == 'serve' else 'MODEL '}[options]"
-        command = modes.add_parser(mode, help=about, description=about, usage=usage, allow_abbrev=False)
+        command = modes.add_parser(mode, help=about, description=about, usage=usage)
         add = command.add_argument
         if mode == "latency":
             add("--batch-size", type=positive, default=1, metavar="N", help="Requests in a batch. Default: 1.")

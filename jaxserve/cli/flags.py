@@ -1,17 +1,27 @@
 """Command-line flags, derived from the dataclasses in jaxserve.config."""
 
 import argparse
+import contextlib
 import json
+import logging
+import os
 import re
 import typing
 from dataclasses import MISSING, fields
+from functools import partial
 from typing import Any, Literal
 
 from jaxserve.config import EngineArgs, alternatives
-from jaxserve.errors import StartupError
+from jaxserve.config.vllm_table import SYNONYMS
+from jaxserve.errors import StartupError, brief
+
+logger = logging.getLogger(__name__)
+
+CONFIG_FLAG = "--config"
 
 
-def add_flags(parser: argparse.ArgumentParser, declaration: type) -> None:
+def add_flags(parser: argparse.ArgumentParser, declaration: type, *, hidden: bool = False) -> None:
+    """A value is only converted here. The dataclass checks it, once vLLM's spellings have become ours."""
     groups: dict[str, Any] = {}
     for option in fields(declaration):
         about, kind = option.metadata, alternatives(option.type)[0]
@@ -20,20 +30,42 @@ def add_flags(parser: argparse.ArgumentParser, declaration: type) -> None:
         group, settings = groups[about["group"]], {"help": about["help"], "default": argparse.SUPPRESS}
         if option.default is MISSING:
             group.add_argument(option.name, nargs="?", metavar=option.name.upper(), **settings)
-            settings["help"] = argparse.SUPPRESS
         elif option.default is not None:
             settings["help"] += f" Default: {option.default}."
+        if hidden or option.default is MISSING:
+            settings["help"] = argparse.SUPPRESS
         if kind is bool:
             settings["action"] = argparse.BooleanOptionalAction
         elif typing.get_origin(kind) is Literal:
-            settings |= {"choices": typing.get_args(kind), "type": type(typing.get_args(kind)[0])}
+            choices = typing.get_args(kind)
+            settings |= {"metavar": f"{{{','.join(map(str, choices))}}}", "type": type(choices[0])}
         elif typing.get_origin(kind) is list:
-            settings |= {"nargs": "+", "metavar": "TEXT"}
+            settings |= {"nargs": "+", "action": Texts, "metavar": "TEXT"}
         elif typing.get_origin(kind) is dict:
             settings |= {"type": json_object, "metavar": "JSON"}
+        elif kind is int:
+            settings |= {"type": partial(_count_or_synonym, option.name), "metavar": "N"}
         else:
-            settings |= {"type": count if kind is int else kind, "metavar": {int: "N", float: "X", str: "TEXT"}[kind]}
+            settings |= {"type": kind, "metavar": {float: "X", str: "TEXT"}[kind]}
         group.add_argument(f"--{option.name.replace('_', '-')}", *filter(None, [about["short"]]), **settings)
+    if declaration is EngineArgs:
+        about = "A YAML file with a line such as `max-model-len: 8192` for each option. The command line wins."
+        parser.add_argument(CONFIG_FLAG, metavar="FILE", default=argparse.SUPPRESS, help=about)
+        parser.epilog = "vLLM's other flags are mapped, accepted with a notice, or refused: see docs/migrating.md."
+
+
+class Texts(argparse.Action):
+    """Several words, or one that is a JSON list. An adapter may be vLLM's {"name": ..., "path": ...}."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        items = listed if len(values) == 1 and isinstance(listed := loose(values[0]), list) else values
+        setattr(namespace, self.dest, [self._text(item) for item in items])
+
+    def _text(self, item: Any) -> str:
+        parsed = loose(item) if isinstance(item, str) else item
+        if self.dest == "lora_modules" and isinstance(parsed, dict):
+            return f"{parsed.get('name') or ''}={parsed.get('path') or ''}"
+        return item if isinstance(item, str) else json.dumps(item)
 
 
 def given_options(parsed: argparse.Namespace, declaration: type) -> dict[str, Any]:
@@ -43,7 +75,17 @@ def given_options(parsed: argparse.Namespace, declaration: type) -> dict[str, An
 def engine_args(parsed: argparse.Namespace) -> EngineArgs:
     if "model" not in parsed:
         raise StartupError("Name a model, such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder that holds one.")
-    return EngineArgs(**given_options(parsed, EngineArgs))
+    if os.environ.get("VLLM_ATTENTION_BACKEND", "").upper().startswith("DUAL_CHUNK"):
+        raise StartupError("VLLM_ATTENTION_BACKEND asks for dual chunk attention, which is not supported. Unset it.")
+    args = EngineArgs(**given_options(parsed, EngineArgs))
+    notices = vars(parsed).pop("notices", [])
+    if unread := sorted(name for name in os.environ if re.fullmatch(r"VLLM_(?!API_KEY$)\w+", name)):
+        notices.append(f"Of vLLM's environment variables, only VLLM_API_KEY is read, and not {', '.join(unread)}.")
+    if args.enable_expert_parallel and args.data_parallel_size > 1:
+        notices.append("Each replica holds every expert. To spread them over all the GPUs, pass -tp in place of -dp.")
+    for notice in notices:
+        logger.warning("%s", notice)
+    return args
 
 
 def server_command(parsed: argparse.Namespace) -> tuple[str, list[str]]:
@@ -68,6 +110,21 @@ def count(text: str) -> int:
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", text):
         return int(float(match[1]) * (1024 if match[2].isupper() else 1000) ** (1 + "kmg".index(match[2].lower())))
     return int(text)
+
+
+def _count_or_synonym(option: str, text: str) -> int | str:
+    try:
+        return text if text.lower() in SYNONYMS.get(option, ()) else count(text)
+    except (ValueError, OverflowError):
+        raise argparse.ArgumentTypeError(f"must be an integer, such as 4096 or 4K, and is {brief(text)}") from None
+
+
+def loose(text: str) -> Any:
+    """A value of no declared type: JSON, a count such as 32k, or else the text itself."""
+    for read in json.loads, count:
+        with contextlib.suppress(ValueError, OverflowError, RecursionError):
+            return read(text)
+    return {"True": True, "False": False, "None": None}.get(text, text)
 
 
 def json_object(text: str) -> dict[str, Any]:

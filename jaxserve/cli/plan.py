@@ -4,7 +4,7 @@ import argparse
 import re
 
 from jaxserve.cli.flags import add_flags, engine_args
-from jaxserve.config import EngineArgs
+from jaxserve.config import EngineArgs, ServerArgs
 
 USAGE = "jaxserve plan MODEL --gpu NAME [options of jaxserve serve]"
 
@@ -42,6 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     about = f"A size, such as 48GiB, or one of {', '.join(GPU_MIB)}. A100 means 80 GB."
     parser.add_argument("--gpu", required=True, type=gpu_memory, metavar="NAME", help=about)
     add_flags(parser, EngineArgs)
+    add_flags(parser, ServerArgs, hidden=True)  # So that a whole serve line can be pasted.
 
 
 def run(parsed: argparse.Namespace) -> int:

@@ -1,17 +1,25 @@
 """The engine's options."""
 
 import json
+import logging
 from dataclasses import MISSING, dataclass
 from typing import Any, Literal
 
 from jaxserve.config.options import check_options, option
 from jaxserve.config.speculation import complete_speculation
+from jaxserve.config.vllm import takes_vllm_keywords
 from jaxserve.errors import StartupError
 
+logger = logging.getLogger(__name__)
 
+
+@takes_vllm_keywords
 @dataclass
 class EngineArgs:
-    """What to run and how. An option left at None is chosen from the model and the device."""
+    """What to run and how. An option left at None is chosen from the model and the device.
+
+    vLLM's other keywords are mapped onto these, accepted with a notice, or refused. docs/migrating.md lists them.
+    """
 
     model: str = option(MISSING, "A Hugging Face name or a folder.", group="Model")
     revision: str | None = option(None, "The branch, tag or commit to download.", group="Model")
@@ -36,12 +44,15 @@ class EngineArgs:
     hf_overrides: dict[str, Any] | None = option(None, "Values that replace those in config.json.", group="Model")
     max_model_len: int | None = option(
         None,
-        "The most tokens of prompt plus output. Default: the model's context, or what the pool holds.",
+        "The most tokens of prompt plus output. Default, or auto: the model's context, or what the pool holds.",
         group="Model",
         at_least=2,
     )
     generation_config: Literal["auto", "vllm"] = option(
         "auto", "auto takes sampling defaults from generation_config.json; vllm keeps neutral ones.", group="Model"
+    )
+    override_generation_config: dict[str, Any] | None = option(
+        None, """Sampling defaults that replace the model's: {"temperature": 0.6}.""", group="Model"
     )
     seed: int | None = option(None, "Seeds the requests that bring no seed. Default: random.", group="Model")
     max_logprobs: int = option(20, "The most alternatives a request may ask logprobs for.", group="Model", at_least=0)
@@ -134,7 +145,8 @@ class EngineArgs:
             EngineArgs.max_loras,
             EngineArgs.max_lora_rank,
         ):
-            raise StartupError("max_loras and max_lora_rank need enable_lora.")
+            logger.warning("max_loras and max_lora_rank have no effect without enable_lora.")
+            self.max_loras, self.max_lora_rank = EngineArgs.max_loras, EngineArgs.max_lora_rank
         if self.speculative_config is not None:
             self.speculative_config = complete_speculation(self.speculative_config)
         if self.gpu_memory_utilization > 1:
@@ -147,6 +159,5 @@ class EngineArgs:
             )
 
 
-@dataclass
 class AsyncEngineArgs(EngineArgs):
     """The same options, under the name that vLLM gives them for its asynchronous engine."""

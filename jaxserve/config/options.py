@@ -7,7 +7,7 @@ import typing
 from dataclasses import MISSING, field, fields
 from typing import Any, Literal
 
-from jaxserve.errors import StartupError, brief
+from jaxserve.errors import StartupError, brief, did_you_mean
 
 
 def option(
@@ -44,7 +44,9 @@ def check_options(args: Any) -> None:
                 f"one of {typing.get_args(kind)}" if typing.get_origin(kind) is Literal else kind.__name__
                 for kind in kinds
             )
-            raise StartupError(f"{declared.name} must be {allowed}, and is {brief(value)}.")
+            choices = [str(c) for kind in kinds if typing.get_origin(kind) is Literal for c in typing.get_args(kind)]
+            advice = did_you_mean(value, choices) if isinstance(value, str) else ""
+            raise StartupError(f"{declared.name} must be {allowed}, and is {brief(value)}.{advice}")
         least = declared.metadata["at_least"]
         if least is not None and value is not None and value < least:
             raise StartupError(f"{declared.name} must be at least {least}, and is {value}.")
