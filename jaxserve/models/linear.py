@@ -4,7 +4,6 @@ import math
 from itertools import accumulate, groupby
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -12,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxserve.errors import StartupError
-from jaxserve.models.low_rank import LowRank
+from jaxserve.models.low_rank import LowRank, TrainedLowRank
 from jaxserve.models.weights import Entry, Part, Scheme, Scope, Source, Vector
 from jaxserve.pallas_kernels import matmul_cpu
 from jaxserve.pallas_kernels.matrix import CODES_PER_BYTE, Matrix, RowTiles
@@ -35,10 +34,8 @@ class Matrices(nnx.Module):
         if scheme is None:
             # XLA reads an entry of a stack in place on a GPU. A CPU copies it first, which takes a third of a step.
             is_split = layout.on_cpu and not scope.experts
-            abstract = scope.declare((outputs, width), layout.dtype, axes).get_value()
-            if is_split:
-                abstract = jax.ShapeDtypeStruct((outputs, width), layout.dtype, sharding=layout.sharding(*axes))
-            self.values = nnx.List([nnx.Param(abstract) for _ in range(len(scope.layers) if is_split else 1)])
+            declare, count = (layout.declare, len(scope.layers)) if is_split else (scope.declare, 1)
+            self.values = nnx.List([declare((outputs, width), layout.dtype, axes) for _ in range(count)])
             self.scales = self.zeros = None
             return
         group_size, per_byte = self.columns.group_size(scheme.group_size or inputs.size), CODES_PER_BYTE[scheme.code]
@@ -126,7 +123,9 @@ class Linear(nnx.Module):
         biases = [part._replace(name=f"{part.name}.bias") for part in parts]
         self.bias = Vector(scope, biases, axes[0]) if bias else None
         is_adaptable = scope.layout.adapter_slots and "{layer}" in scope.name and not scope.experts
-        self.low_rank = LowRank(scope, parts, inputs, axes) if is_adaptable else None
+        self.low_rank: LowRank | TrainedLowRank | None = nnx.data(None)
+        if is_adaptable:
+            self.low_rank = LowRank(scope, parts, inputs, axes)
         self.edges = tuple(accumulate(part.rows.shape[1] for part in parts))
         self.layout, self.input_axis, self.is_delicate = scope.layout, axes[1], is_delicate
         self.result_dtype = scope.layout.operand_dtype if axes[1] or scope.experts else jnp.float32

@@ -5,6 +5,7 @@ Every token meets every slot, and what it gets from the others is masked. At the
 
 from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -12,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxserve.adapter_files import Update, short_name
+from jaxserve.models.sharding import own_row
 from jaxserve.models.weights import Entry, Part, Scope, Source
 
 
@@ -68,3 +70,45 @@ class LowRank(nnx.Module):
 
     def _name(self, module: str, entry: int) -> str:
         return short_name(self.source.scope.resolve(module, (entry,)))
+
+
+class TrainedLowRank(nnx.Module):
+    """The one adapter that a trainer changes. It has PEFT's shapes, in float32, and every device holds all of it."""
+
+    def __init__(
+        self, source: Source, columns: np.ndarray, *, modules: set[str], rank: int, scale: float, rngs: nnx.Rngs
+    ) -> None:
+        """`columns` are the inputs that each device is given, and `modules` names the parts to adapt."""
+        layers, inputs, everywhere = len(source.scope.layers), int(columns.max()) + 1, source.scope.layout.sharding()
+        self.source, self.inputs, self.scale = source, Source(source.scope, [Part("", inputs, columns)]), scale
+        sizes, bound = {part.name: part.size for part in source.parts if part.name in modules}, inputs**-0.5
+
+        def weight(values: Array) -> nnx.LoRAParam:
+            return nnx.LoRAParam(jax.device_put(values, everywhere), logical_axes=())
+
+        shape = layers, rank, inputs
+        self.down = nnx.Dict({name: weight(rngs.uniform(shape, jnp.float32, -bound, bound)) for name in sizes})
+        self.up = nnx.Dict({name: weight(jnp.zeros((layers, size, rank), jnp.float32)) for name, size in sizes.items()})
+
+    def __call__(self, inputs: Float[Array, "tokens inputs"], entry: Entry) -> list[Array]:
+        """What to add to each part's outputs."""
+
+        def own(matrix: Array, rows: np.ndarray) -> Array:
+            return matrix.at[own_row(rows)].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+        columns = self.inputs.parts[0].rows
+        narrow = {name: inputs @ own(down.get_value()[entry].T, columns) for name, down in self.down.items()}
+        return [
+            narrow[part.name] * self.scale @ own(self.up[part.name].get_value()[entry], part.rows).T
+            if part.name in narrow
+            else jnp.zeros(())
+            for part in self.source.parts
+        ]
+
+    def pairs(self) -> dict[str, Update]:
+        """By the modules' full names, and without the scale."""
+        return {
+            self.source.scope.resolve(name, (entry,)): Update(down, up)
+            for name in self.down
+            for entry, (down, up) in enumerate(zip(np.asarray(self.down[name]), np.asarray(self.up[name]), strict=True))
+        }

@@ -74,8 +74,11 @@ class Rope:
             raise StartupError(f"The RoPE settings in config.json, {brief(given)}, are faulty: {error!r}.") from error
         return rope
 
+    def up_to(self, max_model_len: int) -> "Rope":
+        return self.short if self.short and max_model_len <= self.short.context_length else self
+
     def at(self, positions: Int[Array, " tokens"], *, max_model_len: int) -> Rotation:
-        rope = self.short if self.short and max_model_len <= self.short.context_length else self
+        rope = self.up_to(max_model_len)
         angles = positions[:, None, None] * jnp.asarray(rope.frequencies, jnp.float32)
         return Rotation(jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude, self.interleaved)
 

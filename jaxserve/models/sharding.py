@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
@@ -47,6 +48,10 @@ class Layout:
 
     def sharding(self, *axes: str | None) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(*(TENSOR if self._is_sharded(axis) else None for axis in axes)))
+
+    def declare(self, shape: tuple[int, ...], dtype: Any, axes: tuple[str | None, ...]) -> nnx.Param[Any]:
+        """A weight, which is abstract until a checkpoint fills it."""
+        return nnx.Param(jax.ShapeDtypeStruct(shape, dtype, sharding=self.sharding(*axes)), logical_axes=axes)
 
     def split_evenly(self, size: int, axis: str | None) -> np.ndarray:
         """The indices that each device holds of an axis, as [shares, share], with -1 for padding at the end.
@@ -96,6 +101,11 @@ class Layout:
 
     def _is_sharded(self, axis: str | None) -> bool:
         return axis in _SHARDED or axis == ("experts" if self.expert_parallel else "expert_mlp")
+
+
+def own_row(table: np.ndarray) -> Array:
+    """This device's row of a table that has one for each device, or one for them all."""
+    return jnp.asarray(table)[lax.axis_index(TENSOR) if len(table) > 1 else 0]
 
 
 def spread(heads: np.ndarray, size: int, *, stride: int | None = None, start: int = 0) -> np.ndarray:

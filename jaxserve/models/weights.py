@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -70,9 +69,9 @@ class Scope:
         return (len(self.layers), self.experts) if self.experts else (len(self.layers),)
 
     def declare(self, shape: tuple[int, ...], dtype: Any, axes: tuple[str | None, ...]) -> nnx.Param[Any]:
-        """A stack of arrays, which is abstract until a checkpoint fills it."""
-        sharding = self.layout.sharding(*(None, "experts")[: len(self.stack_shape)], *axes)
-        return nnx.Param(jax.ShapeDtypeStruct((*self.stack_shape, *shape), dtype, sharding=sharding))
+        """A stack of arrays of this shape."""
+        stack_axes = (None, "experts")[: len(self.stack_shape)]
+        return self.layout.declare((*self.stack_shape, *shape), dtype, (*stack_axes, *axes))
 
 
 class Part(NamedTuple):

@@ -155,6 +155,38 @@ class Recurrence:
         return lax.fori_loop(0, -(-ends[-1] // per_turn), turn, carried)
 
 
+@dataclass(frozen=True)
+class PlainRecurrence:
+    """Stands in for `Recurrence`, over whole sequences of one length. It keeps no state, and can be differentiated."""
+
+    length: int
+
+    def convolve(self, inputs: Array, taps: Array, recent: _Recent, layer: Array) -> tuple[Array, _Recent]:
+        padded = jnp.pad(inputs.reshape(-1, self.length, inputs.shape[-1]), ((0, 0), (len(taps) - 1, 0), (0, 0)))
+        windows = jnp.stack([padded[:, start : start + self.length] for start in range(len(taps))], -2)
+        return (windows * taps).sum(-2).reshape(inputs.shape), recent
+
+    def delta_rule(
+        self,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        log_decays: Array,
+        strengths: Array,
+        matrices: _Matrices,
+        layer: Array,
+    ) -> tuple[Array, _Matrices]:
+        height, batch = min(_TILE, self.length), len(values) // self.length
+        places = jnp.arange(self.length + -self.length % height).reshape(-1, 1, height)
+        rows = places + self.length * jnp.arange(batch)[:, None]  # [tiles, batch, height]
+        tokens = _Tokens(queries, keys, values, log_decays, strengths).take(rows, places < self.length)
+        solved = _Tile.solve(_Tokens(*(part.swapaxes(2, 3) for part in tokens)))
+        empty = jnp.zeros((batch, values.shape[1], keys.shape[-1], values.shape[-1]))
+        _, outputs = lax.scan(lambda state, tile: tile.apply(state)[::-1], empty, solved)
+        outputs = outputs.transpose(1, 0, 3, 2, 4).reshape(batch, -1, *values.shape[1:])
+        return outputs[:, : self.length].reshape(values.shape), matrices
+
+
 class _Tile(NamedTuple):
     """All that can be worked out of a tile without the state before it. Arrays are [..., heads, tokens, ...].
 

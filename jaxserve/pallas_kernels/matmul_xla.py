@@ -1,5 +1,6 @@
 """Products with plain or packed matrices in XLA: the CPU's path, and the twin of the GPU kernel."""
 
+import math
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -45,6 +46,24 @@ class XlaMatmul:
 
         results = jnp.zeros((*inputs.shape[:2], matrix.values.shape[1]), result_dtype)
         return lax.fori_loop(0, tiles.num_used, multiply, results)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlainMatmul(XlaMatmul):
+    """Can be differentiated: a grouped product is one batched product of all tiles, with a copy of each one's matrix.
+
+    A tile is as high as an average matrix's rows, so there are at most twice as many tiles as matrices.
+    """
+
+    def tile_height(self, rows_per_matrix: float) -> int:
+        return 8 * math.ceil(rows_per_matrix / 8)
+
+    def grouped(
+        self, inputs: Float[Array, "tiles height inputs"], matrix: Matrix, tiles: RowTiles, *, result_dtype: Any
+    ) -> Float[Array, "tiles height outputs"]:
+        chosen = jax.tree.map(lambda part: part[tiles.matrices], matrix)
+        weights = jax.vmap(unpack)(chosen) if matrix.code else chosen.values
+        return jnp.einsum("thi,toi->tho", inputs, weights.astype(inputs.dtype), preferred_element_type=result_dtype)
 
 
 def unpack(matrix: Matrix) -> Float[Array, "outputs inputs"]:

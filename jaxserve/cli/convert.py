@@ -1,0 +1,43 @@
+"""Write a model as an orbax checkpoint, which loads onto any devices. Its tensors are kept bit for bit."""
+
+import argparse
+from pathlib import Path
+
+USAGE = "jaxserve convert MODEL DIR [--revision TEXT] [--download-dir TEXT]"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="A Hugging Face name or a folder.")
+    parser.add_argument("folder", metavar="DIR", type=Path, help="A new or empty folder, or a checkpoint to replace.")
+    parser.add_argument("--revision", metavar="TEXT", help="The branch, tag or commit to download.")
+    parser.add_argument("--download-dir", metavar="TEXT", help="Where downloads go. Default: the Hugging Face cache.")
+
+
+def run(parsed: argparse.Namespace) -> int:
+    import logging
+
+    import jax
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from jaxserve.checkpoints.accounting import account_for_every_tensor
+    from jaxserve.checkpoints.orbax_files import read_small_files, write_checkpoint
+    from jaxserve.checkpoints.tensor_files import open_tensors, stored_tensors
+    from jaxserve.config import EngineArgs
+    from jaxserve.model_files import ModelFiles
+    from jaxserve.models.sharding import make_mesh
+    from jaxserve.runtime.blueprint import Blueprint
+
+    jax.config.update("jax_platforms", "cpu")  # Orbax starts JAX, which would claim the memory of any GPU.
+    logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)
+    files = ModelFiles.find(parsed.model, revision=parsed.revision, download_dir=parsed.download_dir)
+    blueprint = Blueprint.read(EngineArgs(parsed.model), files)
+    used = open_tensors(files, blueprint.family, lambda: None)
+    account_for_every_tensor(blueprint.knowing(used).build(make_mesh(jax.devices()[:1]), on_cpu=True), used)
+    tensors = list(stored_tensors(files))
+    size = sum(tensor.stored_bytes for tensor in tensors)
+    with Progress(console=Console(stderr=True), redirect_stdout=False) as bars:
+        task = bars.add_task("Writing weights", total=size)
+        write_checkpoint(parsed.folder.expanduser(), tensors, read_small_files(files), lambda n: bars.advance(task, n))
+    print(f"Wrote {len(tensors):,} tensors, {size / 2**30:.2f} GiB, to {parsed.folder}.")
+    return 0

@@ -1,0 +1,153 @@
+"""The forward pass that a trainer differentiates: whole sequences and no pages, through the engine's own layers."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+
+from jaxserve.models.attention import SelfAttention
+from jaxserve.models.caches import Cache, Place, StepInputs
+from jaxserve.models.layers import Hidden
+from jaxserve.models.linear import Matrices
+from jaxserve.models.ties import tie_gradients
+from jaxserve.models.weights import find_modules
+from jaxserve.pallas_kernels.attention_plain import PlainAttention, map_in_pieces
+from jaxserve.pallas_kernels.delta_rule import PlainRecurrence, RecurrentState
+
+if TYPE_CHECKING:
+    from jaxserve.models.decoder import Block, Decoder
+
+type _TokenIds = Int[Array, "batch length"]
+type _Layers = tuple[Any, Array]
+"""A block's stacks, and the number of the layer that each entry belongs to."""
+
+_ROWS_AT_ONCE = 512
+
+
+def logits(model: "Decoder", token_ids: ArrayLike) -> Float[Array, "batch length vocab"]:
+    return _run(_logits, *nnx.split(model), _checked(model, token_ids))
+
+
+def logprobs(model: "Decoder", token_ids: ArrayLike) -> Float[Array, "batch length-1"]:
+    return _run(_logprobs, *nnx.split(model), _checked(model, token_ids))
+
+
+def _checked(model: "Decoder", token_ids: Any) -> _TokenIds:
+    config, is_traced = model.config, isinstance(token_ids, jax.core.Tracer)
+    try:
+        ids = token_ids if is_traced else np.asarray(token_ids)
+    except ValueError as error:
+        raise ValueError("The rows of token_ids differ in length. Pad them on the right, with any token.") from error
+    if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise ValueError(f"token_ids must be integers as [batch, length], and is {ids.dtype}{list(ids.shape)}.")
+    if ids.shape[1] > config.context_length:
+        raise ValueError(f"These rows have {ids.shape[1]:,} tokens, and the context is {config.context_length:,}.")
+    if not is_traced and len(unknown := ids[(ids < 0) | (ids >= config.vocab_size)]):
+        raise ValueError(f"token_ids holds {unknown[0]}, and the model's ids are 0 to {config.vocab_size - 1:,}.")
+    return ids.astype(np.int32)
+
+
+@partial(jax.jit, static_argnums=0)
+def _run(finish: Callable[..., Array], graph: nnx.GraphDef["Decoder"], state: Any, token_ids: _TokenIds) -> Array:
+    model = nnx.merge(graph, state)
+    layout, (weights, structure) = model.layout, jax.tree.flatten(state)
+
+    def on_one_device(weights: list[Array], token_ids: _TokenIds) -> Array:
+        model = nnx.merge(graph, jax.tree.unflatten(structure, weights))
+        return finish(model, _last_hidden(model, token_ids).astype(layout.dtype), token_ids)
+
+    shardings = [layout.sharding(*variable.logical_axes) for _, variable in nnx.to_flat_state(state)]
+    on_each = layout.on_each_device(on_one_device, (shardings, layout.sharding()), layout.sharding())
+    with jax.default_matmul_precision("highest" if layout.dtype == jnp.float32 and not layout.on_cpu else None):
+        results = on_each(weights, token_ids)
+    # A traced id cannot be refused, and JAX would clamp it in silence. All that depends on a bad one is NaN.
+    is_spoilt = jnp.cumsum((token_ids < 0) | (token_ids >= model.config.vocab_size), 1) > 0
+    return jnp.where(is_spoilt[..., None] if finish is _logits else is_spoilt[:, 1:], jnp.nan, results)
+
+
+def _whole_logits(model: "Decoder", hidden: Hidden) -> Float[Array, "tokens vocab"]:
+    return model.layout.gather(model.head(hidden), "vocab")[:, : model.config.vocab_size]
+
+
+def _logits(model: "Decoder", hidden: Hidden, token_ids: _TokenIds) -> Array:
+    return _whole_logits(model, hidden).reshape(*token_ids.shape, -1)
+
+
+def _logprobs(model: "Decoder", hidden: Hidden, token_ids: _TokenIds) -> Array:
+    def score(piece: tuple[Hidden, Array]) -> Array:
+        scores = jax.nn.log_softmax(_whole_logits(model, piece[0]))
+        return jnp.take_along_axis(scores, piece[1][:, None], -1, mode="clip")[:, 0]
+
+    tokens = len(hidden)
+    count = -(-tokens // _ROWS_AT_ONCE)
+    rows = jnp.minimum(jnp.arange(tokens + -tokens % count), tokens - 1).reshape(count, -1)
+    scores = map_in_pieces(score, (hidden[rows], jnp.roll(token_ids.ravel(), -1)[rows]), 1)
+    return scores.ravel()[:tokens].reshape(token_ids.shape)[:, :-1]
+
+
+def _last_hidden(model: "Decoder", token_ids: _TokenIds) -> Hidden:
+    """The engine's loop picks entries out of whole stacks, and the gradient of each pick would be as large as the
+    stack. This one scans over the stacks, and gives each layer a block that holds its entry alone.
+    """
+    config, layout, (batch, length) = model.config, model.layout, token_ids.shape
+    positions = jnp.tile(jnp.arange(length), batch)
+    mixers = {layer.mixer for layer in config.layers} - {"linear_attention"}
+    ropes = {mixer: rope for mixer in sorted(mixers) if (rope := config.rope_of(mixer))}
+    rotations = {mixer: rope.at(positions, max_model_len=config.context_length) for mixer, rope in ropes.items()}
+    attend = PlainAttention(length=length, window=None, stored_dtype=layout.dtype, dtype=layout.operand_dtype)
+    nothing = jnp.zeros((), jnp.int32)
+
+    def layer(graph: nnx.GraphDef["Block"], hidden: Hidden, own: _Layers) -> tuple[Hidden, None]:
+        divisor = own[1] + 1 if config.scales_by_depth else 1
+        inputs = StepInputs(
+            is_real=jnp.ones(len(hidden), bool),
+            attention={mixer: replace(attend, window=config.window_of(mixer), divisor=divisor) for mixer in mixers},
+            rotations=rotations,
+            recurrence=PlainRecurrence(length),
+        )
+        block = nnx.merge(graph, jax.tree.map(lambda entry: entry[None], own[0]))
+        return block(hidden, 0, Place(nothing, nothing), inputs, Cache(nothing, RecurrentState(None, None)))[0], None
+
+    def period(graphs: list[Any], hidden: Hidden, runs: list[_Layers]) -> tuple[Hidden, None]:
+        for graph, run in zip(graphs, runs, strict=True):  # Only each layer's input is kept for the backward pass.
+            hidden, _ = lax.scan(jax.checkpoint(partial(layer, graph)), hidden, run)
+        return hidden, None
+
+    graphs, stacks = zip(*map(_split_into_stacks, model.blocks), strict=True)
+    hidden = layout.total(model.embed(token_ids.ravel(), positions)) * config.embedding_scale
+    for repeat in model.schedule:
+        runs, first, per_period = [], repeat.start, Counter[int]()
+        for block, count in repeat.runs:
+            per_period[block] += count
+        for block, count in repeat.runs:
+            periods = np.arange(repeat.times)[:, None]
+            entries = model.entries[first] + periods * per_period[block] + np.arange(count)
+            numbers = first + periods * per_period.total() + np.arange(count)
+            runs.append((jax.tree.map(partial(_take, entries), stacks[block]), jnp.asarray(numbers)))
+            first += count
+        hidden, _ = lax.scan(partial(period, [graphs[block] for block, _ in repeat.runs]), hidden, runs)
+    return model.final_norm(hidden)
+
+
+def _split_into_stacks(block: "Block") -> tuple[nnx.GraphDef["Block"], Any]:
+    for matrices in find_modules(block, Matrices):
+        if matrices.is_split:
+            matrices.values = nnx.List([nnx.Param(jnp.stack([one.get_value() for one in matrices.values]))])
+    for attention in find_modules(block, SelfAttention):
+        attention.divisors = None  # They go by entry, which will be 0. `PlainAttention` divides in their place.
+    tie_gradients(block)
+    return nnx.split(block)
+
+
+def _take(entries: np.ndarray, stack: Array) -> Array:
+    """A stack that is taken whole is not copied."""
+    return stack.reshape(*entries.shape, *stack.shape[1:]) if entries.size == len(stack) else stack[entries]

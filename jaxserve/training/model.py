@@ -1,0 +1,95 @@
+"""Load a model for training, and save it for serving."""
+
+import contextlib
+import json
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxserve.checkpoints.loading import load_weights
+from jaxserve.checkpoints.orbax_files import read_small_files, write_checkpoint
+from jaxserve.checkpoints.saving import tensors_of
+from jaxserve.checkpoints.tensor_files import open_tensors, read_index, stored_tensors
+from jaxserve.checkpoints.tensors import Tensor
+from jaxserve.config import EngineArgs
+from jaxserve.errors import StartupError
+from jaxserve.model_files import ModelFiles
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.linear import Matrices
+from jaxserve.models.sharding import make_mesh
+from jaxserve.models.weights import find_modules
+from jaxserve.pallas_kernels.matmul_xla import PlainMatmul
+from jaxserve.runtime.blueprint import Blueprint
+from jaxserve.training.lora import merged
+from jaxserve.training.origin import Origin, origin_of
+
+logger = logging.getLogger(__name__)
+
+_OPTIONS = (
+    *("dtype", "tensor_parallel_size", "enable_expert_parallel", "quantization"),
+    *("max_model_len", "hf_overrides", "revision", "download_dir"),
+)
+
+
+def load_model(model: str, **options: Any) -> Decoder:
+    """The Flax NNX model, with its weights laid out as an engine with the same options lays them out.
+
+    The options are those of `LLM` that shape a model: dtype, tensor_parallel_size, enable_expert_parallel,
+    quantization, max_model_len, hf_overrides, revision and download_dir.
+    """
+    if unknown := sorted(options.keys() - _OPTIONS):
+        raise StartupError(f"load_model has no use for {unknown[0]}. Its options are {', '.join(_OPTIONS)}.")
+    args = EngineArgs(model, **options)
+    files = ModelFiles.find(args.model, revision=args.revision, download_dir=args.download_dir)
+    blueprint, devices = Blueprint.read(args, files), _devices(args.tensor_parallel_size)
+    blueprint.log_what_is_not_used(files)
+    if rope := blueprint.config.rope:
+        rope = rope.up_to(args.max_model_len or blueprint.config.context_length)
+        blueprint = replace(blueprint, config=replace(blueprint.config, rope=rope))
+    tensors, on_cpu = open_tensors(files, blueprint.family, lambda: None), devices[0].platform == "cpu"
+    loaded = blueprint.knowing(tensors).build(make_mesh(devices), on_cpu=on_cpu, matmul=PlainMatmul(on_cpu=on_cpu))
+    load_weights(loaded, tensors, lambda _: None)
+    names = read_index(files) or [tensor.name for tensor in stored_tensors(files)]
+    loaded.origin = Origin(
+        name=files.repository or files.folder,
+        files=files,
+        config=files.read_config(args.hf_overrides),
+        small_files=read_small_files(files),
+        unused_tensors=frozenset(name for name in names if not loaded.rename(name)),
+    )
+    return loaded
+
+
+def save_checkpoint(model: Decoder, folder: str | os.PathLike[str]) -> None:
+    """Write a folder that `jaxserve serve`, `LLM` and `load_model` take. An adapter is merged into what is written."""
+    origin = origin_of(model)
+    if any(matrices.scheme for matrices in find_modules(model, Matrices)):
+        raise StartupError("A quantised model cannot be saved. Only an adapter can be trained on it: use save_adapter.")
+    dtype = jnp.dtype(model.layout.dtype).name
+    config = {key: value for key, value in origin.config.items() if key != "torch_dtype"} | {"dtype": dtype}
+    small_files = origin.small_files | {"config.json": json.dumps(config, indent=2).encode()}
+    write_checkpoint(Path(folder).expanduser(), [*merged(model, tensors_of(model)), *_unused(origin)], small_files)
+
+
+def _unused(origin: Origin) -> list[Tensor]:
+    try:
+        return list(stored_tensors(origin.files, origin.unused_tensors.__contains__)) if origin.unused_tensors else []
+    except StartupError as error:
+        logger.warning(
+            "Tensors that the model does not hold, such as %s, are left out: %s", min(origin.unused_tensors), error
+        )
+        return []
+
+
+def _devices(count: int) -> list[jax.Device]:
+    if count > 1 and jax.config.jax_num_cpu_devices < count:
+        with contextlib.suppress(RuntimeError):  # Once JAX has started, its devices are settled.
+            jax.config.update("jax_num_cpu_devices", count)
+    if len(devices := jax.local_devices()) < count:
+        raise StartupError(f"tensor_parallel_size is {count}, and JAX sees {len(devices)} devices. Lower it.")
+    return devices[:count]
