@@ -1,0 +1,64 @@
+"""Which lines a job has, and where each one's result is. It lives on disk, so that memory does not grow."""
+
+import sqlite3
+from collections.abc import Iterator
+from dataclasses import replace
+
+from jaxserve.api.batch.input_file import ID_PREFIX, Line
+from jaxserve.api.errors import ApiError
+from jaxserve.errors import brief
+
+
+class Ledger:
+    """Each run builds its own from the input and the output, so there is no third file that could disagree."""
+
+    def __init__(self) -> None:
+        # SQLite keeps a nameless database in a temporary file, which is gone however the process ends.
+        self._db = sqlite3.connect("")
+        self._db.executescript(
+            "PRAGMA journal_mode = OFF; PRAGMA cache_size = -4096;"
+            "CREATE TABLE lines (number INTEGER PRIMARY KEY, id TEXT, custom_id BLOB UNIQUE, start INT, size INT);"
+        )
+        self.num_lines = 0
+
+    def add(self, line: Line) -> None:
+        key = None if self._first_use(line.custom_id) or line.custom_id is None else line.custom_id.encode()
+        self._db.execute("INSERT INTO lines (number, id, custom_id) VALUES (?, ?, ?)", (line.number, line.id, key))
+        self.num_lines += 1
+
+    def number_of(self, custom_id: str | None, result_id: str) -> int | None:
+        """The line that a result answers, if there is one."""
+        query = "SELECT number FROM lines WHERE custom_id = ? AND id = ?"
+        row = custom_id is not None and self._db.execute(query, (custom_id.encode(), result_id)).fetchone()
+        return row[0] if row else None
+
+    def to_do(self, line: Line) -> Line | None:
+        """None if the line has its result, or is not the one that was added. A repeated custom_id makes it bad."""
+        query = "SELECT 1 FROM lines WHERE number = ? AND id = ? AND start IS NULL"
+        if not self._db.execute(query, (line.number, line.id)).fetchone():
+            return None
+        if (first := self._first_use(line.custom_id)) in (None, line.number):
+            return line
+        problem = f"Line {first} already has the custom_id {brief(line.custom_id)}. Give each line its own."
+        error = ApiError(400, problem, code="duplicate_custom_id")
+        return replace(line, id=f"{ID_PREFIX}{line.number:032x}", custom_id=None, problem=error)
+
+    def record(self, number: int, start: int, size: int) -> bool:
+        """Note where a line's result is in the output. False if it already has one."""
+        query = "UPDATE lines SET start = ?, size = ? WHERE number = ? AND start IS NULL"
+        return self._db.execute(query, (start, size, number)).rowcount == 1
+
+    def forget_results(self) -> None:
+        self._db.execute("UPDATE lines SET start = NULL WHERE start IS NOT NULL")
+
+    def spans(self) -> Iterator[tuple[int, int]]:
+        """Each result's start and size, in the input's order."""
+        return self._db.execute("SELECT start, size FROM lines WHERE start IS NOT NULL ORDER BY number")
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _first_use(self, custom_id: str | None) -> int | None:
+        query = "SELECT number FROM lines WHERE custom_id = ?"
+        row = custom_id is not None and self._db.execute(query, (custom_id.encode(),)).fetchone()
+        return row[0] if row else None
