@@ -16,6 +16,11 @@ type Region = tuple[slice, ...]
 """Some entries of one device's share of a stack."""
 
 
+def own_places(mesh: Any) -> dict[int, jax.Device]:
+    """This host's devices, by their places in the mesh. Other hosts fill in their own shares."""
+    return {place: device for place, device in enumerate(mesh.devices.flat) if device in mesh.local_devices}
+
+
 class Arena:
     """Zeroed, aligned host memory, cut from large blocks.
 
@@ -43,11 +48,12 @@ class Sink:
     def __init__(self, abstract: jax.ShapeDtypeStruct, arena: Arena | None) -> None:
         sharding: Any = abstract.sharding
         self._abstract, self._shape = abstract, sharding.shard_shape(abstract.shape)
-        self._devices, self._lock, self._is_in_place = list(sharding.mesh.devices.flat), threading.Lock(), bool(arena)
-        self._shares: list[Any] = [
-            arena.zeros(self._shape, abstract.dtype) if arena else jnp.zeros(self._shape, abstract.dtype, device=device)
-            for device in self._devices
-        ]
+        self._devices, self._lock, self._is_in_place = own_places(sharding.mesh), threading.Lock(), bool(arena)
+        shape, dtype = self._shape, abstract.dtype
+        self._shares: dict[int, Any] = {
+            place: arena.zeros(shape, dtype) if arena else jnp.zeros(shape, dtype, device=device)
+            for place, device in self._devices.items()
+        }
 
     @contextmanager
     def piece(self, device: int, region: Region) -> Iterator[np.ndarray]:
@@ -62,7 +68,7 @@ class Sink:
             self._shares[device] = _write(self._shares[device], sent, starts).block_until_ready()
 
     def finish(self) -> jax.Array:
-        shares = jax.device_put(self._shares, self._devices)
+        shares = jax.device_put(list(self._shares.values()), list(self._devices.values()))
         return jax.make_array_from_single_device_arrays(self._abstract.shape, self._abstract.sharding, shares)
 
 

@@ -11,6 +11,7 @@ import jax
 
 from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError
+from jaxserve.runtime.hosts.distributed import connect_hosts, of_every_host
 
 logger = logging.getLogger(__name__)
 
@@ -18,8 +19,8 @@ OLDEST_DRIVER = {"cuda12": 525, "cuda13": 580}
 
 
 def open_devices(args: EngineArgs) -> list[jax.Device]:
-    """Start JAX's backend. Until this is called, the process holds no device memory."""
-    count, driver = args.tensor_parallel_size, nvidia_driver()
+    """Start JAX's backend, and list every host's devices. Until this is called, the process holds no device memory."""
+    count, driver = args.tensor_parallel_size // args.nnodes, nvidia_driver()
     chosen_by_user = bool(os.environ.get("JAX_PLATFORMS")) or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if driver is None and not os.environ.get("JAX_PLATFORMS"):
         jax.config.update("jax_platforms", "cpu")
@@ -28,6 +29,11 @@ def open_devices(args: EngineArgs) -> list[jax.Device]:
     os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)  # JAX refuses to see both spellings.
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(args.gpu_memory_utilization)
     jax.config.update("jax_num_cpu_devices", count)
+    if args.nnodes > 1:
+        connect_hosts(args)
+        # One host that looks for GPUs would wait minutes for another that does not.
+        seeks_gpus = jax.config.jax_platforms != "cpu" and bool(installed_cuda_plugins())
+        _refuse_unless_alike(args, "platform", "GPUs" if seeks_gpus else "a CPU")
     try:
         devices = jax.devices()
     except RuntimeError as error:
@@ -35,9 +41,40 @@ def open_devices(args: EngineArgs) -> list[jax.Device]:
         raise StartupError(f"JAX found no device: {error} {advice}".strip()) from error
     if devices[0].platform == "cpu" and driver is not None and not chosen_by_user:
         logger.warning("%s Running on the CPU, which is far slower.", gpu_advice(driver, installed_cuda_plugins()))
+    if args.nnodes > 1:
+        return _from_each_host(args, devices, count)
     if len(devices) < count:
         raise StartupError(f"tensor_parallel_size is {count}, and JAX sees {len(devices)} devices. Lower it.")
     return devices[:count]
+
+
+def own_devices(devices: list[jax.Device]) -> list[jax.Device]:
+    """Those of this host."""
+    return [device for device in devices if device.process_index == device.client.process_index()]
+
+
+def least_memory(args: EngineArgs, devices: list[jax.Device]) -> int | None:
+    """The bytes that JAX may use on every GPU of every host."""
+    own = min(filter(None, map(memory_limit, own_devices(devices))), default=None)
+    return min(filter(None, of_every_host(args, "memory", own)), default=None)
+
+
+def _from_each_host(args: EngineArgs, devices: list[jax.Device], count: int) -> list[jax.Device]:
+    own = own_devices(devices)
+    _refuse_unless_alike(args, "kind", own[0].device_kind)
+    if len(own) < count:
+        raise StartupError(
+            f"tensor_parallel_size is {args.tensor_parallel_size}, which is {count} devices a host, "
+            f"and JAX sees {len(own)} on host {args.node_rank}. Lower it."
+        )
+    by_host = ([device for device in devices if device.process_index == rank] for rank in range(args.nnodes))
+    return [device for some in by_host for device in some[:count]]
+
+
+def _refuse_unless_alike(args: EngineArgs, subject: str, own: str) -> None:
+    if len(set(found := of_every_host(args, subject, own))) > 1:
+        listed = ", ".join(f"host {rank} has {each}" for rank, each in enumerate(found))
+        raise StartupError(f"The hosts' devices must be of one kind, and {listed}.")
 
 
 def nvidia_driver(root: Path = Path("/")) -> int | None:

@@ -23,6 +23,7 @@ from jaxserve.pallas_kernels.matmul import MatmulKernel, PallasMatmul
 from jaxserve.pallas_kernels.matmul_examples import random_matrix
 from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
 from jaxserve.pallas_kernels.matrix import RowTiles
+from jaxserve.runtime.hosts.distributed import of_every_host
 
 logger = logging.getLogger(__name__)
 
@@ -86,6 +87,7 @@ class KernelChooser:
             self._send(CheckingKernel(option=option))
             problem = check(kernel)
             self._send(Alive())
+            problem = next(filter(None, of_every_host(self._args, option, problem)), None)
             if problem is None:
                 return kernel
         if wanted == "pallas":

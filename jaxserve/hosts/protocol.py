@@ -1,0 +1,73 @@
+"""The messages between host 0's core, another host's agent, and that agent's follower process.
+
+front ── core ═══ authenticated channel ═══ agent ── follower
+          ╚═══════ jax.distributed and the collectives ═╝
+
+A follower speaks to its agent as a core does to a front, and the agent passes it all on.
+"""
+
+from msgspec import Struct
+
+from jaxserve.messages import Start, ToFront
+
+BEAT_SECONDS = 0.2
+
+EXIT_CAUSES = {80: "host_lost", 81: "out_of_memory", 82: "crash", 83: "device_error", 84: "step_error"}
+"""How host 0's core tells its front why the group ended. One fault brings on others, so the first here counts."""
+
+
+class _Message(Struct, frozen=True, kw_only=True, tag=True):
+    pass
+
+
+class Beat(_Message, frozen=True):
+    """An agent sends these while its follower process runs, and host 0 answers each."""
+
+
+class Join(_Message, frozen=True):
+    rank: int
+    identity: dict[str, str]
+
+
+class Ended(_Message, frozen=True):
+    """The follower process died."""
+
+    cause: str
+    details: str
+
+
+class Rejected(_Message, frozen=True):
+    reason: str
+    is_final: bool
+
+
+class Follow(_Message, frozen=True):
+    """From an agent to its follower process, in place of a Start."""
+
+    start: Start
+    scratch: str
+    """A folder that lasts as long as the process."""
+
+
+class Call(_Message, frozen=True):
+    """Call the runner as host 0 does."""
+
+    method: str
+    arguments: list[bytes]
+
+
+class AdapterPiece(_Message, frozen=True):
+    """The next bytes of one of an adapter's files."""
+
+    stamp: bytes
+    filename: str
+    content: bytes
+
+
+class DropAdapter(_Message, frozen=True):
+    stamp: bytes
+
+
+type Order = Call | AdapterPiece | DropAdapter
+type ToAgent = Beat | Rejected | Start | Order
+type FromAgent = Beat | Join | Ended | ToFront
