@@ -47,6 +47,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None
     grammar: Grammar | None = None
     adapter: Adapter | None = None
+    embeds: bool = False
+    """With max_tokens 0: report the hidden state of the prompt's last token."""
     cache_scope: bytes = b""
     """Empty, or a digest of whatever else two requests must have in common to share pages."""
 
@@ -140,6 +142,8 @@ class CoreInfo(Struct, frozen=True, kw_only=True):
     flops_per_row: int
     flops_per_pair: int
     """For a query that meets a key, in all layers."""
+    has_head: bool = True
+    """A checkpoint without one can only embed."""
 
 
 class Ready(_Message, frozen=True):
@@ -187,6 +191,8 @@ class StepFinished(_Message, frozen=True):
     """A sequence, the position of a prompt token, and the scores from that token on."""
     prefilled: list[int] = []
     """Sequences with max_tokens 0, which are now complete."""
+    embeddings: dict[int, bytes] = {}
+    """For those of them that embed, as float32."""
     admitted: list[tuple[int, int, int]] = []
     """A sequence that got its first turn, its tokens looked up in the prefix cache, and those found."""
     drafts: list[tuple[int, int]] = []

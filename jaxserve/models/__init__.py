@@ -1,5 +1,6 @@
 """Flax NNX models: shared layers, and one small file for each family."""
 
+import re
 from typing import Any
 
 from jaxserve.errors import StartupError, brief
@@ -34,8 +35,9 @@ def read_config(config: dict[str, Any]) -> tuple[type[Decoder], ModelConfig]:
 
 def _family_of(fields: Fields) -> type[Decoder]:
     names, model_type = fields.get("architectures", list[str], []), fields.get("model_type", str, None)
+    with_heads = {re.sub("Model$", "ForCausalLM", name) for name in names}
     for family in FAMILIES:
-        if set(names) & set(family.ARCHITECTURES) or (not names and model_type in family.MODEL_TYPES):
+        if with_heads & set(family.ARCHITECTURES) or (not names and model_type in family.MODEL_TYPES):
             return family
     supported = ", ".join(name for family in FAMILIES for name in family.ARCHITECTURES)
     raise StartupError(f"The architecture {brief(names or model_type)} is not supported. Supported: {supported}.")

@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxserve.models.config import Mixer, ModelConfig
 from jaxserve.models.rope import Rotation
@@ -22,6 +22,8 @@ _TOLERATED_WASTE = 0.15
 class Cache(NamedTuple):
     pool: Pool
     recurrent: RecurrentState | None
+    hidden: Float[Array, "cells hidden"] | None = None
+    """The last layer's outputs for recent tokens, if an MTP head needs them."""
 
 
 class Place(NamedTuple):
@@ -54,7 +56,8 @@ class CacheLayout:
     @classmethod
     def of(cls, config: ModelConfig) -> "CacheLayout":
         mixers = [layer.mixer for layer in config.layers]
-        counts = Counter(config.window_of(mixer) for mixer in mixers if mixer != "linear_attention") or {None: 1}
+        window_of = {mixer: None if config.in_one_table else config.window_of(mixer) for mixer in mixers}
+        counts = Counter(window_of[mixer] for mixer in mixers if mixer != "linear_attention") or {None: 1}
         attending = sum(counts.values())
         depth = next(
             depth
@@ -69,7 +72,7 @@ class CacheLayout:
                 places.append((0, seen[mixer]))
                 seen[mixer] += 1
             else:
-                window = config.window_of(mixer)
+                window = window_of[mixer]
                 places.append((windows.index(window) + seen[window] // depth, seen[window] % depth))
                 seen[window] += 1
         recurrent = seen["linear_attention"]

@@ -114,6 +114,9 @@ class ModelConfig:
     experts: ExpertsConfig | None = None
     shared_expert_size: int | None = None
     delta_net: DeltaNetConfig | None = None
+    in_one_table: bool = False
+    """Whether all layers share a page table, whatever their windows. A drafting model borrows its target's."""
+    has_head: bool = True
 
     @classmethod
     def from_fields(

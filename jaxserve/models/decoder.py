@@ -86,6 +86,11 @@ class Decoder(nnx.Module):
         """What a renamed tensor holds, with every matrix as [outputs, inputs] and every expert on its own."""
         return split_experts(tensor, shape) or {tensor: View()}
 
+    @classmethod
+    def mtp_head(cls) -> type["Decoder"] | None:
+        """The model that the family's checkpoints bring for drafting, if they do."""
+        return None
+
     def __init__(self, config: ModelConfig, layout: Layout, schemes: Schemes) -> None:
         root = Scope(config=config, layout=layout, schemes=schemes)
         self.config, self.layout, self.cache_layout = config, layout, CacheLayout.of(config)
@@ -143,6 +148,13 @@ class Decoder(nnx.Module):
     def choose_adapters(self, slots: Int[Array, " tokens"]) -> None:
         for layer in find_modules(self, LowRank):
             layer.chosen = slots
+
+    def draft_for(self, target: "Decoder") -> None:
+        """Take what is shared with the model that this one drafts for."""
+
+    def continue_from(self, hidden: Hidden) -> None:
+        """For an MTP head: the hidden state that came before each token of this step."""
+        self.previous = nnx.data(hidden)
 
     def adaptable(self) -> dict[str, tuple[int, int]]:
         return {name: shape for layer in find_modules(self, LowRank) for name, shape in layer.adaptable().items()}

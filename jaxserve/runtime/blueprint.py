@@ -14,7 +14,8 @@ from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError, brief
 from jaxserve.model_files import ModelFiles
 from jaxserve.models import read_config
-from jaxserve.models.config import ModelConfig
+from jaxserve.models.caches import CacheLayout
+from jaxserve.models.config import LayerKind, ModelConfig
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.sharding import Layout
 from jaxserve.pallas_kernels.matmul import MatmulKernel
@@ -30,6 +31,10 @@ _DTYPES = {
     "float32": jnp.float32,
     "float": jnp.float32,
 }
+_PLAIN: dict[str, Any] = {
+    name: getattr(EngineArgs, name) for name in ("speculative_config", "enable_lora", "max_loras", "max_lora_rank")
+}
+_MOST_VOCABULARY_PADDING = 0.02
 _READ_ELSEWHERE = ("eos_token_id", "dtype", "torch_dtype", "quantization_config", "compression_config")
 
 
@@ -40,20 +45,25 @@ class Blueprint:
     config: ModelConfig
     quantisation: Quantisation
     dtype: Any
+    files: ModelFiles
+    draft: "Blueprint | None" = None
+    """The model that drafts for this one."""
+    is_mtp_head: bool = False
 
     @classmethod
     def read(cls, args: EngineArgs, files: ModelFiles) -> "Blueprint":
         given = files.read_config(args.hf_overrides)
         family, config = read_config(given)
         quantisation = Quantisation.from_config(given, args.quantization)
-        if args.load_format != "dummy" and (index := read_index(files)):
-            quantisation = quantisation.knowing((ours, name) for name in index if (ours := family.rename(name)))
         if args.enable_expert_parallel and not config.experts:
             raise StartupError("enable_expert_parallel is set, and this model has no experts. Leave it out.")
         stored_as = given.get("dtype") or given.get("torch_dtype")
         is_half = stored_as == "float16" and family.FITS_FLOAT16
         dtype = _DTYPES.get(args.dtype) or (jnp.float16 if is_half else jnp.bfloat16)
-        return cls(args=args, family=family, config=config, quantisation=quantisation, dtype=dtype)
+        blueprint = cls(args=args, family=family, config=config, quantisation=quantisation, dtype=dtype, files=files)
+        method = (args.speculative_config or {}).get("method", "")
+        read_draft = {"mtp": blueprint._mtp_head, "draft_model": blueprint._draft_model}.get(method)
+        return replace(blueprint._knowing_the_index(), draft=read_draft() if read_draft else None)
 
     def log_what_is_not_used(self, files: ModelFiles) -> None:
         overrides = self.args.hf_overrides or {}
@@ -74,11 +84,19 @@ class Blueprint:
     def knowing(self, tensors: Mapping[str, Tensor]) -> "Blueprint":
         """Correct the config by what the checkpoint really holds."""
         quantisation = self.quantisation.knowing((name, tensor.name) for name, tensor in tensors.items())
+        if self.is_mtp_head:  # Quantisers often leave it alone, and do not say so.
+            return replace(self, quantisation=quantisation if quantisation.packed else replace(quantisation, rule=None))
         config, head, embedding = self.config, tensors.get("lm_head.weight"), f"{self.family.EMBEDDING}.weight"
         if config.tied_embeddings:  # A head of its own is used whatever the config says, as in transformers.
             is_own = head is not None and embedding in tensors and differ(head, tensors[embedding])
             config = replace(config, tied_embeddings=not is_own and "lm_head" not in (quantisation.packed or ()))
+        elif not head and embedding in tensors and not tensors[embedding].name.count("model."):
+            config = replace(config, tied_embeddings=True, has_head=False)
         return replace(self, config=config, quantisation=quantisation)
+
+    @property
+    def with_draft(self) -> list["Blueprint"]:
+        return [self, self.draft] if self.draft else [self]
 
     @property
     def pool_dtype(self) -> Any:
@@ -96,3 +114,40 @@ class Blueprint:
             adapter_rank=self.args.max_lora_rank,
         )
         return self.family(self.config, layout, self.quantisation)
+
+    def _knowing_the_index(self) -> "Blueprint":
+        if self.args.load_format == "dummy" or not (index := read_index(self.files)):
+            return self
+        names = ((ours, name) for name in index if (ours := self.family.rename(name)))
+        return replace(self, quantisation=self.quantisation.knowing(names))
+
+    def _mtp_head(self) -> "Blueprint":
+        if not (family := self.family.mtp_head()):
+            raise StartupError(
+                f"The method mtp needs Qwen3-Next or Qwen3.5, and this is a {self.family.ARCHITECTURES[0]}. "
+                "Use ngram or draft_model in speculative_config."
+            )
+        config = replace(self.config, layers=(LayerKind("full_attention", self.config.layers[-1].sparse),))
+        args = replace(self.args, **_PLAIN)
+        return replace(self, args=args, family=family, config=config, is_mtp_head=True)._knowing_the_index()
+
+    def _draft_model(self) -> "Blueprint":
+        given = self.args.speculative_config or {}
+        own = {key: given.get(key) for key in ("model", "revision", "quantization")}
+        args = replace(self.args, **own, **_PLAIN, hf_overrides=None, enable_expert_parallel=False)
+        draft = Blueprint.read(
+            args, ModelFiles.find(args.model, revision=args.revision, download_dir=args.download_dir)
+        )
+        config, theirs = replace(draft.config, in_one_table=True), self.config.vocab_size
+        if abs(config.vocab_size - theirs) > theirs * _MOST_VOCABULARY_PADDING:
+            raise StartupError(
+                f"The draft model has {config.vocab_size:,} tokens and the model {theirs:,}. "
+                "They must share a tokenizer."
+            )
+        if all(windows := CacheLayout.of(self.config).windows):  # It cannot see pages that the target has let go.
+            layers = [
+                k if k.mixer == "linear_attention" else replace(k, mixer="sliding_attention") for k in config.layers
+            ]
+            window = min(filter(None, (*windows, config.window)))
+            config = replace(config, layers=tuple(layers), window=window, context_length=self.config.context_length)
+        return replace(draft, config=config)

@@ -8,12 +8,12 @@ from jax.sharding import AbstractMesh
 
 from jaxserve.errors import StartupError
 from jaxserve.model_files import ModelFiles
-from jaxserve.models.census import weights_of
 from jaxserve.models.sharding import TENSOR
 from jaxserve.pallas_kernels.attention import PallasAttention, XlaAttention
 from jaxserve.runtime import sizing
 from jaxserve.runtime.blueprint import Blueprint
-from jaxserve.runtime.programs import Programs, Shapes
+from jaxserve.runtime.lineup import Lineup, Member
+from jaxserve.runtime.programs import Shapes
 from jaxserve.runtime.sizing import GIB
 
 _SHORTEST_CONTEXT = 1024
@@ -45,15 +45,16 @@ class Budget:
     @classmethod
     def of(cls, blueprint: Blueprint, machine: Machine) -> "Budget":
         args, devices = blueprint.args, blueprint.args.tensor_parallel_size
-        model = blueprint.build(AbstractMesh((devices,), (TENSOR,)), on_cpu=machine.on_cpu)
-        usable = machine.memory if machine.on_cpu else int(machine.memory * args.gpu_memory_utilization)
-        shapes = sizing.initial_shapes(args, model, None if machine.on_cpu else usable)
-        is_twin = machine.on_cpu or args.attention_backend == "xla"
+        is_twin, mesh = machine.on_cpu or args.attention_backend == "xla", AbstractMesh((devices,), (TENSOR,))
         kernel = XlaAttention() if is_twin else PallasAttention(compute_capability=90)
-        programs = Programs(model, kernel, shapes, blueprint.pool_dtype)
+        lineup = Lineup(
+            *(Member(each, each.build(mesh, on_cpu=machine.on_cpu), kernel) for each in blueprint.with_draft)
+        )
+        usable = machine.memory if machine.on_cpu else int(machine.memory * args.gpu_memory_utilization)
+        programs = lineup.programs(shapes := lineup.initial_shapes(None if machine.on_cpu else usable))
         weights, page_bytes, state = (
             sizing.bytes_per_device(arrays) * (devices if machine.on_cpu else 1)
-            for arrays in (weights_of(model), programs.cache.pool, programs.state)
+            for arrays in (lineup.weights, [each.cache.pool for each in programs], [each.state for each in programs])
         )
         state, working = state - page_bytes, _estimate_working_bytes(blueprint, shapes)
         spare = sizing.spare_bytes(usable, weights + state + working)

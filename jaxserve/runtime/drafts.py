@@ -1,4 +1,4 @@
-"""Guesses at a sequence's next tokens, by finding its last few tokens earlier in its own text.
+"""Guesses at a sequence's next tokens: how many are worth making, and what a search of its own text suggests.
 
 A step computes the guesses beside the real token, samples each position with its usual noise, and keeps those that
 match. So a guess changes how soon a token comes, and never which.
@@ -16,10 +16,15 @@ _MEMORY, _RECOVERY = 0.8, 0.02
 @dataclass(frozen=True, kw_only=True)
 class Speculation:
     most_drafts: int
-    shortest_match: int
-    longest_match: int
     room: int
     """Drafts fill a step only up to this many tokens. Beyond that, the device has no time to spare."""
+    match_lengths: range | None = None
+    """For lookup, longest first. Without it, a model on the device makes the guesses."""
+
+    @property
+    def longest_replay(self) -> int:
+        """Tokens that a recurrent model may have to compute again, and still get drafts in the same step."""
+        return 2 * (self.most_drafts + 1)
 
 
 class Drafter:
@@ -30,21 +35,25 @@ class Drafter:
 
     def propose(self, tokens: list[int], *, pending: int, most: int) -> list[int]:
         """Up to `most` guesses at what follows `tokens` and the `pending` ones that are still being sampled."""
-        settings, text = self._settings, self._text
-        text += array("i", tokens[len(text) // _WIDTH :])
-        sizes = range(min(settings.longest_match, len(tokens) - 1), settings.shortest_match - 1, -1)
-        if (start := next(filter(None, map(self._after_match, sizes)), None)) is None:
+        if not (lengths := self._settings.match_lengths):
+            return [0] * self._worthwhile(most)  # The runner fills these in.
+        self._text += array("i", tokens[len(self._text) // _WIDTH :])
+        matches = (self._after_match(size) for size in lengths if size < len(tokens))
+        if (start := next(filter(None, matches), None)) is None:
             return []
-        count = sum(self._acceptance**place >= _WORTHWHILE for place in range(1, min(most, settings.most_drafts) + 1))
-        if not count:
-            self._acceptance += _RECOVERY
         period = len(tokens) - start  # Text that has begun to repeat itself may go on doing so.
-        return [tokens[start + place % period] for place in range(pending, pending + count)]
+        return [tokens[start + place % period] for place in range(pending, pending + self._worthwhile(most))]
 
     def learn(self, *, drafted: int, accepted: int) -> None:
         self._acceptance = 1 - (1 - self._acceptance) * _MEMORY**accepted
         if accepted < drafted:
             self._acceptance *= _MEMORY
+
+    def _worthwhile(self, most: int) -> int:
+        places = range(1, min(most, self._settings.most_drafts) + 1)
+        if not (count := sum(self._acceptance**place >= _WORTHWHILE for place in places)):
+            self._acceptance += _RECOVERY
+        return count
 
     def _after_match(self, size: int) -> int | None:
         """Where the text went on after its last `size` tokens, the last time before now."""

@@ -58,6 +58,11 @@ class Plan(Struct, kw_only=True):
     token_counts: list[int] = []
     context_lengths: list[int] = []
 
+    draft_counts: dict[int, int] = {}
+    """By slot: how many of a sequence's last tokens in this step are drafts."""
+    embedded_rows: dict[int, int] = {}
+    """By slot: the row whose hidden state is the sequence's embedding."""
+
     # One entry for each token.
     token_ids: list[int] = []
     token_pages: list[list[int]] = []
@@ -91,6 +96,10 @@ class StepResult(Struct, frozen=True, kw_only=True):
     """By row."""
     broken: frozenset[int] = frozenset()
     """The sequences, by place in the plan, that met NaN or infinity."""
+    drafts: dict[int, list[int]] = {}
+    """By slot: those that a model on the device put in place of the plan's."""
+    embeddings: dict[int, bytes] = {}
+    """By slot."""
     forward_ended_at: float = 0.0
     """By time.monotonic. Sampling took the rest of the step."""
 

@@ -40,6 +40,12 @@ class Shapes:
     max_model_len: int
     max_alternatives: int
     sampler_variants: tuple[Variant, ...]
+    hidden_cells: int = 0
+    """Hidden states that are kept for an MTP head."""
+    is_draft: bool = False
+    """A drafting model has no use for penalties."""
+    lag: int = 0
+    """An MTP head takes each token this many positions before its own."""
 
     @property
     def table_width(self) -> int:
@@ -52,6 +58,7 @@ class Shapes:
             **dict.fromkeys(("token_ids", "positions", "token_slots"), bucket),
             "token_pages": len(self.limits.windows) * bucket,
             "token_adapters": bucket if self.limits.num_adapter_slots else 0,
+            **dict.fromkeys(("hidden_sources", "hidden_targets"), bucket if self.hidden_cells else 0),
             "query_starts": sequences + 1,
             "context_lengths": sequences,
             "slots": sequences,
@@ -91,13 +98,15 @@ class Programs:
             pool_dtype,
             sharding=layout.sharding(None, None, None, "heads"),
         )
-        self.cache = Cache(pool, model.recurrent_state(limits.num_slots + limits.num_snapshots))  # type: ignore[arg-type]
+        kept = self._everywhere(shapes.hidden_cells, config.hidden_size, dtype=layout.dtype)
+        recurrent = model.recurrent_state(limits.num_slots + limits.num_snapshots)
+        self.cache = Cache(pool, recurrent, kept if shapes.hidden_cells else None)  # type: ignore[arg-type]
         self._table = self._everywhere(len(limits.windows), limits.num_slots, shapes.table_width)
         self._last_tokens = self._everywhere(limits.num_slots)
         self._hidden = self._everywhere(limits.row_buckets.sizes[-1], config.hidden_size, dtype=layout.dtype)
+        adjusted = 1 if shapes.is_draft else limits.num_slots, config.vocab_size
         self._adjustments = Adjustments(
-            history=self._everywhere(limits.num_slots, config.vocab_size),
-            bias=self._everywhere(limits.num_slots, config.vocab_size, dtype=jnp.float32),
+            history=self._everywhere(*adjusted), bias=self._everywhere(*adjusted, dtype=jnp.float32)
         )
         self._masks = {rows: self._everywhere(rows, mask_words(config.vocab_size)) for rows in limits.row_buckets.sizes}
 
@@ -108,7 +117,7 @@ class Programs:
 
     def lowerings(self) -> dict[str, Lowering]:
         limits, layout, config = self.shapes.limits, self._layout, self._config
-        common = layout.dtype, layout.matmul, _sizes((self._hidden, self._adjustments))
+        common = layout.dtype, layout.matmul, _sizes((self._hidden, self._adjustments, self._last_tokens))
         of_model = self._family, config, self._model.description, self._kernel, self.shapes.max_model_len
         of_forward = repr((common, of_model, _sizes(self.state)))
         of_sample = repr((common, self._head.description, config.logit_cap, self.shapes.max_alternatives))
@@ -161,7 +170,13 @@ class Programs:
             )
             model = self._model.rebuild(weights)
             model.choose_adapters(batch["token_adapters"])
+            if self.shapes.lag:
+                model.continue_from(cache.hidden[batch["hidden_sources"]])  # type: ignore[index]
             hidden, cache = model(token_ids, positions, attend, cache, max_model_len=self.shapes.max_model_len)
+            if (kept := cache.hidden) is not None:
+                cache = cache._replace(
+                    hidden=kept.at[batch["hidden_targets"]].set(hidden.astype(kept.dtype), mode="drop")
+                )
             rows = hidden[batch["row_tokens"]].astype(self._hidden.dtype)
             return (
                 cache,
@@ -207,7 +222,8 @@ class Programs:
         mesh = self._layout.mesh
 
         def unwritten(abstract: jax.ShapeDtypeStruct) -> Array:
-            if not self._layout.on_cpu:
+            # An MTP head leaves the last place of a page empty until the next token comes, which it may never do.
+            if not self._layout.on_cpu or self.shapes.lag:
                 return jnp.zeros_like(abstract)
             # Never read before it is written. Zeroing it would take a second, and commit memory that may never be used.
             sharding: Any = abstract.sharding

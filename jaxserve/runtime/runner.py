@@ -31,6 +31,7 @@ class Runner:
         self._run, self._shapes, self._vocab_size = executables, shapes, vocab_size
         self._weights, self._head_weights = weights, head_weights
         self._limits = limits = shapes.limits
+        self.lag = shapes.lag
         self._fields = {bucket: shapes.batch_fields(bucket) for bucket in limits.token_buckets.sizes}
         self._slot_options = np.full(limits.num_slots + 1, sampler.idle_row(limits.num_slots))
         self._adapters, self._slot_adapters = adapters, np.zeros(limits.num_slots, np.int32)
@@ -44,11 +45,12 @@ class Runner:
         count = self._limits.num_host_pages
         self._host_pages = HostPages(self._run, self.cache.pool, count) if count else None
 
-    def dispatch(self, plan: Plan) -> Fetch:
-        """Start a whole step that has no masks."""
-        return self.forward(plan)(None)
-
     def forward(self, plan: Plan) -> Sample:
+        self.prepare(plan)
+        return self.compute(plan)
+
+    def prepare(self, plan: Plan) -> None:
+        """All that comes before the forward pass."""
         for slot, adapter in plan.adapters.items():
             assert self._adapters
             self._adapters.fill(slot, adapter, self._weights)
@@ -60,12 +62,15 @@ class Runner:
             self._load(load)
         for slot, snapshot in plan.backups:
             self._copy_state(slot, self._limits.num_slots + snapshot)
+
+    def compute(self, plan: Plan, *, pending: jax.Array | None = None, **cells: list[int]) -> Sample:
+        """`pending` holds the tokens that are ON_DEVICE, if another runner sampled them."""
         counts = np.array(plan.token_counts, np.int32)
         owners = np.repeat(np.arange(len(counts)), counts)
         bucket = self._limits.token_buckets.fit(len(owners))
-        packed, slots, positions = self._pack_batch(plan, bucket, counts, owners)
+        packed, slots, positions = self._pack_batch(plan, bucket, counts, owners, cells)
         self.cache, self._table, hidden, finite = self._run[f"forward_{bucket}"](
-            self._weights, self.cache, self._table, self._last_tokens, packed
+            self._weights, self.cache, self._table, self._last_tokens if pending is None else pending, packed
         )
         finite.copy_to_host_async()
         rows = self._pack_rows(plan, slots, positions) if plan.row_tokens else None
@@ -74,7 +79,7 @@ class Runner:
             sampled = None if rows is None else self._sample(hidden, rows, masks)
             for slot, snapshot in plan.saves:
                 self._copy_state(slot, self._limits.num_slots + snapshot)
-            return partial(_fetch, plan, owners, finite, sampled)
+            return partial(_fetch, plan, owners, finite, sampled, hidden if plan.embedded_rows else None)
 
         return sample
 
@@ -109,11 +114,12 @@ class Runner:
 
     def _copy_state(self, source: int, target: int) -> None:
         """Snapshots lie after the slots."""
-        recurrent = self._run["copy_state"](self.cache.recurrent, np.int32(source), np.int32(target))
-        self.cache = self.cache._replace(recurrent=recurrent)
+        if self.cache.recurrent:  # Of a model and the one that drafts for it, only one may have any.
+            recurrent = self._run["copy_state"](self.cache.recurrent, np.int32(source), np.int32(target))
+            self.cache = self.cache._replace(recurrent=recurrent)
 
     def _pack_batch(
-        self, plan: Plan, bucket: int, counts: np.ndarray, owners: np.ndarray
+        self, plan: Plan, bucket: int, counts: np.ndarray, owners: np.ndarray, cells: dict[str, list[int]]
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The step's one buffer, and each real token's slot and position."""
         fields = self._fields[bucket]
@@ -133,6 +139,8 @@ class Runner:
         packed[fields["token_pages"]].reshape(-1, bucket)[:, : len(owners)] = plan.token_pages
         if self._adapters:
             put("token_adapters", self._slot_adapters[token_slots])
+        for name, values in cells.items():
+            put(name, values, padding=self._shapes.hidden_cells)
         put("query_starts", ends - counts, padding=len(owners))
         put("context_lengths", lengths)
         put("slots", slots)
@@ -147,12 +155,14 @@ class Runner:
         slots[: len(tokens)] = token_slots[tokens]
         rows = self._slot_options[slots]
         real = rows[: len(tokens)]
-        real["position"], real["target"] = positions[tokens] + 1, plan.row_targets
+        real["position"], real["target"] = positions[tokens] + 1 + self.lag, plan.row_targets
         real["alternatives"] = plan.row_alternatives
         return rows
 
 
-def _fetch(plan: Plan, owners: np.ndarray, finite: jax.Array, sampled: Sampled | None) -> StepResult:
+def _fetch(
+    plan: Plan, owners: np.ndarray, finite: jax.Array, sampled: Sampled | None, hidden: jax.Array | None
+) -> StepResult:
     broken, forward_ended_at = owners[~np.asarray(finite)[: len(owners)]].tolist(), time.monotonic()
     tokens = np.asarray(sampled.tokens)[: len(plan.row_tokens)] if sampled else np.zeros(0, np.int32)
     broken += [owners[plan.row_tokens[row]].item() for row in np.flatnonzero(tokens < 0)]
@@ -164,6 +174,11 @@ def _fetch(plan: Plan, owners: np.ndarray, finite: jax.Array, sampled: Sampled |
             for row, k in enumerate(plan.row_alternatives)
             if k != NO_SCORES
         }
+    embeddings = {slot: np.asarray(hidden)[row].astype("<f4").tobytes() for slot, row in plan.embedded_rows.items()}
     return StepResult(
-        tokens=tokens.tolist(), scores=scores, broken=frozenset(broken), forward_ended_at=forward_ended_at
+        tokens=tokens.tolist(),
+        scores=scores,
+        embeddings=embeddings,
+        broken=frozenset(broken),
+        forward_ended_at=forward_ended_at,
     )

@@ -132,7 +132,7 @@ def sample(
         lambda: _score(logits, tokens, max_alternatives),
         lambda: (jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)),
     )
-    nowhere = len(adjustments.history)
+    nowhere = np.iinfo(np.int32).max
     history = adjustments.history.at[jnp.where(adjusts, row["slot"], nowhere), tokens].add(_GENERATED, mode="drop")
     return (
         Sampled(jnp.where(finite, tokens, -1), logprobs, ranking),

@@ -19,7 +19,8 @@ from jaxserve.runtime.drafts import Drafter
 from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.plan import Plan, SlotLoad, StepResult
 from jaxserve.runtime.sequence import Sequence
-from jaxserve.runtime.step import Chunk, Step
+from jaxserve.runtime.speculator import Speculator
+from jaxserve.runtime.step import Chunk, Draft, Step
 
 
 class Scheduler:
@@ -32,7 +33,7 @@ class Scheduler:
         self._waiting: list[tuple[tuple[int, int], Sequence]] = []  # A heap, which may hold removed sequences.
         self._free_slots = list(reversed(range(limits.num_slots)))
         self._loads: dict[int, SlotLoad] = {}
-        self._rollbacks: list[tuple[int, int]] = []
+        self._speculator = Speculator(limits, self.caches)
         self._is_verifying = False
         self._arrivals = count()
         self._admitted: list[tuple[int, int, int]] = []
@@ -80,21 +81,18 @@ class Scheduler:
         self._grow()
         self._admit()
         step, page_size = Step(Plan(token_pages=[[] for _ in self.limits.windows])), self.limits.page_size
-        shares = self._spend()
-        drafts = self._draft(shares) if self.limits.speculation else {}
-        for sequence, num_tokens in shares:
-            if sequence not in drafts:
-                snapshot = self.caches.reserve_snapshot(sequence, sequence.num_dispatched + num_tokens)
-                step.add(sequence, num_tokens, page_size, snapshot)
-        for sequence, (tokens, backup) in drafts.items():
-            step.add(sequence, 1, page_size, None)
-            step.add_drafts(tokens, page_size, backup)
+        drafts = self._speculator.propose(self.running, self.step_budget)
+        for sequence, num_tokens in self._spend(drafts):
+            snapshot = self.caches.reserve_snapshot(sequence, sequence.num_dispatched + num_tokens)
+            step.add(sequence, num_tokens, page_size, snapshot)
+        for sequence, draft in drafts.items():
+            step.add_with_draft(sequence, draft, page_size)
         if not step.chunks:
             return None
         self._is_verifying = bool(drafts)
         step.plan.adapters, self.caches.new_adapters = self.caches.new_adapters, {}
         step.plan.transfers, self.caches.transfers = self.caches.transfers, []
-        step.plan.rollbacks, self._rollbacks = self._rollbacks, []
+        step.plan.rollbacks, self._speculator.rollbacks = self._speculator.rollbacks, []
         step.plan.loads, self._loads = list(self._loads.values()), {}
         return step
 
@@ -109,12 +107,12 @@ class Scheduler:
                 if place in result.broken:
                     self.caches.retract(sequence)
                     raise FloatingPointError("the model's activations or logits were NaN or infinite")
-                (self._verify if chunk.drafts else self._advance)(chunk, result, report)
+                (self._verify if chunk.draft else self._advance)(chunk, result, report)
             except Exception as error:
                 failures.append(SequenceFailed(id=sequence.id, reason=f"{type(error).__name__}: {error}"))
                 self.remove(sequence.id)
         self.caches.snapshots.release([snapshot for _, snapshot in step.plan.saves + step.plan.backups])
-        self._is_verifying &= not step.chunks[-1].drafts
+        self._is_verifying &= not step.plan.draft_counts
         statistics |= {
             "admitted": self._admitted,
             "preemptions": self._preemptions,
@@ -133,7 +131,7 @@ class Scheduler:
     def _grow(self) -> None:
         """Give each running sequence pages for its next step, taking from the lowest in rank if need be."""
         for sequence in self.running:  # Preemption shortens this list from its end.
-            if sequence.length > sequence.capacity and _backlog(sequence):
+            if sequence.length > sequence.capacity and sequence.backlog:
                 while sequence.tables and not self.caches.grow(sequence):
                     self._preempt(self.running[-1])
 
@@ -147,12 +145,12 @@ class Scheduler:
                 continue
             if sequence.rank[0] != priority:
                 priority = sequence.rank[0]
-                spoken_for = sum(_backlog(other) for other in self.running if other.rank[0] <= priority)
+                spoken_for = sum(other.backlog for other in self.running if other.rank[0] <= priority)
             if spoken_for >= self.step_budget:
                 return
             if self._place(sequence):
                 heapq.heappop(self._waiting)
-                spoken_for += _backlog(sequence)
+                spoken_for += sequence.backlog
             elif self.running and self.running[-1].rank[0] > priority:
                 self._preempt(self.running[-1])
             else:
@@ -162,7 +160,7 @@ class Scheduler:
         """Give a sequence a slot and pages, if they are to be had."""
         if not self._free_slots or not (hit := self.caches.place(sequence, neighbours=len(self.running))):
             return False
-        sequence.slot = self._free_slots.pop()
+        sequence.slot, sequence.length_when_placed = self._free_slots.pop(), sequence.length
         insort(self.running, sequence, key=attrgetter("rank"))
         self._loads[sequence.slot] = SlotLoad(
             slot=sequence.slot,
@@ -178,21 +176,24 @@ class Scheduler:
             self._admitted.append((sequence.id, sequence.length, sequence.num_dispatched))
         return True
 
-    def _spend(self) -> list[tuple[Sequence, int]]:
-        """Share out the step's tokens and rows of logits: decodes first, then the rest in order of rank."""
+    def _spend(self, drafts: dict[Sequence, Draft]) -> list[tuple[Sequence, int]]:
+        """Share out the tokens and rows of logits that drafts leave: decodes first, then the rest in order of rank."""
         decodes, behind = [], []
-        for sequence in self.running:
-            backlog = _backlog(sequence)
+        for sequence in [other for other in self.running if other not in drafts] if drafts else self.running:
+            backlog = sequence.backlog
             if backlog == 1:
                 decodes.append((sequence, 1))
             elif backlog:
                 behind.append((sequence, self.caches.until_next_snapshot(sequence, backlog)))
         shares = decodes[: self.step_budget]
-        if shares:
-            behind = self._affordable(behind, self.step_budget - len(shares))
-        wanted = min(len(shares) + sum(backlog for _, backlog in behind), self.step_budget)
-        total = self.limits.token_buckets.cut(wanted, keep=len(shares), tolerated_padding=self.limits.tolerated_padding)
-        tokens, rows = total - len(shares), self.limits.row_buckets.sizes[-1] - len(shares)
+        taken = len(shares) + sum(sequence.backlog + len(draft.tokens) for sequence, draft in drafts.items())
+        if taken:
+            behind = self._affordable(behind, self.step_budget - taken)
+        wanted = min(taken + sum(backlog for _, backlog in behind), self.step_budget)
+        tokens = (
+            self.limits.token_buckets.cut(wanted, keep=taken, tolerated_padding=self.limits.tolerated_padding) - taken
+        )
+        rows = self.limits.row_buckets.sizes[-1] - len(shares) - sum(1 + len(draft.tokens) for draft in drafts.values())
         for sequence, backlog in behind:
             if not tokens or not rows:
                 break
@@ -213,45 +214,16 @@ class Scheduler:
             spare -= share * price
         return shares
 
-    def _draft(self, shares: list[tuple[Sequence, int]]) -> dict[Sequence, tuple[list[int], int | None]]:
-        """Guesses for the decodes of a step that has nothing else, and for each a backup of any recurrent state."""
-        limits, snapshots, drafts = self.limits, self.caches.snapshots, {}
-        assert limits.speculation
-        if any(num_tokens > 1 for _, num_tokens in shares):
-            return {}
-        room = min(limits.speculation.room, self.step_budget, limits.row_buckets.sizes[-1]) - len(shares)
-        for sequence, _ in shares:
-            if room <= 0 or (limits.num_snapshots and not snapshots.num_available):
-                break
-            is_decoding = sequence.prompt_length <= sequence.num_dispatched == sequence.length - 1
-            most = min(room, sequence.prompt_length + sequence.sampling.max_tokens - sequence.length - 1)
-            if sequence.drafter and is_decoding and most > 0:
-                tokens = sequence.drafter.propose(
-                    sequence.tokens, pending=sequence.length - len(sequence.tokens), most=most
-                )
-                if tokens and self.caches.grow(sequence, len(tokens)):
-                    drafts[sequence] = tokens, snapshots.allocate() if limits.num_snapshots else None
-                    room -= len(tokens)
-        return drafts
-
     def _verify(self, chunk: Chunk, result: StepResult, report: StepFinished) -> None:
-        """Keep the drafts that are what was sampled in their place, and the token sampled after the last of them."""
-        sequence, row, drafted = chunk.sequence, chunk.sampling_row, len(chunk.drafts)
-        assert row is not None and sequence.drafter
-        accepted = next((n for n, draft in enumerate(chunk.drafts) if draft != result.tokens[row + n]), drafted)
-        sequence.drafter.learn(drafted=drafted, accepted=accepted)
-        report.drafts.append((drafted, accepted))
-        if not all(self._emit(sequence, row + n, result, report) for n in range(accepted + 1)):
-            return
-        sequence.length += accepted
-        sequence.num_dispatched += accepted
-        if chunk.backup is not None and accepted < drafted:  # The state has seen too much, so these tokens run again.
-            self._rollbacks.append((sequence.slot, chunk.backup))
-            sequence.num_dispatched = chunk.end - 1
-        self.caches.commit(sequence, sequence.num_dispatched, None)
+        """Keep the drafts that were right, and the token sampled after the last of them."""
+        assert chunk.draft and chunk.sampling_row is not None
+        accepted = self._speculator.judge(chunk, result)
+        report.drafts.append((len(chunk.draft.tokens), accepted))
+        if all(self._emit(chunk.sequence, chunk.sampling_row + n, result, report) for n in range(accepted + 1)):
+            self._speculator.settle(chunk, accepted)
 
     def _advance(self, chunk: Chunk, result: StepResult, report: StepFinished) -> None:
-        sequence, _, end, scoring_rows, row, snapshot, _, _ = chunk
+        sequence, _, end, scoring_rows, row, snapshot, _ = chunk
         sampling = sequence.sampling
         self.caches.commit(sequence, end, snapshot)
         if sequence.followers and end >= sequence.prompt_length:
@@ -265,6 +237,8 @@ class Scheduler:
             self._emit(sequence, row, result, report)
         elif end == sequence.prompt_length and not sampling.max_tokens:
             report.prefilled.append(sequence.id)
+            if sampling.embeds:
+                report.embeddings[sequence.id] = result.embeddings[sequence.slot]
             self.remove(sequence.id)
 
     def _emit(self, sequence: Sequence, row: int, result: StepResult, report: StepFinished) -> bool:
@@ -301,10 +275,3 @@ class Scheduler:
         for follower in sequence.followers:
             self._enqueue(follower)
         sequence.followers = []
-
-
-def _backlog(sequence: Sequence) -> int:
-    """The tokens to compute before the sequence can sample again; none if its last token is on its way."""
-    if sequence.length - sequence.prompt_length >= sequence.sampling.max_tokens > 0:
-        return 0
-    return sequence.length - sequence.num_dispatched

@@ -50,6 +50,7 @@ class Sequence:
     """Tokens whose keys and values are in the pool, or will be once the steps in flight end."""
     length: int = 0
     """`len(tokens)`, plus those that the steps in flight are sampling."""
+    length_when_placed: int = 0
     epoch: int = 0
     """Counts preemptions and removal. A result from an earlier epoch is dropped."""
 
@@ -59,6 +60,18 @@ class Sequence:
         held = [(table, range(first, len(table))) for table, first in zip(self.tables, self.first_pages, strict=True)]
         longest = max(map(len, self.tables), default=0)
         return [table[place] for place in range(longest) for table, places in held if place in places]
+
+    @property
+    def backlog(self) -> int:
+        """The tokens to compute before it can sample again; none if its last token is on its way."""
+        if self.length - self.prompt_length >= self.sampling.max_tokens > 0:
+            return 0
+        return self.length - self.num_dispatched
+
+    @property
+    def is_streaming(self) -> bool:
+        """Whether it has caught up since it got its slot."""
+        return self.length > self.length_when_placed
 
     @property
     def is_scoring(self) -> bool:

@@ -65,8 +65,36 @@ def initial_shapes(args: EngineArgs, model: Decoder, memory: int | None = None) 
 def _speculation(args: EngineArgs, *, room: int) -> Speculation | None:
     if not (given := args.speculative_config):
         return None
-    most, matches = given["num_speculative_tokens"], (given["prompt_lookup_min"], given["prompt_lookup_max"])
-    return Speculation(most_drafts=most, shortest_match=matches[0], longest_match=matches[1], room=max(room, most + 1))
+    most, by_lookup = given["num_speculative_tokens"], given["method"] == "ngram"
+    lengths = range(given["prompt_lookup_max"], given["prompt_lookup_min"] - 1, -1) if by_lookup else None
+    return Speculation(most_drafts=most, room=max(room, most + 1), match_lengths=lengths)
+
+
+def making_room_for(draft: Decoder, shapes: Shapes, *, is_mtp_head: bool) -> Shapes:
+    """The target's shapes, with what a drafting model needs of it and of the scheduler."""
+    limits, settings = shapes.limits, shapes.limits.speculation
+    assert settings
+    if is_mtp_head:
+        ring = settings.longest_replay + settings.most_drafts + 1
+        return replace(shapes, hidden_cells=limits.num_slots * ring + limits.token_buckets.sizes[-1])
+    if draft.cache_layout.num_recurrent_layers:
+        return replace(shapes, limits=replace(limits, num_snapshots=_snapshots_for(limits.num_slots)))
+    return shapes
+
+
+def for_the_draft(shapes: Shapes) -> Shapes:
+    limits, rows = shapes.limits, shapes.limits.row_buckets
+    assert limits.speculation
+    most_rows = rows.fit(min(limits.speculation.room // 2, limits.num_slots, rows.sizes[-1]))
+    rows = Ladder(tuple(size for size in rows.sizes if size <= most_rows))
+    return replace(
+        shapes,
+        limits=replace(limits, windows=(None,), row_buckets=rows, num_adapter_slots=0),
+        max_alternatives=0,
+        sampler_variants=tuple(variant for variant in shapes.sampler_variants if variant != "full"),
+        is_draft=True,
+        lag=int(shapes.hidden_cells > 0),
+    )
 
 
 def _snapshots_for(slots: int) -> int:

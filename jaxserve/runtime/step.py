@@ -7,6 +7,14 @@ from jaxserve.runtime.plan import NO_SCORES, ON_DEVICE, SAMPLE, Plan
 from jaxserve.runtime.sequence import Sequence
 
 
+class Draft(NamedTuple):
+    tokens: list[int]
+    start: int
+    """The sequence's computed tokens before this step."""
+    backup: int | None
+    """The snapshot that holds its recurrent state from then."""
+
+
 class Chunk(NamedTuple):
     sequence: Sequence
     epoch: int
@@ -15,9 +23,8 @@ class Chunk(NamedTuple):
     scoring_rows: range | None
     sampling_row: int | None
     snapshot: int | None
-    drafts: tuple[int, ...] = ()
-    """Computed after `end`, each with a sampling row of its own after the first."""
-    backup: int | None = None
+    draft: Draft | None = None
+    """Its tokens are computed after `end`, each with a sampling row of its own after the first."""
 
 
 @dataclass
@@ -58,19 +65,26 @@ class Step:
             plan.row_tokens.append(end - 1 + shift)
             plan.row_targets.append(SAMPLE)
             plan.row_alternatives.append(NO_SCORES if sampling.logprobs is None else sampling.logprobs)
+        elif end == sequence.length and sampling.embeds:
+            plan.embedded_rows[sequence.slot] = len(plan.row_tokens)
+            plan.row_tokens.append(end - 1 + shift)
+            plan.row_targets.append(0)
+            plan.row_alternatives.append(NO_SCORES)
         self.chunks.append(Chunk(sequence, sequence.epoch, end, scoring_rows, sampling_row, snapshot))
 
-    def add_drafts(self, drafts: list[int], page_size: int, backup: int | None) -> None:
-        """Follow the token of the decode that was just added with these guesses."""
-        plan, chunk = self.plan, self.chunks[-1]
-        self.chunks[-1] = chunk._replace(drafts=tuple(drafts), backup=backup)
+    def add_with_draft(self, sequence: Sequence, draft: Draft, page_size: int) -> None:
+        """Catch the sequence up, and follow its last token with guesses."""
+        self.add(sequence, sequence.backlog, page_size, None)
+        plan, (drafts, _, backup) = self.plan, draft
+        chunk = self.chunks[-1] = self.chunks[-1]._replace(draft=draft)
+        plan.draft_counts[sequence.slot] = len(drafts)
         plan.token_counts[-1] += len(drafts)
         plan.context_lengths[-1] += len(drafts)
         plan.row_tokens += range(len(plan.token_ids), len(plan.token_ids) + len(drafts))
         plan.row_targets += [SAMPLE] * len(drafts)
         plan.row_alternatives += plan.row_alternatives[-1:] * len(drafts)
         plan.token_ids += drafts
-        for pages, table in zip(plan.token_pages, chunk.sequence.tables, strict=True):
+        for pages, table in zip(plan.token_pages, sequence.tables, strict=True):
             pages.extend(table[position // page_size] for position in range(chunk.end, chunk.end + len(drafts)))
         if backup is not None:
-            plan.backups.append((chunk.sequence.slot, backup))
+            plan.backups.append((sequence.slot, backup))

@@ -17,7 +17,7 @@ from jaxserve.runtime.scheduler import Scheduler
 PAGE, STOP = 4, 0
 
 
-LOOKUP = Speculation(most_drafts=3, shortest_match=1, longest_match=2, room=8)
+LOOKUP = Speculation(most_drafts=3, room=8, match_lengths=range(2, 0, -1))
 
 
 def next_token(text, key):
@@ -324,6 +324,16 @@ def test_drafts_are_both_kept_and_rejected_and_save_steps(kind):
     assert 0 < accepted < drafted
     assert 100 - accepted <= len(sim.plans) < 100 - accepted / 2
     assert any(plan.rollbacks for plan in sim.plans) == ("snapshots" in kind)
+
+
+@each_kind_of_cache
+def test_drafts_share_steps_with_a_long_prompt_and_leave_it_half_of_each(kind):
+    sim = Simulation(pages=64, slots=8, keys_per_token=1000, speculation=LOOKUP, **kind)
+    sim.add([1, 2, 1], 100)
+    sim.add([3] * 90, 1)
+    sim.drain()
+    shared = [plan for plan in sim.plans if plan.draft_counts and len(plan.slots) == 2]
+    assert len(shared) > 3 and all(plan.token_counts[1] <= 8 for plan in shared)
 
 
 def test_a_full_batch_leaves_no_room_for_drafts():

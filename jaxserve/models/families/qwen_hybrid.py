@@ -2,14 +2,19 @@
 
 from typing import Any
 
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
 from jaxserve.models.attention import SelfAttention
 from jaxserve.models.config import DeltaNetConfig, Fields, LayerKind, ModelConfig
 from jaxserve.models.decoder import Block, Decoder
 from jaxserve.models.delta_net import GatedDeltaNet
 from jaxserve.models.experts import Experts
 from jaxserve.models.families.qwen import read_experts
-from jaxserve.models.layers import MLP, CentredRMSNorm
-from jaxserve.models.weights import Scope
+from jaxserve.models.layers import MLP, CentredRMSNorm, Hidden
+from jaxserve.models.linear import Linear
+from jaxserve.models.sharding import Layout
+from jaxserve.models.weights import Part, Schemes, Scope
 
 
 class Qwen35(Decoder):
@@ -42,6 +47,10 @@ class Qwen35(Decoder):
             **experts,
         )
 
+    @classmethod
+    def mtp_head(cls) -> type[Decoder]:
+        return QwenMtp
+
     def make_block(self, scope: Scope, kind: LayerKind) -> Block:
         mixer = (
             GatedDeltaNet(scope / "linear_attn", by_key_head=self.BY_KEY_HEAD)
@@ -66,3 +75,32 @@ class Qwen3Next(Qwen35Moe):
     ARCHITECTURES = ["Qwen3NextForCausalLM"]
     MODEL_TYPES = ["qwen3_next"]
     BY_KEY_HEAD = True
+
+
+class QwenMtp(Qwen35):
+    """One more layer, which takes a hidden state and the token that followed it, and predicts the token after that."""
+
+    LAYER, FINAL_NORM = "mtp.layers.{layer}", "mtp.norm"
+
+    @classmethod
+    def rename(cls, tensor: str) -> str | None:
+        name = tensor.removeprefix("model.")
+        return name if name.startswith("mtp.") else None
+
+    def __init__(self, config: ModelConfig, layout: Layout, schemes: Schemes) -> None:
+        super().__init__(config, layout, schemes)
+        del self.embedding, self.head
+        scope, size = Scope(config=config, layout=layout, schemes=schemes, name="mtp"), config.hidden_size
+        self.token_norm = self.NORM(scope / "pre_fc_norm_embedding")
+        self.hidden_norm = self.NORM(scope / "pre_fc_norm_hidden")
+        self.join = Linear(
+            scope, [Part.whole("fc", size)], (None, None), inputs=Part.whole("", 2 * size), is_delicate=True
+        )
+
+    def draft_for(self, target: Decoder) -> None:
+        self.embedding, self.head = target.embedding, target.head
+
+    def embed(self, token_ids: Int[Array, " tokens"], positions: Int[Array, " tokens"]) -> Hidden:
+        tokens = self.token_norm(self.layout.total(self.embedding(token_ids)))
+        [joined] = self.join(jnp.concatenate([tokens, self.hidden_norm(self.previous.astype(jnp.float32))], -1))
+        return jnp.where(self.layout.share_index("vocab") == 0, joined, 0)

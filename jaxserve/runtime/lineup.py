@@ -1,0 +1,46 @@
+"""The models that a core runs: the one that it serves, and any that drafts for it."""
+
+from typing import NamedTuple
+
+import jax
+from flax import nnx
+
+from jaxserve.models.census import weights_of
+from jaxserve.models.decoder import Decoder
+from jaxserve.pallas_kernels.attention import AttentionKernel
+from jaxserve.runtime import sizing
+from jaxserve.runtime.blueprint import Blueprint
+from jaxserve.runtime.programs import Programs, Shapes
+
+
+class Member(NamedTuple):
+    blueprint: Blueprint
+    model: Decoder
+    kernel: AttentionKernel
+
+    def programs(self, shapes: Shapes) -> Programs:
+        return Programs(self.model, self.kernel, shapes, self.blueprint.pool_dtype)
+
+
+class Lineup:
+    def __init__(self, target: Member, draft: Member | None = None) -> None:
+        self.target, self.draft = target, draft
+        self.members = [target, draft] if draft else [target]
+        if draft:
+            draft.model.draft_for(target.model)
+
+    @property
+    def weights(self) -> list[jax.Array]:
+        """Those that are shared come once."""
+        return weights_of(nnx.List([member.model for member in self.members]))
+
+    def initial_shapes(self, memory: int | None) -> Shapes:
+        shapes = sizing.initial_shapes(self.target.blueprint.args, self.target.model, memory)
+        if self.draft:
+            return sizing.making_room_for(self.draft.model, shapes, is_mtp_head=self.draft.blueprint.is_mtp_head)
+        return shapes
+
+    def programs(self, shapes: Shapes) -> list[Programs]:
+        """For each member, given the target's shapes."""
+        drafting = [self.draft.programs(sizing.for_the_draft(shapes))] if self.draft else []
+        return [self.target.programs(shapes), *drafting]
