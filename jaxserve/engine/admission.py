@@ -68,6 +68,7 @@ class Admission:
             GrammarChecker(spellings, info.vocab_size, self._eos_ids) if spellings and self._eos_ids else None
         )
         self.sampling_defaults = _sampling_defaults(generation) if args.generation_config == "auto" else {}
+        self.sampling_defaults |= args.override_generation_config or {}
 
     @property
     def eos_ids(self) -> frozenset[int]:

@@ -51,6 +51,8 @@ class Request:
     choices: list[Choice]
     tokenizer: Tokenizer | None
     arrived_at: float = field(default_factory=time.monotonic)
+    first_turn_at: float | None = None
+    first_token_at: float | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
     mailbox: "Mailbox[Request] | None" = None
     prompt_scores: list[TokenScores] = field(default_factory=list)

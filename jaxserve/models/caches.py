@@ -13,8 +13,9 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxserve.models.config import Mixer, ModelConfig
 from jaxserve.models.rope import Rotation
 from jaxserve.pallas_kernels.attention import PagedAttention
+from jaxserve.pallas_kernels.attention_plain import PlainAttention
 from jaxserve.pallas_kernels.batch import Pool
-from jaxserve.pallas_kernels.delta_rule import Recurrence, RecurrentState
+from jaxserve.pallas_kernels.delta_rule import PlainRecurrence, Recurrence, RecurrentState
 
 _TOLERATED_WASTE = 0.15
 
@@ -39,9 +40,9 @@ class StepInputs:
     """What all of a step's layers share."""
 
     is_real: Bool[Array, " tokens"]
-    attention: dict[Mixer, PagedAttention]
+    attention: dict[Mixer, PagedAttention | PlainAttention]
     rotations: dict[Mixer, Rotation]
-    recurrence: Recurrence | None
+    recurrence: Recurrence | PlainRecurrence | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Int
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
 
+from jaxserve.models import plain
 from jaxserve.models.attention import SelfAttention
 from jaxserve.models.caches import Cache, CacheLayout, Place, StepInputs
 from jaxserve.models.config import Fields, LayerKind, ModelConfig
@@ -68,6 +70,8 @@ class Decoder(nnx.Module):
     """If not, a checkpoint that is stored in float16 runs in bfloat16 by default."""
     NORM: ClassVar[type[RMSNorm]] = RMSNorm
     EMBEDDING, LAYER, FINAL_NORM = "model.embed_tokens", "model.layers.{layer}", "model.norm"
+    origin: Any = None
+    """What `jaxserve.training` needs in order to save a model that it loaded."""
 
     @classmethod
     def read_config(cls, fields: Fields) -> ModelConfig:
@@ -110,7 +114,15 @@ class Decoder(nnx.Module):
         """A partial sum."""
         return self.embedding(token_ids)
 
-    def __call__(
+    def __call__(self, token_ids: ArrayLike) -> Float[Array, "batch length vocab"]:
+        """The logits that follow each token of [batch, length] ids, which may be padded on the right with any token."""
+        return plain.logits(self, token_ids)
+
+    def logprobs(self, token_ids: ArrayLike) -> Float[Array, "batch length-1"]:
+        """The logprob of every token but the first. It never holds all the logits at once."""
+        return plain.logprobs(self, token_ids)
+
+    def step(
         self,
         token_ids: Int[Array, " tokens"],
         positions: Int[Array, " tokens"],

@@ -172,7 +172,7 @@ class Programs:
             model.choose_adapters(batch["token_adapters"])
             if self.shapes.lag:
                 model.continue_from(cache.hidden[batch["hidden_sources"]])  # type: ignore[index]
-            hidden, cache = model(token_ids, positions, attend, cache, max_model_len=self.shapes.max_model_len)
+            hidden, cache = model.step(token_ids, positions, attend, cache, max_model_len=self.shapes.max_model_len)
             if (kept := cache.hidden) is not None:
                 cache = cache._replace(
                     hidden=kept.at[batch["hidden_targets"]].set(hidden.astype(kept.dtype), mode="drop")
