@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxserve.config import AsyncEngineArgs, EngineArgs
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError, RequestFailedError, StartupError
-from jaxserve.outputs import CompletionOutput, Logprob, RequestOutput
+from jaxserve.outputs import CompletionOutput, EmbeddingOutput, EmbeddingRequestOutput, Logprob, RequestOutput
 from jaxserve.sampling_params import GuidedDecodingParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
@@ -19,6 +19,8 @@ __all__ = [
     "AsyncEngineArgs",
     "AsyncLLMEngine",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineArgs",
     "EngineUnavailableError",
     "GuidedDecodingParams",

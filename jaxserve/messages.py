@@ -107,7 +107,10 @@ class Pace(_Message, frozen=True):
 
 
 class Reset(_Message, frozen=True):
-    """Answers a Fault: forget every sequence, rebuild the caches and say Ready."""
+    """After a Fault, or at any time: forget every sequence, take up any new weights, rebuild the caches, say Ready."""
+
+    asleep: bool = False
+    """Leave the caches' memory free. No request comes before the next Reset."""
 
 
 # From the core to the front.
@@ -142,6 +145,7 @@ class CoreInfo(Struct, frozen=True, kw_only=True):
     flops_per_row: int
     flops_per_pair: int
     """For a query that meets a key, in all layers."""
+    hidden_size: int = 0
     has_head: bool = True
     """A checkpoint without one can only embed."""
 

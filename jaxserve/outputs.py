@@ -31,6 +31,22 @@ class CompletionOutput:
 
 
 @dataclass(slots=True, kw_only=True)
+class EmbeddingOutput:
+    embedding: list[float]
+    """Of length one. Empty if the prompt was refused or failed."""
+
+
+@dataclass(slots=True, kw_only=True)
+class EmbeddingRequestOutput:
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: EmbeddingOutput
+    finished: bool = True
+    num_cached_tokens: int = 0
+    error: Exception | None = None
+
+
+@dataclass(slots=True, kw_only=True)
 class RequestOutput:
     request_id: str
     prompt: str | None

@@ -13,7 +13,7 @@ from flax import nnx
 
 from jaxserve.checkpoints.accounting import account_for_every_tensor
 from jaxserve.checkpoints.formats import Stored, StoredModule
-from jaxserve.checkpoints.sinks import Arena, Region, Sink
+from jaxserve.checkpoints.sinks import Arena, Region, Sink, own_places
 from jaxserve.checkpoints.tensor_files import Tensor
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.linear import Matrices
@@ -30,7 +30,7 @@ class _Task(NamedTuple):
 
     entries: list[tuple[int, ...]]
     region: Region
-    devices: range
+    devices: list[int]
 
 
 def load_weights(model: Decoder, tensors: Mapping[str, Tensor], on_progress: Callable[[int], None]) -> None:
@@ -59,19 +59,19 @@ def load_weights(model: Decoder, tensors: Mapping[str, Tensor], on_progress: Cal
 
 def _tasks(source: Source, entry_bytes: int) -> Iterator[_Task]:
     scope, layout = source.scope, source.scope.layout
-    everywhere = range(layout.mesh.size)
+    everywhere = list(own_places(layout.mesh))
     for layer in range(len(scope.layers)):
         if not scope.experts:
             yield _Task([(layer,)], (slice(layer, layer + 1),), everywhere)
             continue
         shares = layout.shares("experts")
         held, step = scope.experts // shares, max(_TASK_BYTES // entry_bytes, 1)
-        for share in range(shares):
+        for share in everywhere if shares > 1 else [0]:
             for first in range(0, held, step):
                 last = min(first + step, held)
                 entries: list[tuple[int, ...]] = [(layer, share * held + expert) for expert in range(first, last)]
                 region = slice(layer, layer + 1), slice(first, last)
-                yield _Task(entries, region, everywhere[share : share + 1] if shares > 1 else everywhere)
+                yield _Task(entries, region, [share] if shares > 1 else everywhere)
 
 
 def _fill_vector(vector: Any, tensors: Mapping[str, Tensor], sinks: dict[int, Sink], task: _Task) -> None:

@@ -10,12 +10,13 @@ from typing import Any
 from msgspec import structs
 
 from jaxserve.config import EngineArgs
+from jaxserve.engine.embeddings import why_not_embed
 from jaxserve.engine.grammars import GrammarChecker
 from jaxserve.engine.request import Choice, Request
 from jaxserve.errors import InvalidRequestError, StartupError, brief
 from jaxserve.messages import Adapter, CoreInfo, Grammar, Sampling
 from jaxserve.model_files import ModelFiles
-from jaxserve.sampling_params import SamplingParams, integer
+from jaxserve.sampling_params import RequestOutputKind, SamplingParams, integer
 from jaxserve.text.chat import ChatTemplate
 from jaxserve.text.detokenizer import Detokenizer
 from jaxserve.text.grammar import refusal, to_lark
@@ -63,6 +64,7 @@ class Admission:
         generation = files.read_json("generation_config.json")
         config = files.read_config(args.hf_overrides)
         sources = [args.hf_overrides or {}, generation, config, config.get("text_config") or {}]
+        self._why_not_embed = why_not_embed(files, config)
         self._eos_ids = _eos_ids(sources, tokenizer, info.vocab_size)
         self.grammars = (
             GrammarChecker(spellings, info.vocab_size, self._eos_ids) if spellings and self._eos_ids else None
@@ -97,6 +99,19 @@ class Admission:
         size = self._info.vocab_size
         return [v if type(v) is int and 0 <= v < size else integer(name, v, 0, size - 1) for v in values]
 
+    def embedding_params(self, dimensions: int | None, truncate_prompt_tokens: int | None) -> SamplingParams:
+        """What to admit a prompt with, along with `embeds`."""
+        if self._why_not_embed:
+            raise InvalidRequestError(self._why_not_embed, "model")
+        if dimensions is not None:
+            integer("dimensions", dimensions, 1, self._info.hidden_size)
+        return SamplingParams(
+            max_tokens=0,
+            detokenize=False,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+
     def admit(
         self,
         prompt: PromptInput | TextPrompt,
@@ -107,8 +122,11 @@ class Admission:
         frame: Frame | None = None,
         adapter: Adapter | None = None,
         cache_salt: str | None = None,
+        embeds: bool = False,
     ) -> Request:
         """Compiling a grammar can take seconds, so keep a request that has one off the event loop."""
+        if not (embeds or self._info.has_head):
+            raise InvalidRequestError("This checkpoint has no output head, so it can only make embeddings.", "model")
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError.expected("sampling_params", "a SamplingParams", params)
         params = replace(
@@ -130,7 +148,7 @@ class Admission:
             prompt=text,
             prompt_token_ids=token_ids,
             params=params,
-            sampling=structs.replace(sampling, adapter=adapter, cache_scope=scope),
+            sampling=structs.replace(sampling, adapter=adapter, cache_scope=scope, embeds=embeds),
             priority=priority,
             choices=[_choice(index, seed, params, token_ids, tokenizer) for index in range(params.n)],
             tokenizer=tokenizer,

@@ -13,11 +13,12 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn
 from jaxserve.adapter_files import LoRARequest
 from jaxserve.config.keywords import from_keywords
 from jaxserve.engine.admission import PromptInput
+from jaxserve.engine.embeddings import unit_vector
 from jaxserve.engine.front import Front
 from jaxserve.engine.mailbox import Mailbox
 from jaxserve.engine.request import Request
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError
-from jaxserve.outputs import CompletionOutput, RequestOutput
+from jaxserve.outputs import CompletionOutput, EmbeddingOutput, EmbeddingRequestOutput, RequestOutput
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 from jaxserve.text.dialect import Dialect
 from jaxserve.text.tools import read_tools
@@ -54,12 +55,33 @@ class LLM:
         In a list, a prompt that is refused or fails comes back with its `error` set, and the rest complete.
         A single prompt that is not in a list raises its error.
         """
-        is_single = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
-        batch: list[Any] = [prompts] if is_single else list(prompts)
-        if not is_single and batch and all(isinstance(token, Integral) for token in batch):
-            is_single, batch = True, [batch]
+        batch, is_single = _as_batch(prompts)
         outputs = self._run(batch, lambda prompt: prompt, sampling_params, lora_request, priority, use_tqdm)
         return _raising(outputs) if is_single else outputs
+
+    def embed(
+        self,
+        prompts: PromptInput | Iterable[PromptInput],
+        *,
+        dimensions: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        lora_request: _Adapters = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Each prompt's last hidden state, cut to `dimensions` and scaled to length one. Errors are as in `generate`."""
+        params = self._front.admission.embedding_params(dimensions, truncate_prompt_tokens)
+        (batch, is_single), states = _as_batch(prompts), dict[str, bytes]()
+        outputs = self._run(batch, lambda prompt: prompt, params, lora_request, None, use_tqdm, embeddings=states)
+        return [
+            EmbeddingRequestOutput(
+                request_id=output.request_id,
+                prompt_token_ids=output.prompt_token_ids,
+                outputs=EmbeddingOutput(embedding=unit_vector(states.pop(output.request_id, b""), dimensions).tolist()),
+                num_cached_tokens=output.num_cached_tokens,
+                error=output.error,
+            )
+            for output in (_raising(outputs) if is_single else outputs)
+        ]
 
     def chat(
         self,
@@ -124,7 +146,10 @@ class LLM:
         adapters: _Adapters,
         priority: Any,
         shows_progress: bool,
+        *,
+        embeddings: dict[str, bytes] | None = None,
     ) -> list[RequestOutput]:
+        """Given `embeddings`, it puts each prompt's there, by request id."""
         all_params = _one_each(
             "sampling_params", self.get_default_sampling_params() if params is None else params, inputs
         )
@@ -159,7 +184,12 @@ class LLM:
                             prompt = to_prompt(inputs[place])
                             adapter = self._front.check_adapter(listed[place]) if listed else common
                             request = self._front.admission.admit(
-                                prompt, all_params[place], ids[place], priorities[place], adapter=adapter
+                                prompt,
+                                all_params[place],
+                                ids[place],
+                                priorities[place],
+                                adapter=adapter,
+                                embeds=embeddings is not None,
                             )
                             request.params.output_kind = RequestOutputKind.FINAL_ONLY
                             running[request] = place
@@ -175,6 +205,8 @@ class LLM:
                                 raise output.error
                             outputs[running.pop(request)] = output
                             num_tokens += request.progress
+                            if embeddings is not None:
+                                embeddings[request.id] = request.embedding
                     speed = num_tokens / (bar.tasks[0].elapsed or 1)
                     bar.update(task, completed=len(outputs), speed=f"{speed:,.0f} tokens/s")
         finally:
@@ -185,6 +217,14 @@ class LLM:
                 "%d of %d prompts failed; see each output's error. One: %s", len(errors), len(inputs), errors[0]
             )
         return [outputs[place] for place in range(len(inputs))]
+
+
+def _as_batch(prompts: Any) -> tuple[list[Any], bool]:
+    """The prompts, and whether there was just one that was not in a list."""
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts], True
+    batch = list(prompts)
+    return ([batch], True) if batch and all(isinstance(token, Integral) for token in batch) else (batch, False)
 
 
 def _one_each(name: str, value: Any, inputs: list[Any]) -> list[Any]:

@@ -59,6 +59,8 @@ class Request:
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     num_cached_tokens: int | None = None
     """None until a core first gives the request a turn."""
+    embedding: bytes = b""
+    """The last token's hidden state, as float32, if the request is for that."""
     num_finished: int = 0
     error: Exception | None = None
     is_closed: bool = False

@@ -22,7 +22,12 @@ def empty_the_slots(model: Decoder) -> None:
     for layer in find_modules(model, LowRank):
         for stack in layer.down, layer.up:
             abstract = stack.get_value()
-            stack.set_value(jax.device_put(np.zeros(abstract.shape, abstract.dtype), abstract.sharding))
+            stack.set_value(_shard(np.zeros(abstract.shape, abstract.dtype), abstract))
+
+
+def _shard(whole: np.ndarray, like: Any) -> jax.Array:
+    """Each host takes its own devices' shares."""
+    return jax.make_array_from_callback(whole.shape, like.sharding, whole.__getitem__)
 
 
 def slots_of(model: Decoder) -> list[Any]:
@@ -49,7 +54,7 @@ class AdapterSlots:
     def fill(self, slot: int, adapter: Adapter, weights: list[jax.Array]) -> None:
         """Replaces the slots' arrays in `weights`."""
         old = [weights[place] for place in self._places]
-        new = self._load(old, np.int32(slot), self._read(adapter.folder, adapter.stamp))
+        new = self._load(old, np.int32(slot), list(map(_shard, self._read(adapter.folder, adapter.stamp), old)))
         for place, array in zip(self._places, new, strict=True):
             weights[place] = array
 

@@ -39,6 +39,12 @@ _HEARTBEAT_SECONDS = 0.5
 class PlanRunner(Protocol):
     def forward(self, plan: Plan) -> Sample: ...
     def reset(self) -> None: ...
+    def release(self) -> None: ...
+
+
+class Weights(Protocol):
+    def stage(self, state: Any) -> None: ...
+    def commit(self) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +71,7 @@ class Device:
     ready: Ready
     take_compiles: Callable[[], int]
     trace: Trace = field(default_factory=Trace)
+    weights: Weights | None = None
 
 
 @dataclass(frozen=True)
@@ -120,17 +127,28 @@ class Core:
                 await self._run_steps()
             except Exception as error:
                 self._send(_describe_fault(error))
-            await self._wait_for_reset()
+            reset = await self._wait_for_reset()
             # If the device is beyond repair, these raise or hang, and the front replaces the process.
-            await asyncio.wrap_future(self._fetcher.submit(self.device.runner.reset))
+            await asyncio.wrap_future(self._fetcher.submit(self._rebuild, reset))
             self.scheduler, self._device_free_since = Scheduler(self.device.limits), None
             self._constraints.forget()
 
+    def _rebuild(self, reset: Reset) -> None:
+        if self.device.weights:
+            self.device.weights.commit()
+        if reset.asleep:
+            self.device.runner.release()
+        else:
+            self.device.runner.reset()
+
     async def _run_steps(self) -> None:
+        """Until a Reset is next in the mail."""
         running: _InFlight | None = None
         while True:
             with self.device.trace.span("schedule"):
                 self._read_mail()
+                if self._inbox:
+                    return
                 step = self.plan() if self._overlap or not running else None
             following = None
             if step:
@@ -152,7 +170,7 @@ class Core:
 
     def _read_mail(self) -> None:
         self._has_mail.clear()
-        while self._inbox:
+        while self._inbox and not isinstance(self._inbox[0], Reset):
             match message := self._inbox.popleft():
                 case Vocabulary():
                     self._constraints.learn(message)
@@ -193,11 +211,11 @@ class Core:
             self._has_mail.clear()
             timer.cancel()
 
-    async def _wait_for_reset(self) -> None:
+    async def _wait_for_reset(self) -> Reset:
         while True:
             await self._wait_for_mail()
-            if isinstance(self._inbox.popleft(), Reset):
-                return
+            if isinstance(message := self._inbox.popleft(), Reset):
+                return message
 
     async def _launch(self, step: Step) -> Sample:
         plan, num_tokens = step.plan, len(step.plan.token_ids)
@@ -261,12 +279,16 @@ def _mark_as_seen(outcome: asyncio.Future[Any]) -> None:
 
 
 def _describe_fault(error: BaseException) -> Fault:
-    cause: Literal["step_error", "scheduler_error", "out_of_memory", "device_error"] = "scheduler_error"
     if isinstance(error, _StepError) and error.__cause__:
-        error, cause = error.__cause__, "step_error"
-        text = str(error)
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "out of memory" in text.lower():
-            cause = "out_of_memory"
-        elif any(sign in text.upper() for sign in ("CUDA", "CUBLAS", "CUDNN", "NCCL")):
-            cause = "device_error"
+        return describe_step_fault(error.__cause__)
+    return Fault(cause="scheduler_error", traceback="".join(traceback.format_exception(error)))
+
+
+def describe_step_fault(error: BaseException) -> Fault:
+    cause: Literal["step_error", "out_of_memory", "device_error"] = "step_error"
+    text = str(error)
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "out of memory" in text.lower():
+        cause = "out_of_memory"
+    elif any(sign in text.upper() for sign in ("CUDA", "CUBLAS", "CUDNN", "NCCL")):
+        cause = "device_error"
     return Fault(cause=cause, traceback="".join(traceback.format_exception(error)))

@@ -39,9 +39,13 @@ class DraftingRunner(Runner):
         windows = self._limits.windows
         self._table_index = windows.index(None if None in windows else max(filter(None, windows)))
 
+    def release(self) -> None:
+        self.draft.release()
+        super().release()
+
     def reset(self) -> None:
-        self.draft.reset()
         super().reset()
+        self.draft.reset()
         self._pages: dict[int, list[int]] = {}
         self._first: dict[int, int] = {}
         """By slot: the first position that its sequence computed there."""

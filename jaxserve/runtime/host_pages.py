@@ -1,4 +1,4 @@
-"""The host's copies of pages that the pool had no room to keep."""
+"""The host's copies of pages that the pool had no room to keep. It keeps its own devices' shares of them."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -17,8 +17,10 @@ _MOST_ON_THEIR_WAY = 4
 class HostPages:
     def __init__(self, programs: Mapping[str, Callable[..., Any]], pool: jax.Array, count: int) -> None:
         self._read, self._write = programs["read_pages"], programs["write_pages"]
-        layers, self._nowhere, *rest = pool.shape
-        self._pages = np.empty((count, layers, *rest), pool.dtype)  # Memory is committed as it is written.
+        self._shape = (PAGES_AT_ONCE, pool.shape[0], *pool.shape[2:])
+        layers, self._nowhere, *rest = pool.sharding.shard_shape(pool.shape)
+        # Memory is committed as it is written.
+        self._pages = {share.device: np.empty((count, layers, *rest), pool.dtype) for share in pool.addressable_shards}
         self._on_their_way: deque[tuple[list[int], jax.Array]] = deque()
 
     def run(self, transfers: list[Transfer], pool: jax.Array) -> jax.Array:
@@ -36,10 +38,14 @@ class HostPages:
                     self._land(leaving=_MOST_ON_THEIR_WAY)
                 else:
                     self._land(leaving=0)
-                    pool = self._write(pool, pages, self._pages[places + places[:1] * padding])
+                    places += places[:1] * padding
+                    shares = [jax.device_put(kept[places], device) for device, kept in self._pages.items()]
+                    contents = jax.make_array_from_single_device_arrays(self._shape, pool.sharding, shares)
+                    pool = self._write(pool, pages, contents)
         return pool
 
     def _land(self, *, leaving: int) -> None:
         while len(self._on_their_way) > leaving:
             places, contents = self._on_their_way.popleft()
-            self._pages[places] = np.asarray(contents)[: len(places)]
+            for share in contents.addressable_shards:
+                self._pages[share.device][places] = np.asarray(share.data)[: len(places)]

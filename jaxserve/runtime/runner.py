@@ -29,7 +29,7 @@ class Runner:
         adapters: AdapterSlots | None = None,
     ) -> None:
         self._run, self._shapes, self._vocab_size = executables, shapes, vocab_size
-        self._weights, self._head_weights = weights, head_weights
+        self.weights, self.head_weights = weights, head_weights
         self._limits = limits = shapes.limits
         self.lag = shapes.lag
         self._fields = {bucket: shapes.batch_fields(bucket) for bucket in limits.token_buckets.sizes}
@@ -37,10 +37,15 @@ class Runner:
         self._adapters, self._slot_adapters = adapters, np.zeros(limits.num_slots, np.int32)
         self.reset()
 
-    def reset(self) -> None:
-        """Start from empty caches. The old ones go first, since two pools would not fit."""
+    def release(self) -> None:
+        """Give up the caches' memory, until the next reset."""
         self.cache: Any = None
         self._adjustments: Any = None
+        self._host_pages: HostPages | None = None
+
+    def reset(self) -> None:
+        """Start from empty caches. The old ones go first, since two pools would not fit."""
+        self.release()
         self.cache, self._table, self._last_tokens, self._adjustments, self._no_masks = self._run["new_state"]()
         count = self._limits.num_host_pages
         self._host_pages = HostPages(self._run, self.cache.pool, count) if count else None
@@ -53,7 +58,7 @@ class Runner:
         """All that comes before the forward pass."""
         for slot, adapter in plan.adapters.items():
             assert self._adapters
-            self._adapters.fill(slot, adapter, self._weights)
+            self._adapters.fill(slot, adapter, self.weights)
         if self._host_pages:
             self.cache = self.cache._replace(pool=self._host_pages.run(plan.transfers, self.cache.pool))
         for slot, snapshot in plan.rollbacks:
@@ -70,7 +75,7 @@ class Runner:
         bucket = self._limits.token_buckets.fit(len(owners))
         packed, slots, positions = self._pack_batch(plan, bucket, counts, owners, cells)
         self.cache, self._table, hidden, finite = self._run[f"forward_{bucket}"](
-            self._weights, self.cache, self._table, self._last_tokens if pending is None else pending, packed
+            self.weights, self.cache, self._table, self._last_tokens if pending is None else pending, packed
         )
         finite.copy_to_host_async()
         rows = self._pack_rows(plan, slots, positions) if plan.row_tokens else None
@@ -89,7 +94,7 @@ class Runner:
         variants = self._shapes.sampler_variants
         variant = variants[0] if len(variants) == 1 else sampler.cheapest_variant(rows)
         self._last_tokens, self._adjustments, sampled = self._run[f"sample_{variant}_{len(rows)}"](
-            self._head_weights,
+            self.head_weights,
             hidden,
             self._last_tokens,
             self._adjustments,

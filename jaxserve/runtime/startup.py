@@ -26,12 +26,14 @@ from jaxserve.runtime.adapter_slots import AdapterSlots, empty_the_slots
 from jaxserve.runtime.blueprint import Blueprint
 from jaxserve.runtime.budget import Machine, refuse_unless_it_fits
 from jaxserve.runtime.core import Device, StepCost
-from jaxserve.runtime.devices import host_memory, memory_limit, open_devices
+from jaxserve.runtime.devices import host_memory, least_memory, open_devices, own_devices
 from jaxserve.runtime.draft_runner import DraftingRunner
 from jaxserve.runtime.executables import CompileCounter, Executables
+from jaxserve.runtime.hosts.distributed import of_every_host
 from jaxserve.runtime.kernel_choice import KernelChooser
 from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.lineup import Lineup, Member
+from jaxserve.runtime.live_weights import LiveWeights
 from jaxserve.runtime.programs import Programs, Shapes
 from jaxserve.runtime.runner import Runner
 from jaxserve.runtime.scheduler import Scheduler
@@ -41,10 +43,10 @@ def start(message: Start, send: Callable[[ToFront], None], kernel: AttentionKern
     on_progress, args, files = partial(send, Alive()), EngineArgs(**message.args), message.files
     blueprint, devices = Blueprint.read(args, files), open_devices(args)
     mesh, on_cpu = make_mesh(devices), devices[0].platform == "cpu"
-    memory = min(filter(None, map(memory_limit, devices)), default=None)
+    memory = least_memory(args, devices)
     if message.is_first:
         blueprint.log_what_is_not_used(files)
-        whole = int(memory / args.gpu_memory_utilization) if memory else host_memory()
+        whole = int(memory / args.gpu_memory_utilization) if memory else host_memory() * args.nnodes
         refuse_unless_it_fits(blueprint, files, Machine(memory=whole, on_cpu=on_cpu))
 
     def load(blueprint: Blueprint, chooser_args: EngineArgs, *, is_checked: bool, title: str) -> Member:
@@ -53,7 +55,7 @@ def start(message: Start, send: Callable[[ToFront], None], kernel: AttentionKern
             raise StartupError("This checkpoint has no mtp tensors. Use ngram or draft_model in speculative_config.")
         blueprint = blueprint if tensors is None else blueprint.knowing(tensors)
         model = blueprint.build(mesh, on_cpu=on_cpu)
-        chooser = KernelChooser(chooser_args, model, devices[0], send, is_checked=is_checked)
+        chooser = KernelChooser(chooser_args, model, own_devices(devices)[0], send, is_checked=is_checked)
         attention = kernel or chooser.attention(blueprint.pool_dtype)
         if (matmul := chooser.matmul()) != model.layout.matmul:
             model = blueprint.build(mesh, on_cpu=on_cpu, matmul=matmul)
@@ -80,17 +82,25 @@ def start(message: Start, send: Callable[[ToFront], None], kernel: AttentionKern
     with _progress_bar("Compiling programs", sum(map(len, lowerings)), message, on_progress) as advance:
         executables = [compile_all(each, partial(advance, 1)) for each in lowerings]
 
-    runner = None
+    of_every_host(args, "compiled", True)  # A collective would give up on a host that is still compiling.
+    runners: list[Runner] = []
     for member, own, run in reversed(list(zip(members, programs, executables, strict=True))):
         model, run["new_state"] = member.model, own.new_state().compile()
         adapters = AdapterSlots(model, run["load_adapter"]) if model.layout.adapter_slots else None
         parts = run, weights_of(model), weights_of(model.head), own.shapes, model.config.vocab_size, adapters
-        runner = DraftingRunner(runner, *parts) if runner else Runner(*parts)
-    assert runner
+        runners.insert(0, DraftingRunner(runners[0], *parts) if runners else Runner(*parts))
+    runner, weights = runners[0], LiveWeights([member.model for member in members], runners)
     info = _describe(lineup, programs, devices)
     cost = StepCost(token=info.flops_per_token, row=info.flops_per_row, pair=info.flops_per_pair)
     ready = Ready(info=info, seconds_per_work=_try_a_step(runner, shapes.limits, cost), adaptable=model.adaptable())
-    return Device(runner=runner, limits=shapes.limits, cost=cost, ready=ready, take_compiles=CompileCounter().take)
+    return Device(
+        runner=runner,
+        limits=shapes.limits,
+        cost=cost,
+        ready=ready,
+        take_compiles=CompileCounter().take,
+        weights=weights,
+    )
 
 
 @contextmanager
@@ -119,6 +129,7 @@ def _size_pool(lineup: Lineup, compile_all: Callable[..., dict[str, Any]], memor
     else:
         most_needed = limits.num_slots * limits.pages_for(shapes.max_model_len) * page_bytes
         default_bytes = min(sizing.CPU_POOL_BYTES // lineup.target.model.layout.mesh.size, most_needed)
+    default_bytes = min(of_every_host(args, "pool", default_bytes))
     return sizing.with_pool(shapes, args, page_bytes=page_bytes, default_bytes=default_bytes)
 
 
@@ -138,6 +149,7 @@ def _describe(lineup: Lineup, programs: list[Programs], devices: list[jax.Device
         matmul_backend=model.layout.matmul.name,
         weight_bytes=sizing.total_bytes(lineup.weights),
         pool_bytes=sizing.total_bytes([each.cache.pool for each in programs]),
+        hidden_size=model.config.hidden_size,
         has_head=model.config.has_head,
         **asdict(Census.of(model)),
     )
