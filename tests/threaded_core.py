@@ -25,7 +25,9 @@ def install(monkeypatch):
 
 
 class _CoreThread(CoreProcess):
-    def __init__(self):
+    likely_cause = "crash"
+
+    def __init__(self, placement=None):
         self._socket, theirs = socket.socketpair()
         self._decoder, self._writer, self._outbox = msgspec.msgpack.Decoder(ToFront), None, []
         self._condemned_for, self._log = None, ""

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from jaxserve.engine.front import Front
 from jaxserve.engine.stats import Histogram
+from jaxserve.engine.supervisor import Supervisor
 
 
 def build_registry(front: Front, model_name: str) -> CollectorRegistry:
@@ -24,31 +25,29 @@ class _EngineCollector(Collector):
         self._front, self._model_name = front, model_name
 
     def collect(self) -> Iterator[Metric]:
-        front, stats, info = self._front, self._front.supervisor.stats, self._front.info
+        front, stats, info = self._front, self._front.replicas.stats, self._front.info
         running, waiting = front.load
         yield self._gauge("vllm:num_requests_running", "Sequences that hold a slot.", running)
         yield self._gauge("vllm:num_requests_waiting", "Sequences that wait for one.", waiting)
-        yield self._gauge(
-            "vllm:kv_cache_usage_perc", "Share of the pool in use, 0 to 1.", stats.pages_in_use / info.num_pages
-        )
+        yield self._gauge("vllm:kv_cache_usage_perc", "Share of the pool in use, 0 to 1.", front.pool_usage)
         yield self._gauge(
             "vllm:cache_config_info",
             "The pool's settings.",
             1,
             block_size=info.page_size,
-            num_gpu_blocks=info.num_pages,
+            num_gpu_blocks=info.num_pages * front.args.data_parallel_size,
             cache_dtype=info.dtype if front.args.kv_cache_dtype == "auto" else "fp8",
             enable_prefix_caching=front.args.enable_prefix_caching,
             gpu_memory_utilization=front.args.gpu_memory_utilization,
         )
         adapters: dict[str, Any] = {"max_lora": front.args.max_loras * front.args.enable_lora}
-        for state, names in zip(("running", "waiting"), front.supervisor.journal.adapters_in_use(), strict=True):
-            adapters[f"{state}_lora_adapters"] = ",".join(sorted(names))
+        in_use = (supervisor.journal.adapters_in_use() for supervisor in front.replicas.supervisors)
+        for state, *names in zip(("running", "waiting"), *in_use, strict=True):
+            adapters[f"{state}_lora_adapters"] = ",".join(sorted(set().union(*names)))
         yield self._gauge("vllm:lora_requests_info", "Adapters in use.", 1, **adapters)
-        about = {name: getattr(info, name) for name in info.__struct_fields__}
+        about = {name: getattr(info, name) for name in info.__struct_fields__} | {"replicas": len(stats.replicas)}
         yield self._gauge("jaxserve:core_info", "The device, the kernel and the sizes in force.", 1, **about)
-        core = front.supervisor.launcher.core
-        yield self._gauge("jaxserve:core_pid", "The core's process id; 0 between cores.", core.pid if core else 0)
+        yield from self._by_replica()
 
         for name, description, value in (
             ("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.", stats.prefix_cache_queries),
@@ -63,6 +62,7 @@ class _EngineCollector(Collector):
             ("jaxserve:replayed_tokens", "Tokens submitted again after a fault.", stats.replayed_tokens),
             ("jaxserve:blamed_requests", "Requests shown to bring the core down.", stats.blamed_requests),
             ("jaxserve:failed_requests", "Requests that ended in an error.", stats.failed_requests),
+            ("jaxserve:moved_requests", "Times that a request went to another replica.", stats.moved_requests),
             ("jaxserve:device_idle_seconds", "Time that the device waited for the host.", stats.device_idle_seconds),
         ):
             counter = CounterMetricFamily(name, description, labels=["model_name"])
@@ -82,6 +82,22 @@ class _EngineCollector(Collector):
         yield self._histogram("vllm:e2e_request_latency_seconds", "Arrival to end.", stats.request_latency)
         yield self._histogram("vllm:request_queue_time_seconds", "Arrival to first turn.", stats.queue_time)
 
+    def _by_replica(self) -> Iterator[Metric]:
+        gauge, counter, num_pages = GaugeMetricFamily, CounterMetricFamily, self._front.info.num_pages
+        for kind, name, description, read in (
+            (gauge, "core_pid", "The core's process id; 0 between cores.", _core_pid),
+            (gauge, "replica_up", "1 while it takes requests.", lambda s: s.is_open_to_all),
+            (gauge, "replica_running", "Sequences that hold a slot.", lambda s: s.load[0]),
+            (gauge, "replica_waiting", "Sequences that wait for one.", lambda s: s.load[1]),
+            (gauge, "replica_pool_usage", "Share in use, 0 to 1.", lambda s: s.own_stats.pages_in_use / num_pages),
+            (counter, "replica_requests", "Requests that it was given.", lambda s: s.own_stats.requests),
+            (counter, "replica_restarts", "Times that its core was reset or replaced.", lambda s: s.own_stats.restarts),
+        ):
+            family = kind(f"jaxserve:{name}", description, labels=["model_name", "replica"])
+            for supervisor in self._front.replicas.supervisors:
+                family.add_metric([self._model_name, str(supervisor.number)], read(supervisor))
+            yield family
+
     def _gauge(self, name: str, description: str, value: float, **labels: Any) -> Metric:
         gauge = GaugeMetricFamily(name, description, labels=["model_name", *labels])
         gauge.add_metric([self._model_name, *map(str, labels.values())], value)
@@ -100,3 +116,8 @@ class _EngineCollector(Collector):
             [self._model_name], list(zip(bounds, accumulate(histogram.counts), strict=True)), histogram.total
         )
         return family
+
+
+def _core_pid(supervisor: Supervisor) -> int:
+    core = supervisor.launcher.core
+    return core.pid if core else 0

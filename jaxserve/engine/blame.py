@@ -15,11 +15,11 @@ from jaxserve.engine.request import Request
 TRIAL_TOKENS = 2
 """Two steps may have been in flight, so a crash lies within this many tokens of the last one delivered."""
 REFUSAL_SECONDS = 600
+OUTSIDE_CAUSES = "killed", "stopped"
+"""A signal from outside says little about the request that happened to be running."""
 
 _GROUPS = 8
-_STRIKES = 2
-# A signal from outside says little about the request that happened to be running.
-_OUTSIDE_CAUSES, _OUTSIDE_STRIKES = ("killed", "stopped"), 6
+_STRIKES, _OUTSIDE_STRIKES = 2, 6
 _MOST_REFUSED = 4096
 
 
@@ -31,11 +31,22 @@ class _Trial:
 
 
 class Blame:
-    def __init__(self) -> None:
+    def __init__(self, *, innocent_first: bool = False) -> None:
+        """With `innocent_first`, the likeliest culprit is tried last, for the sake of those who can go elsewhere."""
+        self._innocent_first = innocent_first
         self._trials: list[_Trial] = []
         self._has_begun = False
         self._last_suspects: set[tuple[int, int]] = set()
         self._refused_until: OrderedDict[bytes, float] = OrderedDict()
+
+    @property
+    def accused(self) -> set[Request]:
+        """Those who are on trial, or waiting for one."""
+        return {request for trial in self._trials for request in trial.requests}
+
+    def dismiss(self, requests: set[Request]) -> None:
+        for trial in self._trials:
+            trial.requests = [request for request in trial.requests if request not in requests]
 
     def next_trial(self) -> list[Request]:
         """Whom to run now, given that the core has nothing to do. None at all means that everyone may run."""
@@ -50,30 +61,37 @@ class Blame:
         """Returns the culprit, if this crash proves one. None in `present` stands for a request that has ended."""
         suspects = [request for request in present if request]
         was_trying, self._has_begun = self._has_begun, False
+        if cause == "host_lost":  # A trial that it cut short begins again.
+            return None
         marks = {(id(request), request.progress) for request in suspects}
         repeats, self._last_suspects = bool(marks & self._last_suspects), marks
         if not was_trying:
-            if cause not in _OUTSIDE_CAUSES or repeats:
-                self._trials[:0] = _split(suspects)
+            if cause not in OUTSIDE_CAUSES or repeats:
+                self._schedule(_split(suspects))
             return None
         trial = self._trials[0]
         if len(trial.requests) > 1:
             if suspects:
-                self._trials[:1] = _split(suspects)
+                self._trials.pop(0)
+                self._schedule(_split(suspects))
         elif present == trial.requests and may_strike:
             crash = cause, suspects[0].progress
             trial.strikes, trial.last_crash = trial.strikes + 1 if crash == trial.last_crash else 1, crash
-            if trial.strikes >= (_OUTSIDE_STRIKES if cause in _OUTSIDE_CAUSES else _STRIKES):
-                self._trials.pop(0)
+            self._trials.pop(0)
+            if trial.strikes >= (_OUTSIDE_STRIKES if cause in OUTSIDE_CAUSES else _STRIKES):
                 self._refused_until[_fingerprint(suspects[0])] = time.monotonic() + REFUSAL_SECONDS
                 if len(self._refused_until) > _MOST_REFUSED:
                     self._refused_until.popitem(last=False)
                 return suspects[0]
+            self._schedule([trial])
         return None
 
     def refuses(self, request: Request) -> bool:
         """Whether an identical request was blamed lately. Safe to call from any thread."""
         return bool(self._refused_until) and self._refused_until.get(_fingerprint(request), 0) > time.monotonic()
+
+    def _schedule(self, trials: list[_Trial]) -> None:
+        self._trials = self._trials + trials[::-1] if self._innocent_first else trials + self._trials
 
 
 def _split(suspects: list[Request]) -> list[_Trial]:

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import msgspec
 
+from jaxserve.engine.placement import Placement
+from jaxserve.hosts.protocol import EXIT_CAUSES
 from jaxserve.messages import ToCore, ToFront, frame, read_message
 
 CORE_MODULE_VARIABLE = "JAXSERVE_CORE_MODULE"
@@ -26,7 +28,8 @@ _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 class CoreProcess:
     """Make it on the engine's thread: on Linux, the child is killed when the thread that started it ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, placement: Placement | None = None) -> None:
+        placement = placement or Placement()
         self._socket, theirs = socket.socketpair()
         self._crash_log = tempfile.TemporaryFile()  # noqa: SIM115
         self._decoder = msgspec.msgpack.Decoder(ToFront)
@@ -36,12 +39,12 @@ class CoreProcess:
         self._oom_kills = _count_oom_kills()
         descriptors = theirs.fileno(), self._crash_log.fileno()
         module = os.environ.get(CORE_MODULE_VARIABLE, "jaxserve.runtime")
-        with theirs:
+        with theirs, placement.pinned():
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, *map(str, descriptors), str(os.getpid())],
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": import_path()},
+                env=os.environ | placement.environment | {"PYTHONPATH": import_path()},
                 start_new_session=True,  # Ctrl-C in a terminal is for the front alone.
             )
 
@@ -58,6 +61,15 @@ class CoreProcess:
         with contextlib.suppress(OSError):
             return Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[0] in "Tt"
         return False
+
+    @property
+    def likely_cause(self) -> str:
+        """What `bury` will probably find. A dead core can take seconds to give up its devices, and its status."""
+        if self._condemned_for:
+            return self._condemned_for
+        if os.fstat(self._crash_log.fileno()).st_size or (self._process.poll() or -1) > 0:
+            return "crash"
+        return "out_of_memory" if _count_oom_kills() > self._oom_kills else "killed"
 
     async def connect(self) -> None:
         self._process.send_signal(signal.SIGCONT)
@@ -94,6 +106,8 @@ class CoreProcess:
         status = self._process.returncode
         if self._condemned_for:
             return self._condemned_for, f"{log}\nThe core made no progress, and was killed.".strip()
+        if status in EXIT_CAUSES:
+            return EXIT_CAUSES[status], log
         if status is None or status >= 0:
             return "crash", f"The core exited with status {status}.\n{log}".strip()
         cause = "killed" if -status in _OUTSIDE_SIGNALS else "crash"

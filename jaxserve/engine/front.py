@@ -13,6 +13,7 @@ from jaxserve.engine.adapters import AdapterChecker
 from jaxserve.engine.admission import Admission
 from jaxserve.engine.grammars import GrammarChecker
 from jaxserve.engine.mailbox import Mailbox
+from jaxserve.engine.replicas import Replicas
 from jaxserve.engine.request import Request
 from jaxserve.engine.supervisor import Supervisor
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError, brief
@@ -28,9 +29,9 @@ _LOG_SECONDS = 10
 
 class Front:
     def __init__(self, args: EngineArgs) -> None:
-        """Returns once a core is ready to serve."""
+        """Returns once every replica is ready to serve."""
         self.args = args = replace(args)
-        self.supervisor = Supervisor(args, self._release_id)
+        self.replicas = Replicas(args, self._release_id)
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._open: dict[str, Request] = {}
         self.num_open_choices = 0
@@ -55,18 +56,40 @@ class Front:
             self.check_adapter = AdapterChecker(args, self.supervisor.launcher.adaptable)
             self.admission = Admission(args, files, self.info, tokenizer, chat, spellings)
             if grammars := self.admission.grammars:
-                self._grammars, self.supervisor.vocabulary = grammars, grammars.vocabulary
+                self._grammars = grammars
+                for supervisor in self.replicas.supervisors:
+                    supervisor.vocabulary = grammars.vocabulary
         except BaseException:
             self.close()
             raise
 
     @property
+    def supervisor(self) -> Supervisor:
+        """The first replica's."""
+        return self.replicas.supervisors[0]
+
+    @property
     def is_healthy(self) -> bool:
-        return self._closed is None and self.supervisor.is_healthy
+        return self._closed is None and self.replicas.is_healthy
+
+    @property
+    def max_num_seqs(self) -> int:
+        """In all replicas together. `info` describes one."""
+        return self.info.max_num_seqs * self.args.data_parallel_size
+
+    @property
+    def load(self) -> tuple[int, int]:
+        """The sequences that are running, and those that wait, whether in a core or for one."""
+        running, waiting = zip(*(supervisor.load for supervisor in self.replicas.supervisors), strict=True)
+        return sum(running), sum(waiting)
+
+    @property
+    def pool_usage(self) -> float:
+        return self.replicas.stats.pages_in_use / (self._info.result().num_pages * self.args.data_parallel_size)
 
     def submit(self, requests: list[Request], mailbox: Mailbox[Request]) -> None:
         """Start all of these requests, or raise and start none. `mailbox` hears whenever one has news."""
-        if any(map(self.supervisor.blame.refuses, requests)):
+        if any(map(self.replicas.refuses, requests)):
             problem = (
                 "An identical request brought the engine's core down a moment ago. Change the prompt or its options."
             )
@@ -80,7 +103,7 @@ class Front:
             for request in requests:
                 request.mailbox, self._open[request.id] = mailbox, request
                 self.num_open_choices += len(request.choices)
-                self._loop.call_soon_threadsafe(self.supervisor.add, request)
+                self._loop.call_soon_threadsafe(self.replicas.add, request)
 
     def find(self, request_id: str) -> Request | None:
         return self._open.get(request_id)
@@ -90,7 +113,7 @@ class Front:
         with self._lock:
             if not self._closed and not request.is_finished:
                 self._release_id(request)
-                self._loop.call_soon_threadsafe(self.supervisor.abort, request)
+                self._loop.call_soon_threadsafe(self.replicas.abort, request)
 
     def close(self) -> None:
         """Fail whatever is still running, and end the cores."""
@@ -125,7 +148,8 @@ class Front:
             self._loop.run_until_complete(self._run())
 
     async def _run(self) -> None:
-        jobs = self._supervise(), self.supervisor.watch(), self._log_stats(), self._stop.wait()
+        watches = (supervisor.watch() for supervisor in self.replicas.supervisors)
+        jobs = self._supervise(), *watches, self._log_stats(), self._stop.wait()
         tasks = [asyncio.create_task(job) for job in jobs]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         error = next(filter(None, (task.exception() for task in done)), None)
@@ -138,40 +162,33 @@ class Front:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        await asyncio.sleep(0)  # Requests submitted before the close are now in the journal.
-        self.supervisor.fail_everyone(self._closed)
-        await self.supervisor.launcher.close()
+        await asyncio.sleep(0)  # Requests submitted before the close are now in a journal.
+        await self.replicas.close(self._closed)
         if self._grammars:
             self._grammars.close()
-        self.supervisor.trace.end()
         await asyncio.sleep(0)
 
     async def _supervise(self) -> None:
-        self.supervisor.launcher.prepare_standby()  # Its imports overlap with finding the model.
-        info = await self.supervisor.launcher.start(await asyncio.shield(asyncio.wrap_future(self._files)))
+        for supervisor in self.replicas.supervisors:
+            supervisor.launcher.prepare_standby()  # Its imports overlap with finding the model.
+        info = await self.replicas.start(await asyncio.shield(asyncio.wrap_future(self._files)))
         self._info.set_result(info)
-        await self.supervisor.run(info)
+        await self.replicas.run(info)
 
     async def _log_stats(self) -> None:
-        stats, before = self.supervisor.stats, (0, 0)
+        stats, before = self.replicas.stats, (0, 0)
         while True:
             await asyncio.sleep(_LOG_SECONDS)
-            now, live = (stats.prompt_tokens, stats.generation_tokens), self.supervisor.journal.num_unfinished
+            now, live = (stats.prompt_tokens, stats.generation_tokens), sum(self.load)
             if not self.args.disable_log_stats and (live or now != before):
                 logger.info(
                     "prompt %.0f tokens/s, output %.0f tokens/s, running %d, waiting %d, pool %.0f%% full, "
-                    "prefix hits %.0f%%, restarts %d",
+                    "prefix hits %.0f%%, restarts %d%s",
                     *((new - old) / _LOG_SECONDS for new, old in zip(now, before, strict=True)),
                     *self.load,
-                    100 * stats.pages_in_use / self._info.result().num_pages,
+                    100 * self.pool_usage,
                     100 * stats.prefix_cache_hits / max(stats.prefix_cache_queries, 1),
                     stats.restarts.total(),
+                    f", sequences by replica {self.replicas}" if self.args.data_parallel_size > 1 else "",
                 )
             before = now
-
-    @property
-    def load(self) -> tuple[int, int]:
-        """The sequences that are running, and those that wait, whether in the core or for one."""
-        live = self.supervisor.journal.num_unfinished
-        running = min(self.supervisor.stats.num_running, live)
-        return running, live - running

@@ -1,4 +1,4 @@
-"""Every live request, and what the current core knows of each. Only the engine's thread touches it."""
+"""A replica's live requests, and what its current core knows of each. Only the engine's thread touches it."""
 
 import logging
 import time
@@ -49,7 +49,14 @@ class Journal:
 
     def open(self, request: Request) -> None:
         self.requests[request] = None
-        self.num_unfinished += len(request.choices)
+        self.num_unfinished += len(request.choices) - request.num_finished
+
+    def give_up(self, request: Request) -> None:
+        """Undo `open`, and take the request off the core, so that it can be opened again here or elsewhere."""
+        choices = [(request, choice) for choice in request.choices if choice.finish_reason is None]
+        self._withdraw(choices, {})
+        del self.requests[request]
+        self.num_unfinished -= len(choices)
 
     def submit(self, request: Request, *, more_tokens: int | None = None) -> None:
         """Hand a request to the core, from wherever it has got to. With `more_tokens`, it pauses after that many."""

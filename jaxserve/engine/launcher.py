@@ -1,13 +1,15 @@
-"""Brings cores up: the first, a standby for quick recovery, and replacements with bounded back-off."""
+"""Brings a replica's cores up: the first, a standby for quick recovery, and replacements with bounded back-off."""
 
 import asyncio
 import logging
 import math
 import time
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
-from jaxserve.config import EngineArgs
 from jaxserve.engine.core_process import CoreProcess
+from jaxserve.engine.placement import Placement
 from jaxserve.engine.watchdog import Watchdog
 from jaxserve.errors import EngineUnavailableError, StartupError
 from jaxserve.messages import CheckingKernel, CoreInfo, Ready, Refused, Reset, Start
@@ -19,29 +21,19 @@ _RETRY_DELAYS = (0.0, 0.0, 0.5, 1.0, 2.0, 4.0)
 _KERNEL_CHECK_SECONDS = 300
 
 
-class Launcher:
-    def __init__(self, args: EngineArgs, watchdog: Watchdog, trace_file: str | None) -> None:
-        self.core: CoreProcess | None = None
-        self.silence_limit: float | None = None
-        """While a core is coming up, the seconds for which it may show no progress."""
-        self.start_seconds = 0.0
-        self.adaptable: dict[str, tuple[int, int]] = {}
-        self._args, self._options, self._watchdog = args, asdict(args), watchdog
-        self._standby: CoreProcess | None = None
-        self._trace_file = trace_file
+@dataclass(kw_only=True)
+class Recipe:
+    """What the next core starts with. All replicas share one."""
 
-    def prepare_standby(self) -> None:
-        try:
-            self._standby = self._standby or CoreProcess()
-        except OSError as error:
-            logger.warning("No standby core could be started: %s", error)
+    options: dict[str, Any]
+    trace_file: str | None
+    files: ModelFiles | None = None
+    device: str | None = None
 
-    async def start(self, files: ModelFiles) -> CoreInfo:
-        """Start the first core. Every later one is pinned to the choices that it made."""
-        self._files, started = files, time.monotonic()
-        info = await self._boot(is_first=True)
-        self.start_seconds = time.monotonic() - started
-        self._options |= {
+    def pin(self, info: CoreInfo) -> None:
+        """Hold every later core to the choices that this one made."""
+        self.device = info.device
+        self.options |= {
             "num_gpu_blocks_override": info.num_pages,
             "kv_cache_memory_bytes": None,
             "max_model_len": info.max_model_len,
@@ -49,6 +41,30 @@ class Launcher:
             "attention_backend": info.attention_backend,
             "matmul_backend": info.matmul_backend,
         }
+
+
+class Launcher:
+    def __init__(self, recipe: Recipe, placement: Placement, watchdog: Watchdog) -> None:
+        self.placement = placement
+        self.core: CoreProcess | None = None
+        self.silence_limit: float | None = None
+        """While a core is coming up, the seconds for which it may show no progress."""
+        self.start_seconds = 0.0
+        self.adaptable: dict[str, tuple[int, int]] = {}
+        self._recipe, self._watchdog = recipe, watchdog
+        self._standby: CoreProcess | None = None
+
+    def prepare_standby(self) -> None:
+        try:
+            self._standby = self._standby or self._spawn()
+        except OSError as error:
+            logger.warning("No standby core could be started: %s", error)
+
+    async def start(self) -> CoreInfo:
+        """Start the first core on these devices."""
+        started = time.monotonic()
+        info = await self._boot(is_first=True)
+        self.start_seconds = time.monotonic() - started
         return info
 
     async def reset(self) -> bool:
@@ -63,8 +79,8 @@ class Launcher:
                 return True
         return False
 
-    async def replace(self) -> None:
-        """Raises EngineUnavailableError if no core will start."""
+    async def replace(self, on_setback: Callable[[], None]) -> None:
+        """Raises EngineUnavailableError if no core will start. `on_setback` hears of each attempt that fails."""
         for delay in _RETRY_DELAYS:
             await self.bury()
             await asyncio.sleep(delay)
@@ -73,6 +89,7 @@ class Launcher:
                 return
             except (StartupError, OSError) as error:
                 logger.error("A new core did not start: %s", problem := str(error))
+                on_setback()
         raise EngineUnavailableError(f"No core could start in {len(_RETRY_DELAYS)} attempts. The last said: {problem}")
 
     async def bury(self, *, grace: float = 0.0) -> tuple[str, str]:
@@ -88,13 +105,18 @@ class Launcher:
         self.core, self._standby = self._standby, None
         await self.bury()
 
+    def _spawn(self) -> CoreProcess:
+        return CoreProcess(self.placement)
+
     async def _boot(self, *, is_first: bool) -> CoreInfo:
-        self.core, self._standby = self._standby or CoreProcess(), None
+        recipe = self._recipe
+        assert recipe.files
+        self.core, self._standby = self._standby or self._spawn(), None
         # A first start downloads and compiles, which take as long as they take.
         usual_limit = self.silence_limit = math.inf if is_first else max(60, 3 * self.start_seconds)
         self._watchdog.watch_new_core()
         await self.core.connect()
-        self.core.send(Start(args=self._options, files=self._files, is_first=is_first, trace_file=self._trace_file))
+        self.core.send(Start(args=recipe.options, files=recipe.files, is_first=is_first, trace_file=recipe.trace_file))
         in_check: str | None = None
         while message := await self.core.receive():
             self._watchdog.saw_progress()
@@ -104,12 +126,15 @@ class Launcher:
                 await self.bury()
                 raise StartupError(message.reason)
             if isinstance(message, Ready):
+                if recipe.device not in (None, found := message.info.device):  # Without its GPU, JAX takes the CPU.
+                    await self.bury()
+                    raise StartupError(f"This core found {found}, and the first had {recipe.device}.")
                 self._watchdog.watch_new_core(message.seconds_per_work)
                 self.silence_limit, self.adaptable = None, message.adaptable
                 return message.info
         _, details = await self.bury(grace=1.0)
-        if in_check and self._options[in_check] == "auto":
+        if in_check and recipe.options[in_check] == "auto":
             logger.warning("A Pallas kernel took the core down, so %s is now xla.\n%s", in_check, details)
-            self._options[in_check] = "xla"
+            recipe.options[in_check] = "xla"
             return await self._boot(is_first=is_first)
         raise StartupError(f"The core died while starting.\n{details}")

@@ -16,6 +16,7 @@ CAUSES = (
     "out_of_memory",
     "device_error",
     "front_error",
+    "host_lost",
 )
 
 
@@ -34,9 +35,19 @@ class Histogram:
 
 
 @dataclass
-class Stats:
+class ReplicaStats:
     num_running: int = 0
     pages_in_use: int = 0
+    requests: int = 0
+    """Those that it was given, whether new or moved."""
+    restarts: int = 0
+
+
+@dataclass
+class Stats:
+    """Of all replicas together."""
+
+    replicas: list[ReplicaStats]
 
     prompt_tokens: int = 0
     generation_tokens: int = 0
@@ -63,12 +74,17 @@ class Stats:
     replayed_tokens: int = 0
     blamed_requests: int = 0
     failed_requests: int = 0
+    moved_requests: int = 0
 
-    def count_step(self, started: StepStarted, finished: StepFinished) -> None:
+    @property
+    def pages_in_use(self) -> int:
+        return sum(replica.pages_in_use for replica in self.replicas)
+
+    def count_step(self, replica: ReplicaStats, started: StepStarted, finished: StepFinished) -> None:
         self.steps[started.bucket] += 1
         self.computed_tokens[started.bucket] += started.num_tokens
-        self.num_running = finished.num_running
-        self.pages_in_use = finished.pages_in_use
+        replica.num_running = finished.num_running
+        replica.pages_in_use = finished.pages_in_use
         self.preemptions += finished.preemptions
         for drafted, accepted in finished.drafts:
             self.drafts += 1

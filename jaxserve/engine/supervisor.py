@@ -1,20 +1,24 @@
-"""Keeps a working core under the journal's requests. All of it runs on the engine's thread.
+"""Keeps a working core under one replica's requests. All of it runs on the engine's thread.
 
-serve ──a fault──▶ blame, report ──▶ reset or replace the core ──▶ trials ──▶ replay everyone ──▶ serve
+serve ──a fault──▶ peers take whom they can ──▶ blame, report ──▶ reset or replace ──▶ trials ──▶ replay ──▶ serve
 """
 
 import asyncio
+import contextlib
 import logging
+import math
 import time
 import traceback
-from collections.abc import Callable
+from typing import Protocol
 
 from jaxserve.config import EngineArgs
 from jaxserve.engine import incidents
 from jaxserve.engine.blame import REFUSAL_SECONDS, TRIAL_TOKENS, Blame
+from jaxserve.engine.custody import Scene
 from jaxserve.engine.incidents import Incident
 from jaxserve.engine.journal import Journal
-from jaxserve.engine.launcher import Launcher
+from jaxserve.engine.launcher import Launcher, Recipe
+from jaxserve.engine.placement import Placement
 from jaxserve.engine.request import Request
 from jaxserve.engine.stats import Stats
 from jaxserve.engine.watchdog import TICK_SECONDS, Watchdog
@@ -39,21 +43,40 @@ _SMALLEST_BUDGET = 16
 _OOM_MEMORY_SECONDS = 600
 _SHORTEST_IDLE_LIMIT = 2.0
 _TRIE_SECONDS_PER_TOKEN = 2e-5
+_REVIVAL_SECONDS = 60
+
+
+class Peers(Protocol):
+    """The set of replicas, as one of them sees it."""
+
+    stats: Stats
+    trace: Trace
+    recipe: Recipe
+
+    def request_finished(self, request: Request) -> None: ...
+    def core_failed(self, supervisor: "Supervisor", scene: Scene) -> None: ...
+    def core_is_idle(self, supervisor: "Supervisor") -> None: ...
+    def resettle(self) -> None: ...
 
 
 class Supervisor:
-    def __init__(self, args: EngineArgs, on_finished: Callable[[Request], None]) -> None:
-        self.stats, self.blame, self.trace = Stats(), Blame(), Trace.begin(args.profile_dir)
+    def __init__(self, args: EngineArgs, number: int, placement: Placement, peers: Peers) -> None:
+        self.number, self.stats, self.own_stats = number, peers.stats, peers.stats.replicas[number]
+        self._args, self._peers, self._watchdog = args, peers, Watchdog(args.step_timeout)
+        self.blame = Blame(innocent_first=args.data_parallel_size > 1)
         self.journal = Journal(
-            self.stats, send=self._send, on_finished=on_finished, counts_hits=args.enable_prefix_caching
+            self.stats, send=self._send, on_finished=peers.request_finished, counts_hits=args.enable_prefix_caching
         )
-        self._args, self._watchdog = args, Watchdog(args.step_timeout)
-        self.launcher = Launcher(args, self._watchdog, self.trace.path)
+        self.launcher = Launcher(peers.recipe, placement, self._watchdog)
+        self.is_open_to_all = False
+        """Whether it has a core, and no trials to run."""
+        self.is_stranded = False
+        """Whether the last attempt to start a core failed."""
         self.failure: EngineUnavailableError | None = None
         """Set while no core will start."""
         self.vocabulary: Vocabulary | None = None
-        self._has_requests = asyncio.Event()
-        self._is_serving = self._is_open_to_all = False
+        self._is_needed = asyncio.Event()
+        self._is_serving = False
         self._recovering_since: float | None = None
         self._incidents_in_a_row = 0
         self._step_budget = self._full_budget = 0
@@ -67,11 +90,28 @@ class Supervisor:
         in_good_time = since is None or time.monotonic() - since < max(30, 3 * self.launcher.start_seconds)
         return self.failure is None and in_good_time
 
+    @property
+    def load(self) -> tuple[int, int]:
+        """The sequences that are running, and those that wait, whether in the core or for one."""
+        live = self.journal.num_unfinished
+        running = min(self.own_stats.num_running, live)
+        return running, live - running
+
+    def queue(self, *, for_seconds: float = -math.inf) -> list[Request]:
+        """Those in the core that no step has touched. Time counts only while steps run, since a hang may be theirs."""
+        in_flight = set(self.journal.owners([i for step in self._watchdog.in_flight for i in step.ids]))
+        deadline = self._watchdog.step_began_at - for_seconds
+        requests = self.journal.requests if self.is_open_to_all else ()
+        return [r for r in requests if r.num_cached_tokens is None and r.arrived_at < deadline and r not in in_flight]
+
     def add(self, request: Request) -> None:
         self.journal.open(request)
-        self._has_requests.set()
-        if self._is_open_to_all:
+        if self.is_open_to_all:
             self.journal.submit(request)
+
+    def try_again(self) -> None:
+        """After a `failure`, make another round of attempts."""
+        self._is_needed.set()
 
     def abort(self, request: Request) -> None:
         self.journal.abort(request)
@@ -103,16 +143,22 @@ class Supervisor:
                 incident = await self._serve()
             except Exception:
                 incident = Incident(cause="front_error", details=traceback.format_exc())
-            self._is_serving = self._is_open_to_all = False
+            self._is_serving = self.is_open_to_all = False
             self._recovering_since = self._recovering_since or time.monotonic()
             self._incidents_in_a_row = 1 + self._incidents_in_a_row * (time.monotonic() - serving_since < 5)
-            self._investigate(incident)
+            scene = self._clear_the_scene(incident)
+            self._peers.core_failed(self, scene)
+            if not incident:
+                cause, details = await self.launcher.bury(grace=0.5)
+                incident = Incident(cause=cause, details=details)
+            self._investigate(incident, scene)
             if self._incidents_in_a_row > 3:
                 await asyncio.sleep(min(0.1 * (self._incidents_in_a_row - 3), 2))
             if not (incident.core_survived and await self.launcher.reset()):
                 await self._replace_core()
 
-    async def _serve(self) -> Incident:
+    async def _serve(self) -> Incident | None:
+        """Until the core reports a fault. None means that it is dead, or condemned."""
         core = self.launcher.core
         assert core
         self._is_serving, self._has_sent_vocabulary, was_idle = True, False, False
@@ -126,24 +172,22 @@ class Supervisor:
                 case StepStarted():
                     self._watchdog.step_started(message)
                 case StepFinished():
-                    self.stats.count_step(self._watchdog.step_finished(), message)
-                    with self.trace.span("detokenise"):
+                    self.stats.count_step(self.own_stats, self._watchdog.step_finished(), message)
+                    with self._peers.trace.span("detokenise"):
                         self.journal.record(message)
                     self._is_working()
                 case SequenceFailed():
                     self.journal.fail_sequence(message.id, message.reason)
                 case Alive() if is_idle:
                     self._watchdog.saw_progress()
-                    self.stats.num_running = self.stats.pages_in_use = 0
+                    self.own_stats.num_running = self.own_stats.pages_in_use = 0
                     self._is_working()
+                    self._peers.core_is_idle(self)
                 case Fault():
                     survived = message.cause != "device_error"  # A CUDA error poisons its process for good.
                     return Incident(cause=message.cause, details=message.traceback, core_survived=survived)
             self._feed()
-        self._is_serving = self._is_open_to_all = False
-        self._recovering_since = self._recovering_since or time.monotonic()
-        cause, details = await self.launcher.bury(grace=0.5)
-        return Incident(cause=cause, details=details)
+        return None
 
     def _is_working(self) -> None:
         self._recovering_since = None
@@ -152,22 +196,35 @@ class Supervisor:
 
     def _feed(self) -> None:
         """After a fault, give the core the next trial, or, once there are none left, everyone."""
-        while self._is_serving and not self._is_open_to_all and not self.journal.core_has_work:
+        while self._is_serving and not self.is_open_to_all and not self.journal.core_has_work:
             trial = self.blame.next_trial()
-            self._is_open_to_all = not trial
+            self.is_open_to_all = not trial
             self._send(Pace(overlap=self._args.async_scheduling and not trial, step_budget=self._step_budget))
             for request in trial or list(self.journal.requests):
                 self.journal.submit(request, more_tokens=TRIAL_TOKENS if trial else None)
+            if not trial:
+                self._peers.resettle()
 
-    def _investigate(self, incident: Incident) -> None:
-        steps = list(self._watchdog.in_flight)
-        in_a_step = steps and incident.cause != "scheduler_error"
-        present = self.journal.owners([i for step in steps for i in step.ids] if in_a_step else None)
+    def _clear_the_scene(self, incident: Incident | None) -> Scene:
+        assert self.launcher.core
+        steps, cause = list(self._watchdog.in_flight), incident.cause if incident else self.launcher.core.likely_cause
+        in_a_step = steps and cause != "scheduler_error"
+        scene = Scene(
+            cause=cause,
+            core_survived=bool(incident and incident.core_survived),
+            steps=steps,
+            present=self.journal.owners([i for step in steps for i in step.ids] if in_a_step else None),
+            in_core=set(filter(None, self.journal.owners())),
+        )
         self.journal.forget_core()
         self._watchdog.watch_new_core()
-        self.stats.restarts[incident.cause] += 1
-        self.stats.num_running = self.stats.pages_in_use = 0
+        self.own_stats.num_running = self.own_stats.pages_in_use = 0
+        return scene
 
+    def _investigate(self, incident: Incident, scene: Scene) -> None:
+        self.stats.restarts[incident.cause] += 1
+        self.own_stats.restarts += 1
+        steps = scene.steps
         largest = max((step.num_tokens for step in steps), default=0)
         # While a smaller step might have fitted, running out of memory is no request's fault.
         could_shrink = incident.cause == "out_of_memory" and largest > _SMALLEST_BUDGET
@@ -176,8 +233,9 @@ class Supervisor:
                 self._step_budget = max(min(self._step_budget, largest // 2), _SMALLEST_BUDGET)
                 logger.warning("Out of memory again, so steps now hold at most %d tokens.", self._step_budget)
             self._last_oom_at = time.monotonic()
-        culprit = self.blame.after_crash(present, incident.cause, may_strike=not could_shrink)
-        incidents.report(incident, self._args, steps=steps, suspects=list(filter(None, present)), blamed=culprit)
+        still_here = [request if request in self.journal.requests else None for request in scene.present]
+        culprit = self.blame.after_crash(still_here, incident.cause, may_strike=not could_shrink)
+        incidents.report(incident, self._args, steps=steps, suspects=list(filter(None, scene.present)), blamed=culprit)
         if culprit:
             self.stats.blamed_requests += 1
             self._incidents_in_a_row = 0
@@ -189,14 +247,23 @@ class Supervisor:
     async def _replace_core(self) -> None:
         while True:
             try:
-                await self.launcher.replace()
-                self.failure = None
+                await self.launcher.replace(self._strand)
+                self.failure, self.is_stranded = None, False
                 return
             except EngineUnavailableError as error:
                 logger.error("%s", error)
+                self.failure = error
+                self._peers.resettle()
                 self.fail_everyone(error)
-            self._has_requests.clear()
-            await self._has_requests.wait()  # A server exits now. A library tries again when it is next used.
+            # If this was the last replica, a server exits now, and a library tries again when it is next used.
+            self._is_needed.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_REVIVAL_SECONDS if self._args.data_parallel_size > 1 else None):
+                    await self._is_needed.wait()
+
+    def _strand(self) -> None:
+        self.is_stranded = True
+        self._peers.resettle()
 
     def _send(self, message: ToCore) -> None:
         if self._is_serving and self.launcher.core:

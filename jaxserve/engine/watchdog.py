@@ -16,7 +16,7 @@ class Watchdog:
         self._step_timeout = step_timeout
         self._seconds_per_work = 0.0
         self._silence = 0.0
-        self._ticked_at = self._step_began_at = self._excused_until = time.monotonic()
+        self._ticked_at = self.step_began_at = self._excused_until = time.monotonic()
 
     def watch_new_core(self, seconds_per_work: float = 0.0) -> None:
         self.in_flight.clear()
@@ -32,16 +32,16 @@ class Watchdog:
 
     def step_started(self, step: StepStarted) -> None:
         if not self.in_flight:
-            self._step_began_at = time.monotonic()
+            self.step_began_at = time.monotonic()
             self.saw_progress()
         self.in_flight.append(step)
 
     def step_finished(self) -> StepStarted:
         step, now = self.in_flight.popleft(), time.monotonic()
         # Follows a slow step at once, and takes hundreds of quick ones to forget it.
-        seconds = min(now - self._step_began_at, self._silence + 2 * TICK_SECONDS)
+        seconds = min(now - self.step_began_at, self._silence + 2 * TICK_SECONDS)
         self._seconds_per_work = max(self._seconds_per_work * 0.99, seconds / step.work)
-        self._step_began_at = now
+        self.step_began_at = now
         self.saw_progress()
         return step
 
