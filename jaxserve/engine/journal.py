@@ -116,6 +116,7 @@ class Journal:
             if choice.last_token_at:
                 previous_tokens_at.append(choice.last_token_at)
             else:
+                request.first_token_at = request.first_token_at or now
                 self._stats.time_to_first_token.observe(now - request.arrived_at)
             choice.last_token_at = now
             self._stats.generation_tokens += 1
@@ -123,6 +124,9 @@ class Journal:
                 news[request] = None
             if choice.finish_reason or len(choice.tokens) >= limit:
                 ended.append(entry)
+        for sequence_id, vector in step.embeddings.items():
+            if entry := sequences.get(sequence_id):
+                entry[0].embedding = vector
         for entry in filter(None, map(sequences.get, step.prefilled)):
             with entry[0].lock:
                 entry[0].finish(entry[1], "length")
@@ -180,7 +184,7 @@ class Journal:
 
     def _count_admission(self, request: Request, queried: int, found: int, now: float) -> None:
         if request.num_cached_tokens is None:
-            request.num_cached_tokens = found
+            request.num_cached_tokens, request.first_turn_at = found, now
             self._stats.prompt_tokens += queried
             self._stats.queue_time.observe(now - request.arrived_at)
             if self._counts_hits:

@@ -1,0 +1,137 @@
+"""The real loop and scheduler with no process and no model, so that a test can afford to lose hundreds of cores."""
+
+import asyncio
+import socket
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import msgspec
+
+from jaxserve.engine import launcher, placement
+from jaxserve.engine.core_process import CoreProcess
+from jaxserve.messages import CoreInfo, Ready, ToFront
+from jaxserve.runtime.buckets import Ladder
+from jaxserve.runtime.core import Core, Device, StepCost
+from jaxserve.runtime.limits import Limits
+from jaxserve.runtime.plan import StepResult
+
+
+@dataclass
+class Machine:
+    """Eight GPUs, and what goes wrong on them."""
+
+    poisons: dict = field(default_factory=dict)
+    """By a prompt's first token: the cause of the failure, and the numbers of output tokens at which it strikes."""
+    broken: set = field(default_factory=set)
+    """The GPUs that a new core does not find."""
+    slow_to_start: set = field(default_factory=set)
+    """No core gets ready on one of these GPUs until it is taken out."""
+    step_seconds: float = 0.0
+    cores: dict = field(default_factory=dict)
+    failures: Counter = field(default_factory=Counter)
+    """By GPU."""
+
+    def install(self, monkeypatch):
+        monkeypatch.setattr(placement, "_gpus", lambda *_, **__: list("01234567"))
+        monkeypatch.setattr(launcher, "CoreProcess", lambda placement: _Process(self, int(placement.gpus[0])))
+        monkeypatch.setattr(launcher, "_RETRY_DELAYS", (0, 0.01, 0.01))
+        return self
+
+    def kill(self, gpu, cause="killed"):
+        self.cores[gpu].loop.call_soon_threadsafe(self.cores[gpu].die, cause)
+
+
+def expected_tokens(prompt, count):
+    """Each depends on the prompt and on its position, so one that is lost or repeated shows."""
+    return [_token(prompt, position) for position in range(len(prompt), len(prompt) + count)]
+
+
+def _token(prompt, position):
+    return 40 + hash((*prompt, position)) % 250
+
+
+class _Process(CoreProcess):
+    def __init__(self, machine, gpu):
+        self.machine, self.gpu, self.loop, self._cause = machine, gpu, asyncio.get_running_loop(), None
+        self._socket, self._theirs = socket.socketpair()
+        self._decoder, self._writer, self._outbox = msgspec.msgpack.Decoder(ToFront), None, []
+        self._process = SimpleNamespace(pid=1000 + gpu, send_signal=lambda _: None)
+        self._condemned_for, self._task, self._core = None, self.loop.create_task(self._serve()), None
+
+    is_stopped = False
+
+    @property
+    def likely_cause(self):
+        return self._condemned_for or self._cause
+
+    def die(self, cause):
+        self._cause = self._cause or cause
+        self._task.cancel()
+        (self._core._writer.transport.abort if self._core else self._theirs.close)()
+
+    async def bury(self, *, grace=0.0):
+        self.die("killed")
+        (self._writer.transport.abort if self._writer else self._socket.close)()
+        await asyncio.sleep(0.001)
+        return self.likely_cause, "An imagined death."
+
+    async def _serve(self):
+        self._theirs.setblocking(False)
+        await self.loop.sock_recv(self._theirs, int.from_bytes(await self.loop.sock_recv(self._theirs, 4)))
+        while self.gpu in self.machine.slow_to_start:  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+        self.machine.cores[self.gpu] = self
+        self._core = _Core(self._theirs, _device("cpu" if self.gpu in self.machine.broken else "GPU"))
+        self._core.process = self
+        await self._core.serve()
+
+
+class _Core(Core):
+    async def _launch(self, step):
+        sample, machine = await super()._launch(step), self.process.machine
+        for chunk in step.chunks:
+            cause, points = machine.poisons.get(chunk.sequence.tokens[0], (None, ()))
+            if chunk.end - chunk.sequence.prompt_length in points:
+                machine.failures[self.process.gpu] += 1
+                if cause == "step_error":
+                    return lambda masks: lambda: 1 / 0
+                if cause != "hang":
+                    self.process.die(cause)
+                await asyncio.Future()
+        return sample
+
+    def dispatch(self, step):
+        tokens = [0] * len(step.plan.row_tokens)
+        for chunk in step.chunks:
+            if chunk.sampling_row is not None:
+                tokens[chunk.sampling_row] = _token(chunk.sequence.tokens[: chunk.sequence.prompt_length], chunk.end)
+        return lambda masks: lambda: time.sleep(self.process.machine.step_seconds) or StepResult(tokens=tokens)
+
+
+def _device(kind):
+    ladder = Ladder((256,))
+    limits = Limits(
+        num_pages=128, page_size=16, num_slots=8, token_buckets=ladder, row_buckets=ladder, tolerated_padding=256
+    )
+    info = CoreInfo(
+        vocab_size=301,
+        max_model_len=512,
+        max_num_seqs=limits.num_slots,
+        max_num_batched_tokens=256,
+        num_pages=limits.num_pages,
+        page_size=limits.page_size,
+        dtype="float32",
+        device=f"1 x {kind}",
+        attention_backend="xla",
+        matmul_backend="xla",
+        **dict.fromkeys(("weight_bytes", "pool_bytes", "flops_per_token", "flops_per_row", "flops_per_pair"), 0),
+    )
+    return Device(
+        runner=SimpleNamespace(reset=lambda: None),
+        limits=limits,
+        cost=StepCost(token=1, row=0, pair=0),
+        ready=Ready(info=info, seconds_per_work=0.0),
+        take_compiles=lambda: 0,
+    )
