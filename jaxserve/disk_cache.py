@@ -40,10 +40,13 @@ class DiskCache:
     def put(self, key: str, value: bytes) -> None:
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self._folder, delete_on_close=False) as file:
-                file.write(_preamble(value) + value)
-                file.close()
-                os.replace(file.name, self._path(key))
+            descriptor, draft = tempfile.mkstemp(dir=self._folder)
+            try:
+                with open(descriptor, "wb") as file:
+                    file.write(_preamble(value) + value)
+                os.replace(draft, self._path(key))
+            finally:
+                Path(draft).unlink(missing_ok=True)
             self._trim()
         except OSError as error:
             if not self._has_warned:

@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the hub. The front fetches the small ones, and the core the weights."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import msgspec
 
 from jaxserve.errors import StartupError
+from jaxserve.hub import download_file, download_small_files
 
 _SMALL_FILES = [
     "config.json",
@@ -32,22 +34,14 @@ class ModelFiles(msgspec.Struct, frozen=True):
 
     @classmethod
     def find(cls, name: str, *, revision: str | None = None, download_dir: str | None = None) -> "ModelFiles":
-        path = Path(name).expanduser()
-        if name and path.is_dir():
+        path = Path(os.path.expanduser(name))
+        if name and os.path.isdir(path):
             if revision is not None:
                 raise StartupError(f"revision applies to hub names, and {name!r} is a folder. Leave it out.")
             return cls(str(path.resolve()))
-        if path.is_file() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        if os.path.isfile(path) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
             raise StartupError(f"{name!r} is neither a folder nor a hub name such as 'owner/model'.")
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils.tqdm import disable_progress_bars
-
-        try:
-            with disable_progress_bars():
-                folder = snapshot_download(name, revision=revision, cache_dir=download_dir, allow_patterns=_SMALL_FILES)
-        except Exception as error:
-            raise _download_error(name, error) from error
-        return cls(str(folder), name, download_dir)
+        return cls(download_small_files(name, _SMALL_FILES, revision, download_dir), name, download_dir)
 
     def fetch(self, filename: str) -> Path:
         """The path of one file, which is downloaded first if need be."""
@@ -58,13 +52,7 @@ class ModelFiles(msgspec.Struct, frozen=True):
             return path
         if self.repository is None:
             raise StartupError(f"{self.folder} has no {filename}. Weights must be in the safetensors format.")
-        from huggingface_hub import hf_hub_download
-
-        try:
-            commit = Path(self.folder).name
-            return Path(hf_hub_download(self.repository, filename, revision=commit, cache_dir=self.download_dir))
-        except Exception as error:
-            raise _download_error(f"{self.repository}/{filename}", error) from error
+        return download_file(self.repository, filename, Path(self.folder).name, self.download_dir)
 
     def read_config(self, overrides: dict[str, Any] | None) -> dict[str, Any]:
         """config.json, patched. What neither the front nor the core could load is refused here."""
@@ -110,13 +98,3 @@ def _patched(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any
             outer = {name: value for name, value in overrides.items() if name != key} if key == "text_config" else {}
             patched[key] = _patched(inner, outer | changes)
     return patched
-
-
-def _download_error(name: str, error: Exception) -> StartupError:
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    if isinstance(error, OSError) and error.errno is not None:
-        return StartupError(f"Cannot save {name}: {lines[0]}. Pass --download-dir to use another place.")
-    return StartupError(
-        f"Cannot download {name}: {lines[0].rstrip('.')}. Check the spelling and the network; "
-        "for a gated or private model, accept its terms and set HF_TOKEN."
-    )

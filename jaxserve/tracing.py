@@ -37,13 +37,18 @@ class Trace:
     def begin(cls, folder: str | None) -> Self:
         if folder is None:
             return cls()
+        path = None
         try:
             os.makedirs(folder, exist_ok=True)
             file, path = tempfile.mkstemp(".json", time.strftime("trace-%Y%m%d-%H%M%S-"), os.path.abspath(folder))
             with open(file, "wb") as stream:
                 stream.write(b'[{"ph":"M","name":"jaxserve_trace","pid":0,"args":{"version":1}}')
         except OSError as error:
-            raise StartupError(f"profile_dir cannot be written: {error}") from error
+            if path:
+                os.unlink(path)
+            raise StartupError(
+                f"A trace cannot be written to {folder}: {error.strerror}. Pass another profile_dir, or none."
+            ) from error
         logger.info("Writing a trace to %s. Open it at https://ui.perfetto.dev.", path)
         return cls(path, "front")
 
@@ -75,8 +80,11 @@ class Trace:
         try:
             if os.fstat(self._file).st_size >= MAX_BYTES:
                 raise OSError(f"it has reached {MAX_BYTES >> 20} MiB")
-            os.write(self._file, b",\n" + msgspec.json.encode(event | {"pid": os.getpid()}))
+            line = b",\n" + msgspec.json.encode(event | {"pid": os.getpid()})
+            if (written := os.write(self._file, line)) < len(line):  # Half an event would spoil the whole file.
+                os.ftruncate(self._file, os.lseek(self._file, 0, os.SEEK_CUR) - written)
+                raise OSError("the disk is full")
         except OSError as error:
-            logger.warning("The trace stops here: %s.", error)
+            logger.warning("The trace in %s stops here: %s. Serving carries on.", self.path, error.strerror or error)
             os.close(self._file)
             self._file = None

@@ -8,9 +8,12 @@ from typing import Any, Literal
 from jaxserve.config.options import check_options, option
 from jaxserve.config.speculation import complete_speculation
 from jaxserve.config.vllm import takes_vllm_keywords
-from jaxserve.errors import StartupError
+from jaxserve.errors import InvalidRequestError, StartupError, brief
+from jaxserve.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
+
+SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 @takes_vllm_keywords
@@ -147,6 +150,7 @@ class EngineArgs:
         ):
             logger.warning("max_loras and max_lora_rank have no effect without enable_lora.")
             self.max_loras, self.max_lora_rank = EngineArgs.max_loras, EngineArgs.max_lora_rank
+        _check_sampling_defaults(self.override_generation_config or {})
         if self.speculative_config is not None:
             self.speculative_config = complete_speculation(self.speculative_config)
         if self.gpu_memory_utilization > 1:
@@ -161,3 +165,16 @@ class EngineArgs:
 
 class AsyncEngineArgs(EngineArgs):
     """The same options, under the name that vLLM gives them for its asynchronous engine."""
+
+
+def _check_sampling_defaults(given: dict[str, Any]) -> None:
+    for name, value in given.items():
+        if name not in SAMPLING_DEFAULTS or type(value) not in (int, float):
+            raise StartupError(
+                f"override_generation_config takes numbers for {', '.join(SAMPLING_DEFAULTS)}, "
+                f"and has {brief(value)} for {brief(name)}."
+            )
+    try:
+        SamplingParams(**given)
+    except InvalidRequestError as error:
+        raise StartupError(f"In override_generation_config, {error}") from error

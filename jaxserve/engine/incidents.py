@@ -58,7 +58,9 @@ def report(
         path.write_text(json.dumps(content, indent=1))
         where = f"Report: {path}"
     except OSError as error:
-        where = f"No report could be written to {folder}: {error.strerror}"
+        where = f"No report could be written to {folder}: {error.strerror}."
+        with contextlib.suppress(OSError):  # A stump would later push a whole report out.
+            path.unlink()
     with contextlib.suppress(OSError):
         for old in sorted(folder.glob("incident-*.json"))[:-_MOST_KEPT]:
             old.unlink()
