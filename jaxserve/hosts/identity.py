@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jaxserve
 from jaxserve.config import EngineArgs
+from jaxserve.config.vllm import as_flag
 from jaxserve.errors import StartupError
 from jaxserve.model_files import ModelFiles
 
@@ -17,8 +18,10 @@ OWN_OPTIONS = ("model", "revision", "download_dir", "node_rank", "master_addr")
 _UNCOMPARED = (
     *OWN_OPTIONS,
     *("master_port", "tokenizer", "skip_tokenizer_init", "chat_template", "generation_config", "seed"),
-    *("step_timeout", "standby_core", "incident_dir", "incident_prompts", "disable_log_stats", "profile_dir"),
+    *("override_generation_config", "step_timeout", "standby_core", "incident_dir", "incident_prompts"),
+    *("disable_log_stats", "profile_dir"),
 )
+"""Only host 0's front reads the rest of these."""
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
@@ -30,7 +33,7 @@ def identify(args: EngineArgs, files: ModelFiles) -> dict[str, str]:
         "the version of jaxserve": jaxserve.__version__,
         **{f"the version of {name}": importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax")},
         "the digest of jaxserve's source": _digest([path.read_bytes() for path in sorted(package.rglob("*.py"))]),
-        **{flag(name): json.dumps(value, sort_keys=True) for name, value in options.items()},
+        **{as_flag(name): json.dumps(value, sort_keys=True) for name, value in options.items()},
     }
     models = {"model": files}
     if name := (drafting := args.speculative_config or {}).get("model"):
@@ -41,10 +44,6 @@ def identify(args: EngineArgs, files: ModelFiles) -> dict[str, str]:
         identity[f"the digest of the {role}'s config.json"] = _digest([config])
         identity[f"the digest of the {role}'s weights"] = _digest(weights)
     return identity
-
-
-def flag(option: str) -> str:
-    return f"--{option.replace('_', '-')}"
 
 
 def differences(first: dict[str, str], other: dict[str, str], rank: int, *, apart_from: Collection[str] = ()) -> str:

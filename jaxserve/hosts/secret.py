@@ -30,6 +30,4 @@ def _read_file(path: str) -> bytes:
         raise StartupError(f"{FILE_VARIABLE} names {path}, which cannot be read: {error.strerror}.") from error
     if len(content) > _LONGEST:
         raise StartupError(f"{FILE_VARIABLE} names {path}, which is over {_LONGEST:,} bytes and so is no secret.")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace").encode()
     return content.removeprefix(codecs.BOM_UTF8)

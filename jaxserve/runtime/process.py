@@ -1,6 +1,7 @@
 """The core as a child process: import everything, wait for Start, serve, and never outlive the front."""
 
 import asyncio
+import contextlib
 import ctypes
 import faulthandler
 import gc
@@ -15,13 +16,18 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
 
 import msgspec
 
 from jaxserve.errors import StartupError
+from jaxserve.hosts.protocol import Follow, Order
 from jaxserve.logs import configure_logging
 from jaxserve.messages import Alive, Refused, Start, ToFront, frame
 from jaxserve.runtime.core import Core, Device
+from jaxserve.runtime.hosts.follower import Follower
+from jaxserve.runtime.hosts.leader import lead
 from jaxserve.tracing import Trace
 
 type Starter = Callable[[Start, Callable[[ToFront], None]], Device]
@@ -36,27 +42,51 @@ def main(load_starter: Callable[[], Starter], core_class: type[Core] = Core) -> 
     faulthandler.enable(crash_log_fd)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Dumping gigabytes would hold the device, and prompts.
     configure_logging(logging.INFO)
-    channel, status = socket.socket(fileno=channel_fd), 0
+    channel = socket.socket(fileno=channel_fd)
     channel.set_inheritable(False)
+
+    def send(message: ToFront) -> None:
+        channel.sendall(frame(message))
+
+    def exit(status: int, details: str = "") -> NoReturn:
+        with contextlib.suppress(OSError):
+            os.write(crash_log_fd, details.encode(errors="replace"))
+        os._exit(status)  # An orderly exit would wait for the device, which may be stuck.
+
     try:
         start = load_starter()  # A standby does its imports here, then waits.
-        if message := _receive_start(channel):
-            device = start(message, lambda message: channel.sendall(frame(message)))
+        message = _receive_start(channel)
+        if isinstance(message, Follow):
+            follower = Follower(start(message.start, send), send, message.scratch)
+            gc.freeze()
+            follower.follow(partial(_receive, channel, msgspec.msgpack.Decoder(Order)))
+        elif message:
+            device = lead(start, message, send, exit) if message.args["nnodes"] > 1 else start(message, send)
             device = replace(device, trace=Trace(message.trace_file, "core"))
             gc.freeze()  # A full collection would otherwise walk all of JAX's objects, in the middle of a step.
             asyncio.run(core_class(channel, device).serve())
     except StartupError as error:
-        channel.sendall(frame(Refused(reason=str(error))))
+        send(Refused(reason=str(error)))
     except BaseException:
-        os.write(crash_log_fd, traceback.format_exc().encode())
-        status = 1
-    os._exit(status)  # An orderly exit would wait for the device, which may be stuck.
+        exit(1, traceback.format_exc())
+    exit(0)
 
 
-def _receive_start(channel: socket.socket) -> Start | None:
+def _receive_start(channel: socket.socket) -> Start | Follow | None:
     channel.sendall(frame(Alive()))
-    size = int.from_bytes(channel.recv(4, socket.MSG_WAITALL))
-    return msgspec.msgpack.decode(channel.recv(size, socket.MSG_WAITALL), type=Start) if size else None
+    return _receive(channel, msgspec.msgpack.Decoder(Start | Follow))
+
+
+def _receive(channel: socket.socket, decoder: msgspec.msgpack.Decoder[Any]) -> Any:
+    """The next message, or None once the other process has gone."""
+
+    def read(size: int) -> bytes:
+        content = b""
+        while len(content) < size and (more := channel.recv(size - len(content), socket.MSG_WAITALL)):
+            content += more  # A signal cuts the wait short.
+        return content
+
+    return decoder.decode(body) if (body := read(int.from_bytes(read(4)))) else None
 
 
 def _die_with(front_pid: int) -> None:

@@ -43,11 +43,12 @@ def connect_hosts(args: EngineArgs) -> None:
 
 
 def of_every_host[T](args: EngineArgs, subject: str, value: T) -> list[T]:
-    """Each host's value, by rank. A subject comes up once. Unlike a collective, this bears with a slow host."""
+    """Each host's value, by rank. Unlike a collective, this bears with a slow host."""
     if args.nnodes == 1:
         return [value]
     store: Any = distributed.global_state.client
-    keys = [f"jaxserve/{subject}/{rank}" for rank in range(args.nnodes)]
+    turn = len(store.key_value_dir_get(f"jaxserve/{subject}/{args.node_rank}/"))  # A subject may come up again.
+    keys = [f"jaxserve/{subject}/{rank}/{turn}" for rank in range(args.nnodes)]
     store.key_value_set(keys[args.node_rank], json.dumps(value))
     return [json.loads(store.blocking_key_value_get(key, _FOREVER_MS)) for key in keys]
 
