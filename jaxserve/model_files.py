@@ -22,6 +22,7 @@ _SMALL_FILES = [
     "chat_template*",
     "vocab.json",
     "merges.txt",
+    "1_Pooling/config.json",
 ]
 
 

@@ -153,6 +153,7 @@ class EngineArgs:
         _check_sampling_defaults(self.override_generation_config or {})
         if self.speculative_config is not None:
             self.speculative_config = complete_speculation(self.speculative_config)
+        self._check_hosts()
         if self.gpu_memory_utilization > 1:
             raise StartupError(f"gpu_memory_utilization must be at most 1, and is {self.gpu_memory_utilization}.")
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
@@ -160,6 +161,22 @@ class EngineArgs:
         if self.skip_tokenizer_init and (self.tokenizer or self.chat_template):
             raise StartupError(
                 "skip_tokenizer_init leaves no use for tokenizer or chat_template. Pass one or the other."
+            )
+
+    def _check_hosts(self) -> None:
+        if self.node_rank >= self.nnodes:
+            raise StartupError(f"node_rank is {self.node_rank}, and must be below nnodes, which is {self.nnodes}.")
+        if self.master_port > 65535:
+            raise StartupError(f"master_port must be at most 65535, and is {self.master_port}.")
+        is_default = (self.master_addr, self.master_port) == (EngineArgs.master_addr, EngineArgs.master_port)
+        if self.nnodes == 1 and not is_default:
+            raise StartupError("master_addr and master_port need nnodes above 1.")
+        if self.nnodes > 1 and self.data_parallel_size > 1:
+            raise StartupError("data_parallel_size and nnodes cannot both be above 1. Put groups behind a router.")
+        if self.tensor_parallel_size % self.nnodes:
+            raise StartupError(
+                f"tensor_parallel_size counts the devices of all hosts, so it must be a multiple of nnodes, "
+                f"which is {self.nnodes}. It is {self.tensor_parallel_size}."
             )
 
 

@@ -40,7 +40,7 @@ def _read_rules() -> Iterator[tuple[str, Rule]]:
 
 
 RULES = dict(_read_rules())
-_SORTED_BY_KEY = {name.partition(".")[0] for name in [*RULES, *SYNONYMS] if "." in name}
+_SORTED_BY_KEY = {name.partition(".")[0] for name in RULES if "." in name}
 
 
 def as_flag(name: str) -> str:

@@ -60,9 +60,10 @@ IGNORED = {
         enable_mamba_cache_stochastic_rounding enable_mamba_shared_prefix_checkpoint""",
     "The weights stay on the devices. `jaxserve plan` says whether they fit.": """
         cpu_offload_gb= cpu_offload_params+ offload_backend= offload_group_size= offload_num_in_group=
-        offload_prefetch_step= offload_params+ enable_sleep_mode sleep_mode_backend= sleep_mode_offload_cudagraph
-        sleep_preserve_parameter_names+ enable_cumem_allocator enable_nccl_comm_suspend
-        checkpoint_prepare_on_startup""",
+        offload_prefetch_step= offload_params+""",
+    "`LLM.sleep` needs no setting up, and the server has no route for it.": """
+        enable_sleep_mode sleep_mode_backend= sleep_mode_offload_cudagraph sleep_preserve_parameter_names+
+        enable_cumem_allocator enable_nccl_comm_suspend checkpoint_prepare_on_startup""",
     "Adapters are sized by --max-loras and --max-lora-rank alone.": """
         max_cpu_loras= lora_dtype= fully_sharded_loras lora_extra_vocab_size= lora_split_k_reduction=
         specialize_active_lora max_expert_lora_rank= max_lora_cls_labels= enable_lora_embedding_modules
@@ -77,8 +78,7 @@ IGNORED = {
         guided_decoding_backend= guided_decoding_disable_fallback structured_outputs_config.backend=
         structured_outputs_config.disable_fallback""",
     "This is always on.": """
-        enable_reasoning enable_prompt_tokens_details enable_request_id_headers exclude_tools_when_tool_choice_none
-        enable_fault_tolerance""",
+        enable_reasoning enable_prompt_tokens_details exclude_tools_when_tool_choice_none enable_fault_tolerance""",
     "Recovery needs no setting up. See --step-timeout.": "fault_tolerance_config= watchdog_config=",
     "A stream sends each token as it comes, and keeps itself alive.": """
         stream_interval= multi_step_stream_outputs= sse_keep_alive_interval=""",
@@ -93,7 +93,7 @@ IGNORED = {
         custom_histogram_buckets= enable_server_load_tracking collect_detailed_traces+ enable_layerwise_nvtx_tracing
         profiler_config=""",
     "The server has no such route or setting.": """
-        disable_fastapi_docs enable_offline_docs enable_tokenizer_info_endpoint enable_scale_out fingerprint_mode=
+        disable_fastapi_docs enable_offline_docs enable_scale_out fingerprint_mode=
         fingerprint_value= cohere_is_reasoning_model cohere_format= anthropic_disabled_thinking_effort=
         trust_request_chat_template logits_processor_pattern= enable_ssl_refresh""",
     "The server's limits are fixed, but for --max-queued-requests.": """
@@ -148,7 +148,6 @@ REFUSED = {
         weight_transfer_config=""",
     "The server speaks HTTP on a TCP port, with all its routes at the root.": """
         uds= root_path= grpc grpc_port= tokens_only""",
-    "Put a proxy in front for these TLS settings.": "ssl_ca_certs= ssl_cert_reqs=0 ssl_ciphers=",
 }
 
 RENAMED = {
@@ -173,7 +172,6 @@ SYNONYMS = {
     "max_model_len": {"auto": None, "-1": None},
     "dtype": {f"torch.{name}": name for name in ("bfloat16", "float16", "float32")},
     "quantization": {"none": None, "auto_awq": "awq", "auto_gptq": "gptq", "gpt_oss_mxfp4": "mxfp4"},
-    "speculative_config.model": {"[ngram]": "ngram"},
     "tool_call_parser": {"qwen3_json": "hermes"},
     "reasoning_parser": {"": None},
 }

@@ -66,7 +66,8 @@ def test_each_flag_on_a_model_cards_line_is_either_used_or_gets_a_notice(line, n
         ("--max-model-len 25.6k --kv-cache-memory-bytes 1G", {"max_model_len": 25600, "kv_cache_memory_bytes": 2**30}),
         ("--max-model-len auto -q None", {}),
         ("--max-model-len -1", {}),
-        ("-n 2 -r 0 --device-memory-utilization 0.5", {"nnodes": 2, "gpu_memory_utilization": 0.5}),
+        ("-n 2 -r 1 -tp 2", {"nnodes": 2, "node_rank": 1, "tensor_parallel_size": 2}),
+        ("--device-memory-utilization 0.5", {"gpu_memory_utilization": 0.5}),
         (
             """--rope-scaling '{"rope_type": "yarn", "factor": 4.0}' --hf-overrides '{"a": [true]}' --rope-theta 1e6""",
             {"hf_overrides": {"a": [True], "rope_scaling": YARN, "rope_theta": 1e6}},
