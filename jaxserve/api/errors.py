@@ -1,4 +1,4 @@
-"""Every error as a status, headers and a body in OpenAI's shape."""
+"""Every error as a status, headers and a body in OpenAI's shape or in Anthropic's."""
 
 import logging
 from collections.abc import Mapping
@@ -20,6 +20,7 @@ _TYPES = {
     500: "server_error",
     503: "server_error",
 }
+_ANTHROPIC_TYPES = _TYPES | {408: "timeout_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 
 
 class ApiError(Exception):
@@ -53,8 +54,18 @@ class ApiError(Exception):
         logger.error("A request failed in the server.", exc_info=error)
         return cls.of(RequestFailedError(f"This request failed: {type(error).__name__}: {error}"))
 
-    def response(self) -> Response:
-        return json_response(self.body, self.status, self.headers)
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.body["error"]["message"]}}
+
+    def response(self, path: str = "") -> Response:
+        """In the shape that the clients of this route expect."""
+        return json_response(self.anthropic_body if is_anthropic(path) else self.body, self.status, self.headers)
+
+
+def is_anthropic(path: str) -> bool:
+    return path.startswith("/v1/messages")
 
 
 def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

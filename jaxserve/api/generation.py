@@ -8,6 +8,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from jaxserve.api.errors import ApiError, json_response
+from jaxserve.api.spans import Spans
 from jaxserve.engine.front import Front
 from jaxserve.engine.mailbox import Mailbox
 from jaxserve.engine.request import Request
@@ -26,19 +27,22 @@ class Reply(Protocol):
 
     requests: list[Request]
     is_stream: bool
+    names_events: bool
+    """Whether each event is sent under the name of its `type`. Otherwise a stream ends with [DONE]."""
 
     def whole(self, outputs: list[RequestOutput]) -> Any: ...
     def first_events(self) -> list[Any]: ...
     def events(self, place: int, output: RequestOutput) -> list[Any]: ...
     def last_events(self) -> list[Any]: ...
+    def failure_events(self, error: ApiError) -> list[Any]: ...
 
 
 class Generation(Response):
     """Making one starts its requests. They are aborted when it ends, however it ends."""
 
-    def __init__(self, front: Front, reply: Reply) -> None:
+    def __init__(self, front: Front, reply: Reply, spans: Spans | None = None) -> None:
         super().__init__()
-        self._front, self._reply = front, reply
+        self._front, self._reply, self._spans = front, reply, spans
         self._running = {request: place for place, request in enumerate(reply.requests)}
         self._mailbox: Mailbox[Request] = Mailbox()
         self._is_disconnected = False
@@ -54,6 +58,8 @@ class Generation(Response):
         finally:
             watcher.cancel()
             self._abort()
+            if self._spans:
+                self._spans.record(scope, self._reply.requests)
 
     async def _watch_for_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -97,7 +103,7 @@ class Generation(Response):
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         ticker = asyncio.create_task(tick())
-        data = _encode(self._reply.first_events())
+        data = self._encode(self._reply.first_events())
         try:
             while self._running and not self._is_disconnected:
                 if data:
@@ -112,19 +118,20 @@ class Generation(Response):
                         data += await asyncio.to_thread(self._take_events, request)
                     if request.is_closed and request.error:
                         raise request.error
-            data += _encode(self._reply.last_events())
+            data += self._encode(self._reply.last_events())
         except Exception as error:  # A stream that merely closed would raise nothing in the client.
-            data += _encode([ApiError.of(error).body])
+            data += self._encode(self._reply.failure_events(ApiError.of(error)))
         finally:
             ticker.cancel()
-        await write(data + b"data: [DONE]\n\n", more=False)
+        await write(data if self._reply.names_events else data + b"data: [DONE]\n\n", more=False)
 
     def _take_events(self, request: Request) -> bytes:
         if not (output := request.take()):
             return b""
         place = self._running.pop(request) if output.finished else self._running[request]
-        return _encode(self._reply.events(place, output))
+        return self._encode(self._reply.events(place, output))
 
-
-def _encode(events: list[Any]) -> bytes:
-    return b"".join([b"data: %b\n\n" % msgspec.json.encode(event) for event in events])
+    def _encode(self, events: list[Any]) -> bytes:
+        if self._reply.names_events:
+            return b"".join([b"event: %b\ndata: %b\n\n" % (e["type"].encode(), msgspec.json.encode(e)) for e in events])
+        return b"".join([b"data: %b\n\n" % msgspec.json.encode(event) for event in events])

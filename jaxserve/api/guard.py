@@ -1,4 +1,4 @@
-"""The outermost layer: checks the API key, and turns any exception into an error response."""
+"""Wraps every route: names the call, checks the API key, and turns any exception into an error response."""
 
 import hashlib
 import hmac
@@ -6,39 +6,47 @@ from collections.abc import Awaitable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from jaxserve.api.errors import ApiError
+from jaxserve.api import request_id
+from jaxserve.api.errors import ApiError, is_anthropic
 
-_OPEN = {("GET", "/"), ("GET", "/health")}
+_OPEN_PATHS = {"/", "/health", "/ping"}
 
 
 class Guard:
     """Plain ASGI middleware, since Starlette's BaseHTTPMiddleware hides a client's disconnect."""
 
-    def __init__(self, app: ASGIApp, api_keys: list[str]) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, api_keys: list[str], sends_request_id: bool = True) -> None:
+        self._app, self._sends_request_id = app, sends_request_id
         self._digests = [hashlib.sha256(key.encode()).digest() for key in api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        has_started = False
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        has_started, path, call_id = False, scope["path"], request_id.assign(scope).encode()
 
         def tracking_send(message: Message) -> Awaitable[None]:
             nonlocal has_started
+            if not has_started and self._sends_request_id:
+                names = [b"x-request-id", b"request-id"] if is_anthropic(path) else [b"x-request-id"]
+                message = {**message, "headers": [*message["headers"], *((name, call_id) for name in names)]}
             has_started = True
             return send(message)
 
         try:
-            if self._digests and (scope["method"], scope["path"]) not in _OPEN and not self._has_key(scope):
-                problem = "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY'."
+            if self._digests and path not in _OPEN_PATHS and not self._has_key(scope):
+                problem = "The API key is missing or wrong. Send 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
                 raise ApiError(401, problem, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
             await self._app(scope, receive, tracking_send)
         except Exception as error:
             if has_started:
                 raise
-            await ApiError.of(error).response()(scope, receive, send)
+            await ApiError.of(error).response(path)(scope, receive, tracking_send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        headers = dict(scope["headers"])
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        keys = bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
         # Digests are all one length, so the time taken tells nothing of a key, not even its size.
-        offered = hashlib.sha256(key.strip()).digest()
-        matches = [hmac.compare_digest(offered, digest) for digest in self._digests]
-        return scheme.lower() == b"bearer" and any(matches)
+        offered = [hashlib.sha256(key.strip()).digest() for key in keys if key.strip()]
+        matches = [hmac.compare_digest(one, digest) for one in offered for digest in self._digests]
+        return any(matches)

@@ -6,22 +6,23 @@ import logging
 import math
 import resource
 import signal
-import socket
+import ssl
 import sys
 import time
 from types import FrameType
 
 import uvicorn
 
+from jaxserve import logs
 from jaxserve.api.app import build_app
+from jaxserve.api.listener import bind, listen, tls_context
 from jaxserve.api.service import Service
+from jaxserve.api.spans import find_exporter
 from jaxserve.config import EngineArgs, ServerArgs
 from jaxserve.engine.front import Front
 from jaxserve.errors import StartupError
 
 logger = logging.getLogger(__name__)
-
-STALLED_CLIENT_SECONDS = 120
 
 
 def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
@@ -32,13 +33,15 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     if (args.lora_modules or args.enable_lora_loading) and not engine_args.enable_lora:
         raise StartupError("lora_modules and enable_lora_loading need enable_lora.")
-    with _bind(args) as listener, contextlib.closing(Front(engine_args)) as front:
+    if args.log_format:
+        logs.set_format(args.log_format)
+    if args.otlp_traces_endpoint:
+        find_exporter(args.otlp_traces_endpoint)  # Raises now, and not once the model has loaded.
+    tls = tls_context(args)
+    with bind(args) as listener, contextlib.closing(Front(engine_args)) as front:
         service = Service(front, args)
-        server, info = _Server(service, args), front.info
-        try:
-            listener.listen(server.config.backlog)
-        except OSError as error:
-            raise _port_error(args, error) from error
+        server, info = _Server(service, args, tls), front.info
+        listen(listener, args, server.config.backlog)
         logger.info(
             "%s on %s in %s, with %s attention: a context of %s tokens, a pool of %s, and %d sequences at once.",
             *(engine_args.model, info.device, info.dtype, info.attention_backend),
@@ -47,41 +50,26 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
         if service.dialect:
             logger.info("The tool call parser is %s, and the reasoning parser is %s.", *service.dialect.parser_names)
         host = f"[{args.host}]" if ":" in args.host else args.host
-        logger.info("Serving at http://%s:%d", host, listener.getsockname()[1])
+        logger.info("Serving at %s://%s:%d", "https" if tls else "http", host, listener.getsockname()[1])
         gc.freeze()
         server.run([listener])
         return server.status
 
 
-def _bind(args: ServerArgs) -> socket.socket:
-    """Comes before the model loads, so that a busy port is found out at once."""
-    listener = socket.socket(socket.AF_INET6 if ":" in args.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    if sys.platform == "linux":  # The kernel drops a client that has stopped reading, which ends its request.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALLED_CLIENT_SECONDS)
-    try:
-        listener.bind((args.host, args.port))
-    except OSError as error:
-        listener.close()
-        raise _port_error(args, error) from error
-    return listener
-
-
-def _port_error(args: ServerArgs, error: OSError) -> StartupError:
-    return StartupError(f"Cannot listen on {args.host}:{args.port}: {error.strerror}. Pass another --port or --host.")
-
-
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, args: ServerArgs) -> None:
+    def __init__(self, service: Service, args: ServerArgs, tls: ssl.SSLContext | None) -> None:
         config = uvicorn.Config(
             build_app(service, args),
             lifespan="off",
             ws="none",
             log_level="warning",
+            log_config=None if logs.is_json() else uvicorn.config.LOGGING_CONFIG,
             access_log=False,
             timeout_keep_alive=75,  # Longer than clients and load balancers keep theirs, so that they close first.
             timeout_graceful_shutdown=5,
         )
+        config.load()
+        config.ssl = tls
         super().__init__(config)
         self.status = 0
         self._service, self._drain_seconds, self._deadline = service, args.shutdown_timeout, math.inf

@@ -10,6 +10,7 @@ from starlette.requests import Request
 from jaxserve.adapter_files import LoRARequest, is_unchanged
 from jaxserve.api.body import read_body
 from jaxserve.api.errors import ApiError
+from jaxserve.api.spans import Spans
 from jaxserve.config import ServerArgs
 from jaxserve.engine.front import Front
 from jaxserve.errors import InvalidRequestError, StartupError, brief
@@ -29,6 +30,8 @@ class Service:
         self.unknown_fields: set[str] = set()
         self._capacity = front.info.max_num_seqs + args.max_queued_requests
         self.allows_auto_tool_choice = args.enable_auto_tool_choice
+        self.template_defaults = args.default_chat_template_kwargs or {}
+        self.spans = Spans(args.otlp_traces_endpoint, self.model_names[0]) if args.otlp_traces_endpoint else None
         self.dialect: Dialect | None = None
         if not front.args.skip_tokenizer_init:
             names = args.tool_call_parser, args.reasoning_parser

@@ -1,7 +1,9 @@
 """The HTTP server's options."""
 
+import json
+import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from jaxserve.config.options import check_options, option
 from jaxserve.errors import StartupError, brief
@@ -23,6 +25,28 @@ class ServerArgs:
     shutdown_timeout: float = option(
         30.0, "Seconds that requests get to finish on SIGTERM.", group="Server", at_least=0
     )
+
+    enable_request_id_headers: bool = option(True, "Send X-Request-Id with every reply.", group="Logs and spans")
+    log_format: Literal["text", "json"] | None = option(
+        None, "json writes an object a line. Default: $JAXSERVE_LOG_FORMAT, or text.", group="Logs and spans"
+    )
+    otlp_traces_endpoint: str | None = option(
+        None, "Send an OpenTelemetry span for each request to this collector.", group="Logs and spans"
+    )
+
+    allowed_origins: list[str] | None = option(
+        None, "The sites whose pages may call the server, or *. Default: none.", group="CORS and TLS"
+    )
+    allowed_methods: list[str] | None = option(None, "The methods that they may use. Default: *.", group="CORS and TLS")
+    allowed_headers: list[str] | None = option(None, "The headers that they may set. Default: *.", group="CORS and TLS")
+    allow_credentials: bool = option(False, "Let them send cookies and client certificates.", group="CORS and TLS")
+    ssl_certfile: str | None = option(None, "Serve HTTPS, with the certificate in this PEM file.", group="CORS and TLS")
+    ssl_keyfile: str | None = option(None, "Its key, if that is in a file of its own.", group="CORS and TLS")
+    ssl_ca_certs: str | None = option(None, "The authorities that sign clients' certificates.", group="CORS and TLS")
+    ssl_cert_reqs: Literal[0, 1, 2] = option(
+        0, "A client's certificate is 0 not asked for, 1 optional or 2 required.", group="CORS and TLS"
+    )
+    ssl_ciphers: str | None = option(None, "The ciphers for TLS 1.2, as an OpenSSL list.", group="CORS and TLS")
 
     lora_modules: list[str] | None = option(
         None, "Adapters to serve, each as NAME=PATH. A request names one as its model.", group="Served adapters"
@@ -56,12 +80,50 @@ class ServerArgs:
     reasoning_parser: Literal["qwen3", "deepseek_r1", "glm45", "mistral", "openai_gptoss", "none"] | None = option(
         None, "The format of the model's reasoning. Default: found from the checkpoint.", group="Tools and reasoning"
     )
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        None, "Variables for the chat template, which a request's own override.", group="Tools and reasoning"
+    )
 
     def __post_init__(self) -> None:
         check_options(self)
+        self._check_cors()
+        self._check_tls()
+        if taken := {"messages", "tools", "add_generation_prompt"} & set(self.default_chat_template_kwargs or ()):
+            raise StartupError(f"default_chat_template_kwargs cannot set {min(taken)}.")
         if faulty := [entry for entry in self.lora_modules or () if not all(entry.partition("="))]:
             raise StartupError(f"Each of lora_modules must be NAME=PATH, and one is {brief(faulty[0])}.")
         if self.port > 65535:
             raise StartupError(f"port must be at most 65535, and is {self.port}.")
         if self.api_key is not None and not (self.api_key and all(self.api_key)):
             raise StartupError("api_key is empty. Pass a key, or leave the option out to serve without one.")
+
+    def _check_cors(self) -> None:
+        for name in "allowed_origins", "allowed_methods", "allowed_headers":
+            if given := getattr(self, name):
+                setattr(self, name, _texts(name, given))
+        if self.allowed_origins is None and (self.allowed_methods or self.allowed_headers or self.allow_credentials):
+            raise StartupError("The CORS options need allowed_origins: the sites that may call the server, or '*'.")
+        for origin in self.allowed_origins or ():
+            if not re.fullmatch(r"\*|null|[a-z][\w+.-]*://[^/*\s]+", origin):
+                problem = f"Each of allowed_origins must be * or like https://example.com, and one is {brief(origin)}."
+                raise StartupError(problem)
+
+    def _check_tls(self) -> None:
+        if not self.ssl_certfile and (
+            self.ssl_certfile == "" or self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs or self.ssl_ciphers
+        ):
+            raise StartupError("The TLS options need ssl_certfile, the server's certificate.")
+        if self.ssl_cert_reqs and not self.ssl_ca_certs:
+            raise StartupError("ssl_cert_reqs needs ssl_ca_certs, to check clients' certificates against.")
+
+
+def _texts(name: str, given: list[str]) -> list[str]:
+    """On vLLM's command line, such a list is one argument in JSON."""
+    if len(given) == 1 and str(given[0]).lstrip().startswith("["):
+        try:
+            given = json.loads(given[0])
+        except (TypeError, ValueError, RecursionError) as error:
+            raise StartupError(f"""{name} must be JSON such as '["a", "b"]', and is {brief(given[0])}.""") from error
+    if not all(isinstance(entry, str) for entry in given):
+        raise StartupError(f"{name} must be a list of texts, and is {brief(given)}.")
+    return given

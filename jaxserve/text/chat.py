@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -17,19 +18,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jaxserve.errors import InvalidRequestError, StartupError, brief
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-        environment.globals |= {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
-        try:
-            self._template = environment.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise StartupError(f"The chat template has an error on line {error.lineno}: {error.message}") from error
+        self._template = _compile(source)
         self._variables = {**special_tokens, "tools": None, "documents": None}
         self._words = frozenset(re.findall(r"\w+", source))
         self._knows_developer = bool(re.search("""['"]developer['"]""", source))
@@ -83,6 +77,19 @@ class ChatTemplate:
         return plain
 
 
+@lru_cache(maxsize=8)  # The engine and the dialect each ask for the model's.
+def _compile(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+    environment.globals |= {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise StartupError(f"The chat template has an error on line {error.lineno}: {error.message}") from error
+
+
 def read_template(value: str) -> str:
     """`value` is a template, or the path of a file that holds one."""
     if not os.path.isfile(value):
@@ -108,7 +115,7 @@ def text_of(content: Any, name: str) -> str:
     texts = []
     for part in content:
         kind = part.get("type", "text") if isinstance(part, Mapping) else "text"
-        if kind not in ("text", "input_text", "output_text", "refusal"):
+        if kind not in _TEXT_PARTS:
             raise InvalidRequestError(f"{name} has a part of type {brief(kind)}, and this model reads only text.", name)
         text = part.get("refusal" if kind == "refusal" else "text") if isinstance(part, Mapping) else part
         if not isinstance(text, str):

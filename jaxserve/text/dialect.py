@@ -42,6 +42,9 @@ class Dialect:
         """For `Admission.render_chat`."""
         return {"template": self._template, "arrange": partial(self._prompt.arrange, tools=tools)}
 
+    def reads(self, variable: str) -> bool:
+        return self._template.reads(variable)
+
     def effort_variables(self, effort: str) -> dict[str, Any]:
         """How to tell the template of OpenAI's `reasoning_effort`."""
         variables: dict[str, Any] = {}

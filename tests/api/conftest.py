@@ -1,6 +1,17 @@
+import json
+import re
+import threading
+
 import httpx
 import openai
 import pytest
+from starlette.testclient import TestClient
+
+from jaxserve.api.app import build_app
+from jaxserve.api.service import Service
+from jaxserve.config import ServerArgs
+
+TURNS = "{{ tools[0].function.name if tools }}{{ messages[-1].content }}"
 
 
 @pytest.fixture
@@ -13,3 +24,31 @@ def client(server):
 def http(server):
     with httpx.Client(base_url=server.url, timeout=60) as client:
         yield client
+
+
+@pytest.fixture
+def scripted(tiny_llm, monkeypatch):
+    """Makes a client of the app in this process, whose model has another template and says just what it is told."""
+    admission = tiny_llm._front.admission
+    admit = admission.admit
+
+    def connect(template, script, **flags):
+        spelt = (
+            "<[1]>" if part == "<|start|>" else json.dumps(part) for part in re.split(r"(<\|start\|>)", script) if part
+        )
+        grammar = f"start: {' '.join(spelt)}"
+
+        def admit_script(*args, frame, **options):
+            client.threads.append(threading.current_thread().name)
+            client.prompts.append(args[0].text)
+            return admit(*args, frame=lambda _: grammar, **options)
+
+        monkeypatch.setattr(admission, "admit", admit_script)
+        monkeypatch.setattr(tiny_llm._front.args, "chat_template", TURNS + template)
+        args = ServerArgs(served_model_name=["tiny"], **flags)
+        http = TestClient(build_app(Service(tiny_llm._front, args), args))
+        client = openai.OpenAI(base_url="http://testserver/v1", api_key="none", max_retries=0, http_client=http)
+        client.http, client.threads, client.prompts = http, [], []
+        return client
+
+    return connect

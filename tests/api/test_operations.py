@@ -156,7 +156,7 @@ def test_the_key_guards_every_route_but_health_and_a_killed_front_leaves_no_orph
                 status = http.request(
                     next(iter(paths.get(path, ["get"]))), path, headers={"Authorization": header}
                 ).status_code
-                assert status == (200 if path in ("/", "/health") else 401)
+                assert status == (200 if path in ("/", "/health", "/ping") else 401)
         assert (
             openai.OpenAI(base_url=f"{server.url}/v1", api_key="one")
             .completions.create(model="tiny", prompt="a")

@@ -2,29 +2,16 @@
 
 import json
 import re
-import threading
-from typing import Literal
 
 import openai
-import pydantic
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
-from starlette.testclient import TestClient
 
-from jaxserve.api.app import build_app
-from jaxserve.api.service import Service
-from jaxserve.config import ServerArgs
+from tests.api.samples import CALLS, REASONS_AND_CALLS, Paint
 
 HELLO = [{"role": "user", "content": "hi"}]
 F = {"name": "f", "parameters": {"properties": {"x": {"enum": [1, "é"]}}, "required": ["x"]}}
 TOOLS = [{"type": "function", "function": F}, {"type": "function", "function": {"name": "g"}}]
-TURNS = "{{ tools[0].function.name if tools }}{{ messages[-1].content }}"
-CALLS = '<tool_call>{"name":"f","arguments":{"x":1}}</tool_call><tool_call>{"name":"g"}</tool_call>'
-
-
-class Paint(pydantic.BaseModel):
-    colour: Literal["red", "blå"]
-    wet: bool
 
 
 def both_ways(client, **options):
@@ -106,35 +93,8 @@ def test_tokenize_renders_tools_as_a_chat_does_and_tool_choice_none_hides_them(h
     assert with_tools == prompt(tools=TOOLS) != prompt() == prompt(tools=TOOLS, tool_choice="none")
 
 
-@pytest.fixture
-def scripted(tiny_llm, monkeypatch):
-    """Makes a client of the app in this process, whose model has another template and says just what it is told."""
-    admission = tiny_llm._front.admission
-    admit = admission.admit
-
-    def connect(template, script, **flags):
-        spelt = (
-            "<[1]>" if part == "<|start|>" else json.dumps(part) for part in re.split(r"(<\|start\|>)", script) if part
-        )
-        grammar = f"start: {' '.join(spelt)}"
-
-        def admit_script(*args, frame, **options):
-            client.threads.append(threading.current_thread().name)
-            return admit(*args, frame=lambda _: grammar, **options)
-
-        monkeypatch.setattr(admission, "admit", admit_script)
-        monkeypatch.setattr(tiny_llm._front.args, "chat_template", TURNS + template)
-        args = ServerArgs(served_model_name=["tiny"], **flags)
-        http = TestClient(build_app(Service(tiny_llm._front, args), args))
-        client = openai.OpenAI(base_url="http://testserver/v1", api_key="none", max_retries=0, http_client=http)
-        client.threads = []
-        return client
-
-    return connect
-
-
 def test_reasoning_content_and_parallel_calls_come_apart(scripted):
-    client = scripted("{# <tool_call> </think> #}", f"<think>\nHm\n</think>\n\nSo\n{CALLS}")
+    client = scripted(*REASONS_AND_CALLS)
     [choice] = both_ways(client, tools=TOOLS)
     assert summary(choice) == (
         "tool_calls",

@@ -28,9 +28,18 @@ def render(service: Service, body: ChatBody | TokenizeBody, tools: Mapping[str, 
         add_special_tokens=bool(body.add_special_tokens),
         add_generation_prompt=not body.continue_final_message if asked is None else asked,
         continue_final_message=body.continue_final_message,
-        variables=variables,
+        variables=service.template_defaults | (variables or {}),
         **dialect.render_options(tools) if dialect else {},
     )
+
+
+def render_turn(service: Service, body: ChatBody) -> tuple[TextPrompt, ToolUse | None]:
+    tools = read_tools(body.tools)
+    use = read_choice(tools, body.tool_choice or None, is_parallel=body.parallel_tool_calls)
+    if use and not (use.is_required or service.allows_auto_tool_choice):
+        problem = "This server runs with --no-enable-auto-tool-choice. Set tool_choice to none, required or a tool."
+        raise InvalidRequestError(problem, "tool_choice")
+    return render(service, body, tools if use else {}), use
 
 
 class ChatReply(OpenAIReply):
@@ -46,12 +55,7 @@ class ChatReply(OpenAIReply):
             max_tokens=body.max_tokens if limit is None else integer("max_completion_tokens", limit, 0),
             logprobs=self._num_top if body.logprobs else None,
         )
-        tools = read_tools(body.tools)
-        use = read_choice(tools, body.tool_choice or None, is_parallel=body.parallel_tool_calls)
-        if use and not (use.is_required or service.allows_auto_tool_choice):
-            problem = "This server runs with --no-enable-auto-tool-choice. Set tool_choice to none, required or a tool."
-            raise InvalidRequestError(problem, "tool_choice")
-        prompt, dialect = render(service, body, tools if use else {}), service.dialect
+        (prompt, use), dialect = render_turn(service, body), service.dialect
         assert dialect, "A model without a chat template renders nothing."
         start = dialect.start(
             prompt.text, text_of(body.messages[-1]["content"], "messages") if body.continue_final_message else None
@@ -76,7 +80,7 @@ class ChatReply(OpenAIReply):
         if use and not params.ignore_eos:
             stop_ids = set(dialect.stop_ids()) - self._admission.eos_ids
             params.stop_token_ids = sorted(stop_ids.union(params.stop_token_ids or ()))
-        admit = partial(self._admit_prompt, prompt, params, self.id)
+        admit = partial(self._admit_prompt, prompt, params, self._engine_id)
         culprit = self._constraint_field
         if dialect.binds_calls(use, has_constraint=bool(culprit)):
             if culprit:  # The two make one grammar, so this is the way to tell which is at fault.

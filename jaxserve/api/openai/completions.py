@@ -54,7 +54,7 @@ class CompletionReply(OpenAIReply):
                 prompt = TextPrompt(text=prompt, add_special_tokens=body.add_special_tokens)
             try:
                 with blaming(self._constraint_field):
-                    self.requests.append(self._admit_prompt(prompt, params, f"{self.id}-{place}"))
+                    self.requests.append(self._admit_prompt(prompt, params, f"{self._engine_id}-{place}"))
             except InvalidRequestError as error:
                 if len(prompts) > 1 and error.param == "prompt":
                     error.args = (f"prompt[{place}]: {error}",)

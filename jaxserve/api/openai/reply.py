@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from functools import partial
 from typing import Any, ClassVar
 
+from jaxserve.api import request_id
+from jaxserve.api.errors import ApiError
 from jaxserve.api.openai.constraints import read_constraint
 from jaxserve.api.openai.schema import GenerationBody, SamplingFields
 from jaxserve.api.service import Service
@@ -22,6 +24,7 @@ class OpenAIReply(ABC):
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
     requests: list[Request]
+    names_events = False
 
     def __init__(self, service: Service, body: GenerationBody) -> None:
         if body.best_of not in (None, body.n or 1):
@@ -29,7 +32,8 @@ class OpenAIReply(ABC):
         options = body.stream_options
         if options and (options.include_usage or options.continuous_usage_stats) and not body.stream:
             raise InvalidRequestError("stream_options needs stream to be true.", "stream_options")
-        self.id, self.is_stream = f"{self.ID_PREFIX}-{uuid.uuid4().hex}", body.stream
+        self.id, self.is_stream = f"{self.ID_PREFIX}-{request_id.current()}", body.stream
+        self._engine_id = f"{self.id}-{uuid.uuid4().hex[:12]}"  # A client may use one X-Request-Id for many calls.
         self._admission, self._options = service.front.admission, body
         self._admit_prompt = partial(
             self._admission.admit,
@@ -53,17 +57,20 @@ class OpenAIReply(ABC):
         """A choice's own fields, for the whole reply or for a chunk. None if a chunk would say nothing."""
 
     def whole(self, outputs: list[RequestOutput]) -> Json:
-        choices = [choice for place, output in enumerate(outputs) for choice in self._choices(place, output)]
+        choices = [choice for place, output in enumerate(outputs) for choice in self.choices(place, output)]
         return {**self._envelope, "choices": choices, "usage": self._usage()}
 
     def first_events(self) -> list[Json]:
         return []
 
     def events(self, place: int, output: RequestOutput) -> list[Json]:
-        return [self._chunk(choice) for choice in self._choices(place, output)]
+        return [self._chunk(choice) for choice in self.choices(place, output)]
 
     def last_events(self) -> list[Json]:
         return [{**self._envelope, "choices": [], "usage": self._usage()}] if self._final_usage else []
+
+    def failure_events(self, error: ApiError) -> list[Json]:
+        return [error.body]
 
     def _sampling_params(self, **own: Any) -> SamplingParams:
         given = {
@@ -76,7 +83,7 @@ class OpenAIReply(ABC):
         kind = RequestOutputKind.DELTA if self.is_stream else RequestOutputKind.FINAL_ONLY
         return SamplingParams(**self._admission.sampling_defaults | given | own, output_kind=kind)
 
-    def _choices(self, place: int, output: RequestOutput) -> list[Json]:
+    def choices(self, place: int, output: RequestOutput) -> list[Json]:
         choices = []
         for choice in output.outputs:
             self._num_output_tokens += len(choice.token_ids)

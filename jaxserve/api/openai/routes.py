@@ -1,36 +1,20 @@
 """The routes of OpenAI's API, and vLLM's /tokenize and /detokenize."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import msgspec
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from jaxserve.api.errors import json_response
-from jaxserve.api.generation import Generation, Reply
 from jaxserve.api.openai import adapters, chat, constraints
 from jaxserve.api.openai.completions import CompletionReply
 from jaxserve.api.openai.reply import Json
-from jaxserve.api.openai.schema import ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody, parse
+from jaxserve.api.openai.schema import ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
+from jaxserve.api.routing import add_post
 from jaxserve.api.service import Service
 from jaxserve.engine.admission import TextPrompt
 from jaxserve.errors import InvalidRequestError
 from jaxserve.text.tools import read_tools
-
-
-def _inline_schema(kind: type) -> Json:
-    """The body's schema for /openapi.json, with each reference replaced by what it names."""
-    schema = msgspec.json.schema(kind)
-
-    def expand(node: Any) -> Any:
-        if not isinstance(node, dict):
-            return [expand(item) for item in node] if isinstance(node, list) else node
-        if "$ref" in node:
-            return expand(schema["$defs"][node["$ref"].rpartition("/")[2]])
-        return {key: expand(value) for key, value in node.items()}
-
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": expand(schema)}}}}
 
 
 def _is_slow(body: Any) -> bool:
@@ -67,16 +51,7 @@ def _detokenize(service: Service, body: DetokenizeBody) -> Response:
 
 def build_router(service: Service) -> APIRouter:
     router = APIRouter()
-
-    def post(path: str, summary: str, kind: Any, answer: Callable[[Service, Any], Reply | Response]) -> None:
-        def read(data: bytes) -> Any:
-            return parse(data, kind, service.unknown_fields)
-
-        @router.post(path, summary=summary, openapi_extra=_inline_schema(kind))
-        async def handle(request: Request) -> Response:
-            async with service.preparing(request, read, partial(answer, service), _is_slow) as prepared:
-                return prepared if isinstance(prepared, Response) else Generation(service.front, prepared)
-
+    post = partial(add_post, router, service, is_slow=_is_slow)
     post("/v1/chat/completions", "Answer a conversation", ChatBody, chat.ChatReply)
     post("/v1/completions", "Continue one or more prompts", CompletionBody, CompletionReply)
     post("/tokenize", "Turn text or a conversation into token ids", TokenizeBody, _tokenize)

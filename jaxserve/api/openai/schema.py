@@ -32,7 +32,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "length_penalty": (1,),
 }
 # Fields that have no bearing on what is generated.
-_BOOKKEEPING = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"}
+_BOOKKEEPING = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "cache_control"}
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -42,11 +42,9 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class SamplingFields(Struct, kw_only=True):
-    """Those that SamplingParams takes under the same names."""
+class TuningFields(Struct, kw_only=True):
+    """The fields of SamplingParams that every wire format takes under the same names."""
 
-    n: int | None = None
-    max_tokens: int | None = None
     min_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -57,13 +55,20 @@ class SamplingFields(Struct, kw_only=True):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
-    stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
-    prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None
+
+
+class SamplingFields(TuningFields, kw_only=True):
+    """Those that SamplingParams takes under the same names."""
+
+    n: int | None = None
+    max_tokens: int | None = None
+    stop: str | list[str] | None = None
+    prompt_logprobs: int | None = None
 
 
 class GenerationBody(SamplingFields, kw_only=True):
@@ -125,24 +130,34 @@ class DetokenizeBody(Struct, kw_only=True):
     tokens: list[int]
 
 
+CHAT_ONLY = _UNSUPPORTED | dict.fromkeys(ChatBody.__struct_fields__, ()) | {"n": (1,), "logprobs": (False,)}
+"""What the other wire formats refuse, unless they declare it."""
+
+
+def say_once(already_logged: set[str], notice: str) -> None:
+    if notice not in already_logged and len(already_logged) < _MOST_LOGGED:
+        already_logged.add(notice)
+        logger.warning("%s This is said once.", notice)
+
+
 def parse[Body: Struct](data: bytes, kind: type[Body], already_logged: set[str]) -> Body:
-    fields = {}
+    """A body's type may have a table of its own, `UNSUPPORTED`, of the fields to refuse."""
+    fields, unsupported = {}, getattr(kind, "UNSUPPORTED", _UNSUPPORTED)
     for name, value in parse_object(data).items():
-        if value is None or name in _BOOKKEEPING:
+        if value is None:
             continue
         if name in kind.__struct_fields__:
             # Some clients know no integers, and write 16 as 16.0.
             fields[name] = (
                 int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
             )
-        elif name in _UNSUPPORTED:
-            if value not in ([], {}, *_UNSUPPORTED[name]):
+        elif name in unsupported:
+            if value not in ([], {}, *unsupported[name]):
                 raise InvalidRequestError(
                     f"{name} is not supported here. Leave it out.", name, code="unsupported_parameter"
                 )
-        elif brief(name) not in already_logged and len(already_logged) < _MOST_LOGGED:
-            already_logged.add(brief(name))
-            logger.warning("A request has the unknown field %s, which has no effect. This is said once.", brief(name))
+        elif name not in _BOOKKEEPING:
+            say_once(already_logged, f"A request has the unknown field {brief(name)}, which has no effect.")
     try:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:

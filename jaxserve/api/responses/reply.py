@@ -1,0 +1,138 @@
+"""A chat's reply as a response, with an output item for each block."""
+
+import itertools
+import time
+from typing import Any
+
+from jaxserve.api import request_id
+from jaxserve.api.errors import ApiError
+from jaxserve.api.openai.reply import Json
+from jaxserve.api.responses.request import NAMES, ResponsesBody, to_chat
+from jaxserve.api.service import Service
+from jaxserve.api.translation import Block, BlockReply, renaming
+
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+
+
+class ResponsesReply(BlockReply):
+    def __init__(self, service: Service, body: ResponsesBody) -> None:
+        chat = to_chat(body)
+        with renaming(NAMES):
+            super().__init__(service, chat)
+        self._numbers = itertools.count()
+        self._items: list[Json] = []
+        self._logprobs_sent = 0
+        self._envelope = {
+            "id": f"resp_{request_id.current()}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": self._model,
+            "instructions": body.instructions,
+            "max_output_tokens": body.max_output_tokens,
+            "temperature": self._request.params.temperature,
+            "top_p": self._request.params.top_p,
+            "tools": body.tools,
+            "tool_choice": body.tool_choice or "auto",
+            "parallel_tool_calls": body.parallel_tool_calls,
+            "text": {"format": body.text.format or {"type": "text"}},
+            "reasoning": {"effort": body.reasoning.effort, "summary": None},
+            "truncation": body.truncation,
+            "metadata": body.metadata,
+            "store": False,
+            "previous_response_id": None,
+            "error": None,
+        }
+
+    def first_events(self) -> list[Json]:
+        return [self._event(name, response=self._summary()) for name in ("created", "in_progress")]
+
+    def last_events(self) -> list[Json]:
+        return [self._event(self._status, response=self._summary())]
+
+    def failure_events(self, error: ApiError) -> list[Json]:
+        about = error.body["error"]
+        failed = {"status": "failed", "error": {"code": "server_error", "message": about["message"]}}
+        # OpenAI's SDKs raise only for an event that has an `error` object.
+        return [
+            self._event("failed", response=self._summary() | failed),
+            about | {"type": "error", "error": about, "sequence_number": next(self._numbers)},
+        ]
+
+    @property
+    def _status(self) -> str:
+        return {None: "in_progress", "length": "incomplete"}.get(self._finish_reason, "completed")
+
+    def _summary(self) -> Json:
+        return self._envelope | {
+            "status": self._status,
+            "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
+            "output": list(self._items),
+            "usage": self._usage() if self._finish_reason else None,
+        }
+
+    def _usage(self) -> Json:
+        request = self._request
+        prompt, output = len(request.prompt_token_ids), request.progress
+        reasoning = "".join(block.text for block in self._blocks if block.kind == "reasoning")
+        spent = request.tokenizer.encode(reasoning, add_special_tokens=False) if reasoning and request.tokenizer else []
+        return {
+            "input_tokens": prompt,
+            "input_tokens_details": {"cached_tokens": request.num_cached_tokens or 0, "cache_write_tokens": 0},
+            "output_tokens": output,
+            "output_tokens_details": {"reasoning_tokens": min(len(spent), output)},
+            "total_tokens": prompt + output,
+        }
+
+    def _opened(self, block: Block) -> list[Json]:
+        events = [self._event("output_item.added", output_index=block.index, item=_item(block, "in_progress", []))]
+        if block.kind != "call":
+            events.append(self._event_in(block, "content_part.added", part=_part(block, [])))
+        return events
+
+    def _grew(self, block: Block, text: str) -> list[Json]:
+        fields: Json = {"delta": text}
+        if block.kind == "text":
+            fields["logprobs"], self._logprobs_sent = self._logprobs[self._logprobs_sent :], len(self._logprobs)
+        return [self._event_in(block, f"{_EVENTS[block.kind]}.delta", **fields)]
+
+    def _closed(self, block: Block) -> list[Json]:
+        done = f"{_EVENTS[block.kind]}.done"
+        if block.kind == "call":
+            parts, events = [], [self._event_in(block, done, name=block.name, arguments=block.text)]
+        else:
+            fields: Json = {"text": block.text}
+            if block.kind == "text":
+                fields["logprobs"] = self._logprobs[: None if self._finish_reason else self._logprobs_sent]
+                del self._logprobs[: len(fields["logprobs"])]
+                self._logprobs_sent = 0
+            parts = [_part(block, fields.get("logprobs", []))]
+            events = [self._event_in(block, done, **fields), self._event_in(block, "content_part.done", part=parts[0])]
+        self._items.append(_item(block, "incomplete" if self._status == "incomplete" else "completed", parts))
+        return [*events, self._event("output_item.done", output_index=block.index, item=self._items[-1])]
+
+    def _event(self, name: str, /, **fields: Any) -> Json:
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+
+    def _event_in(self, block: Block, name: str, /, **fields: Any) -> Json:
+        part = {} if block.kind == "call" else {"content_index": 0}
+        return self._event(name, item_id=_id(block), output_index=block.index, **part, **fields)
+
+
+def _id(block: Block) -> str:
+    return f"{_ID_PREFIXES[block.kind]}_{block.id}"
+
+
+def _part(block: Block, logprobs: list[Json]) -> Json:
+    extras = {"annotations": [], "logprobs": logprobs} if block.kind == "text" else {}
+    return {"type": _EVENTS[block.kind], "text": block.text, **extras}
+
+
+def _item(block: Block, status: str, parts: list[Json]) -> Json:
+    item = {"id": _id(block), "status": status}
+    if block.kind == "call":
+        call = {"call_id": f"call_{block.id[:24]}", "name": block.name, "arguments": block.text}
+        return {"type": "function_call", **item, **call}
+    if block.kind == "reasoning":
+        return {"type": "reasoning", **item, "summary": [], "content": parts}
+    return {"type": "message", **item, "role": "assistant", "content": parts}
