@@ -49,7 +49,7 @@ def build_app(service: Service, args: ServerArgs) -> FastAPI:
 
     @app.get("/health")
     @app.get("/ping")
-    @app.post("/ping")
+    @app.post("/ping", include_in_schema=False)
     async def health() -> Response:
         """200 while the engine is serving, or recovering in good time; otherwise 503."""
         if service.is_draining:
@@ -61,6 +61,11 @@ def build_app(service: Service, args: ServerArgs) -> FastAPI:
     @app.get("/version")
     async def version() -> Response:
         return json_response({"version": jaxserve.__version__})
+
+    @app.get("/server_info")
+    async def server_info() -> Response:
+        """Where SGLang's router learns the model's name."""
+        return json_response({"served_model_name": service.model_names[0]})
 
     @app.get("/metrics")
     async def metrics() -> Response:

@@ -43,6 +43,8 @@ class ApiError(Exception):
         match error:
             case ApiError():
                 return error
+            case InvalidRequestError(code="context_length_exceeded"):  # LangChain looks for these words.
+                return cls(400, f"The prompt is too long. {error}", param=error.param, code=error.code)
             case InvalidRequestError():
                 return cls(400, str(error), param=error.param, code=error.code)
             case RequestFailedError():

@@ -30,6 +30,7 @@ class Service:
         self.unknown_fields: set[str] = set()
         self._capacity = front.info.max_num_seqs + args.max_queued_requests
         self.allows_auto_tool_choice = args.enable_auto_tool_choice
+        self.shows_tokenizer = args.enable_tokenizer_info_endpoint
         self.template_defaults = args.default_chat_template_kwargs or {}
         self.spans = Spans(args.otlp_traces_endpoint, self.model_names[0]) if args.otlp_traces_endpoint else None
         self.dialect: Dialect | None = None

@@ -1,12 +1,17 @@
 """The HTTP server's options."""
 
-import json
 import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from jaxserve.config.options import check_options, option
 from jaxserve.errors import StartupError, brief
+
+_CORS_ENTRIES = {
+    "allowed_origins": (r"null|[a-z][\w+.-]*://[\w.:\[\]-]+", "https://example.com"),
+    "allowed_methods": ("[A-Z]+", "POST"),
+    "allowed_headers": (r"[\w.-]+", "Authorization"),
+}
 
 
 @dataclass
@@ -24,6 +29,9 @@ class ServerArgs:
     )
     shutdown_timeout: float = option(
         30.0, "Seconds that requests get to finish on SIGTERM.", group="Server", at_least=0
+    )
+    enable_tokenizer_info_endpoint: bool = option(
+        False, "Serve /tokenizer_info, which shows the chat template and special tokens.", group="Server"
     )
 
     enable_request_id_headers: bool = option(True, "Send X-Request-Id with every reply.", group="Logs and spans")
@@ -98,15 +106,12 @@ class ServerArgs:
             raise StartupError("api_key is empty. Pass a key, or leave the option out to serve without one.")
 
     def _check_cors(self) -> None:
-        for name in "allowed_origins", "allowed_methods", "allowed_headers":
-            if given := getattr(self, name):
-                setattr(self, name, _texts(name, given))
         if self.allowed_origins is None and (self.allowed_methods or self.allowed_headers or self.allow_credentials):
             raise StartupError("The CORS options need allowed_origins: the sites that may call the server, or '*'.")
-        for origin in self.allowed_origins or ():
-            if not re.fullmatch(r"\*|null|[a-z][\w+.-]*://[^/*\s]+", origin):
-                problem = f"Each of allowed_origins must be * or like https://example.com, and one is {brief(origin)}."
-                raise StartupError(problem)
+        for name, (pattern, example) in _CORS_ENTRIES.items():
+            for entry in getattr(self, name) or ():
+                if entry != "*" and not re.fullmatch(pattern, str(entry), re.ASCII):
+                    raise StartupError(f"Each of {name} must be * or like {example}, and one is {brief(entry)}.")
 
     def _check_tls(self) -> None:
         if not self.ssl_certfile and (
@@ -115,15 +120,3 @@ class ServerArgs:
             raise StartupError("The TLS options need ssl_certfile, the server's certificate.")
         if self.ssl_cert_reqs and not self.ssl_ca_certs:
             raise StartupError("ssl_cert_reqs needs ssl_ca_certs, to check clients' certificates against.")
-
-
-def _texts(name: str, given: list[str]) -> list[str]:
-    """On vLLM's command line, such a list is one argument in JSON."""
-    if len(given) == 1 and str(given[0]).lstrip().startswith("["):
-        try:
-            given = json.loads(given[0])
-        except (TypeError, ValueError, RecursionError) as error:
-            raise StartupError(f"""{name} must be JSON such as '["a", "b"]', and is {brief(given[0])}.""") from error
-    if not all(isinstance(entry, str) for entry in given):
-        raise StartupError(f"{name} must be a list of texts, and is {brief(given)}.")
-    return given

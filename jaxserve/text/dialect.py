@@ -23,6 +23,7 @@ class Dialect:
         self, source: str, tokenizer: Tokenizer, call_parser: str | None = None, reasoning_parser: str | None = None
     ) -> None:
         self._template, self._tokenizer = ChatTemplate(source, tokenizer.special_tokens), tokenizer
+        self.source = source
         added = tokenizer.backend.get_added_tokens_decoder()
         self._token_ids = {token.content: token_id for token_id, token in added.items()}
         has_token = self._token_ids.__contains__

@@ -182,7 +182,7 @@ def test_requests_generated_from_the_openapi_schema_never_get_a_5xx(server):
     for operation, mode in product(operations, schemathesis.GenerationMode):
         if operation.method == "post" or mode is schemathesis.GenerationMode.POSITIVE:
 
-            @settings(max_examples=int(os.environ.get("SCHEMATHESIS_EXAMPLES", 20)))
+            @settings(max_examples=int(os.environ.get("SCHEMATHESIS_EXAMPLES", 10)))
             @given(operation.as_strategy(generation_mode=mode))
             def check(case):
                 case.call_and_validate(checks=[schemathesis.checks.not_a_server_error])

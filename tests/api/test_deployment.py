@@ -59,7 +59,7 @@ def test_a_request_id_comes_back_on_replies_and_errors_and_may_be_used_twice_at_
 def test_only_an_allowed_origin_may_call_and_it_can_read_a_401(scripted, http):
     site, asks = "https://app.example", {"Access-Control-Request-Method": "POST"}
     assert "access-control-allow-origin" not in http.post("/ping", headers={"Origin": site}).headers
-    guarded = scripted("", "a", api_key=["secret"], allowed_origins=[json.dumps([site])]).http
+    guarded = scripted("", "a", api_key=["secret"], allowed_origins=[site]).http
     asks["Access-Control-Request-Headers"] = "authorization, x-stainless-os"
     assert guarded.options("/v1/responses", headers=asks | {"Origin": site}).status_code == 200
     assert guarded.options("/v1/responses", headers=asks | {"Origin": "https://other.example"}).status_code == 400
@@ -86,7 +86,7 @@ def test_a_port_is_busy_while_its_server_loads_and_free_as_soon_as_it_has_gone()
         (["--ssl-certfile=README.md"], "as a PEM certificate"),
         (["--ssl-keyfile=key.pem"], "need ssl_certfile"),
         (["--ssl-certfile=a.pem", "--ssl-cert-reqs=2"], "needs ssl_ca_certs"),
-        (["--allowed-origins", "[oops"], "must be JSON"),
+        (["--allowed-origins", '["*"]', "--allowed-methods", "GET,POST"], "like POST"),
         (["--allowed-origins", "https://app.example/"], "like https://example.com"),
         (["--allow-credentials"], "need allowed_origins"),
         (["--default-chat-template-kwargs", '{"messages": []}'], "cannot set messages"),
@@ -150,7 +150,7 @@ def test_a_server_with_mutual_tls_json_logs_and_spans_reports_failed_streams_eve
     options = {f"ssl_{name}": folder / name for name in files} | {"ssl_cert_reqs": 2, "served_model_name": "tiny"}
     options |= {"log_format": "json", "otlp_traces_endpoint": endpoint}
     options["hf_overrides"] = '{"misspelt": 1}'  # Which the core warns of.
-    with ServerProcess(tiny_model, flags(TINY | options), faults.environment) as server:
+    with ServerProcess(tiny_model, [*flags(TINY | options), "--enforce-eager"], faults.environment) as server:
         url, tls = server.url.rstrip('"}'), ssl.create_default_context(cafile=folder / "ca_certs")
         with pytest.raises(httpx.TransportError):
             httpx.get(f"{url}/health", verify=tls)
@@ -179,3 +179,9 @@ def test_a_server_with_mutual_tls_json_logs_and_spans_reports_failed_streams_eve
     assert (about["usage.prompt_tokens"], about["usage.completion_tokens"]) == (usage.input_tokens, 5)
     assert 0 < about["latency.time_in_queue"] <= about["latency.time_to_first_token"] < about["latency.e2e"]
     assert ["NaN" in span.status.message for span in failed] == [True, True]
+
+
+def test_the_chat_template_is_shown_only_if_the_operator_asks(scripted, http):
+    assert http.get("/tokenizer_info").status_code == 404
+    about = scripted("END", "a", enable_tokenizer_info_endpoint=True).http.get("/tokenizer_info").json()
+    assert about["eos_token"] == "<|eos|>" and about["chat_template"].endswith("END")

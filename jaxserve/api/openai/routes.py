@@ -1,4 +1,4 @@
-"""The routes of OpenAI's API, and vLLM's /tokenize and /detokenize."""
+"""The routes of OpenAI's API, and vLLM's routes for the tokenizer."""
 
 from functools import partial
 from typing import Any
@@ -75,5 +75,12 @@ def build_router(service: Service) -> APIRouter:
     @router.get("/v1/models/{name:path}")
     async def describe_model(name: str) -> Response:
         return json_response(card(service.model_name(name)))
+
+    if service.shows_tokenizer:
+
+        @router.get("/tokenizer_info")
+        async def describe_tokenizer() -> Response:
+            tokens = service.front.admission.tokenizer("tokenizer_info").special_tokens
+            return json_response({**tokens, "chat_template": service.dialect and service.dialect.source})
 
     return router
