@@ -1,4 +1,3 @@
-import argparse
 import socket
 import subprocess
 import sys
@@ -6,75 +5,61 @@ from pathlib import Path
 
 import pytest
 
-from jaxserve import EngineArgs
-from jaxserve.cli import main, serve
-from jaxserve.cli.flags import engine_args, server_command, with_dashes
+from jaxserve import LLM, EngineArgs, StartupError
+from jaxserve.cli import main
 from tests.engines import TINY, flags
 
 ROOT = Path(__file__).parents[2]
 
 
-def parse(*arguments):
-    parser = argparse.ArgumentParser()
-    serve.configure(parser)
-    return parser.parse_args(with_dashes(list(arguments)))
-
-
-def test_flags_are_spelt_as_vllm_spells_them_and_pass_on_unchanged():
-    parsed = parse(
-        "a_b",
-        "-tp",
-        "2",
-        "--max_model_len=8K",
-        "--no-enable-prefix-caching",
-        "--dtype",
-        "half",
-        "--block-size",
-        "32",
-        '--hf-overrides={"a": [true]}',
-    )
-    expected = EngineArgs(
-        "a_b",
-        tensor_parallel_size=2,
-        max_model_len=8192,
-        enable_prefix_caching=False,
-        dtype="half",
-        block_size=32,
-        hf_overrides={"a": [True]},
-    )
-    assert engine_args(parsed) == expected
-    model, passed_on = server_command(parsed)
-    assert engine_args(parse("--model", model, *passed_on)) == expected
-
-
-def test_server_py_is_the_serve_command():
-    result = subprocess.run([sys.executable, ROOT / "server.py", "--help"], capture_output=True, text=True, check=True)
-    assert "--gpu-memory-utilization" in result.stdout
+def test_server_py_is_the_serve_command_and_its_help_is_grouped_and_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", ROOT / "server.py", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--gpu-memory-utilization" in result.stdout.partition("\nDevices and memory:\n")[2].partition("\n\n")[0]
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "jaxserve.cli" in imported
+    assert not imported & {"jax", "numpy", "transformers", "huggingface_hub", "fastapi", "aiohttp", "rich", "yaml"}
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([], "Name a model"),
-        (["./no/such/folder", "--port=0"], "neither a folder nor a hub name"),
-        ([str(ROOT / "docs"), "--port=0"], "has no config.json"),
-        (["m", "--api-key", ""], "api_key is empty"),
-        (["m", "--gpu-memory-utilization=1.5"], "at most 1"),
-        (["m", "--port={busy}"], "Address already in use"),
+        (["serve"], "Name a model"),
+        (["serve", "m", "--api-key", ""], "api_key is empty"),
+        (["serve", "m", "--gpu-memory-utilization=1.5"], "at most 1"),
+        (["plan", "./no/such/folder", "--gpu=L4", "--port=0"], "neither a folder nor a hub name"),
     ],
 )
-def test_a_mistake_gets_one_line_and_no_traceback(arguments, message):
+def test_a_mistake_gets_one_line(arguments, message, capsys):
+    assert main(arguments) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize(("port", "message"), [("0", "has no config.json"), ("{busy}", "Address already in use")])
+def test_a_server_that_cannot_start_prints_one_line_and_no_traceback(port, message):
     with socket.create_server(("127.0.0.1", 0)) as busy:
-        arguments = [argument.format(busy=busy.getsockname()[1]) for argument in arguments]
+        arguments = ROOT / "docs", "--port", port.format(busy=busy.getsockname()[1])
         result = subprocess.run([sys.executable, "-m", "jaxserve", "serve", *arguments], capture_output=True, text=True)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert message in result.stderr
 
 
-def test_a_short_chaos_run_keeps_the_promise(tiny_model, capsys):
-    assert main(["chaos", tiny_model, *flags(TINY), "--standby-core", "--step-timeout=3", "--seed=1"]) == 0
+def test_sampling_defaults_can_be_overridden(tiny_model, quick_cores):
+    with LLM(tiny_model, **TINY, override_generation_config={"temperature": 0.25}, enforce_eager=True) as llm:
+        assert llm.get_default_sampling_params().temperature == 0.25
+    for wrong in {"temperature": -1}, {"max_new_tokens": 5}, {"top_k": None}:
+        with pytest.raises(StartupError, match="override_generation_config"):
+            EngineArgs("m", override_generation_config=wrong)
+
+
+# This seed starts with one fault for each way of injecting them. tests/engine/test_recovery.py has every kind.
+@pytest.mark.parametrize("faults", [4, pytest.param(12, marks=pytest.mark.exhaustive)])
+def test_a_short_chaos_run_keeps_the_promise(tiny_model, capsys, faults):
+    options = "--standby-core", "--step-timeout=3", "--seed=212", f"--faults={faults}"
+    assert main(["chaos", tiny_model, *flags(TINY), *options]) == 0
     printed = capsys.readouterr().out
-    assert "poison request" in printed and "The promise held." in printed
+    assert all(text in printed for text in ("poison request", "SIGKILL", "scheduler_error", "NaN", "The promise held."))
 
 
 def test_a_short_soak_leaks_nothing(tiny_model, capsys):
