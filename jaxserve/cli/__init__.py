@@ -9,7 +9,7 @@ from types import ModuleType
 import jaxserve
 from jaxserve.cli.parser import Parser
 from jaxserve.errors import StartupError, is_disk_full
-from jaxserve.logs import configure_logging
+from jaxserve.logs import configure_logging, is_json, set_format
 
 
 def _commands() -> dict[str, ModuleType]:
@@ -36,6 +36,8 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         parsed = build_parser().parse_args((sys.argv[1:] if arguments is None else arguments) or ["--help"])
         configure_logging(logging.INFO)
+        if log_format := getattr(parsed, "log_format", None):  # Before the notices about other flags.
+            set_format(log_format)
         return parsed.run(parsed)
     except StartupError as error:
         problem = str(error)
@@ -45,5 +47,8 @@ def main(arguments: list[str] | None = None) -> int:
         problem = f"{error.filename or 'A file'} cannot be written, since the disk is full. Make room, and try again."
     except KeyboardInterrupt:
         return 130
-    print(f"jaxserve: error: {problem}", file=sys.stderr)
+    if is_json():
+        logging.getLogger(__name__).error("%s", problem)
+    else:
+        print(f"jaxserve: error: {problem}", file=sys.stderr)
     return 1

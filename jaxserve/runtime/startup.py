@@ -17,6 +17,7 @@ from jaxserve.checkpoints.random_weights import randomise_weights
 from jaxserve.checkpoints.tensor_files import open_tensors
 from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError
+from jaxserve.logs import is_json
 from jaxserve.messages import Add, Alive, CoreInfo, Ready, Sampling, SequenceState, Start, ToFront
 from jaxserve.models.census import Census, weights_of
 from jaxserve.models.sharding import make_mesh
@@ -107,7 +108,8 @@ def start(message: Start, send: Callable[[ToFront], None], kernel: AttentionKern
 def _progress_bar(
     title: str, total: int, message: Start, on_progress: Callable[[], None]
 ) -> Iterator[Callable[[int], None]]:
-    with Progress(console=Console(stderr=True), disable=not message.is_first, redirect_stdout=False) as bars:
+    is_hidden = is_json() or not message.is_first
+    with Progress(console=Console(stderr=True), disable=is_hidden, redirect_stdout=False) as bars:
         task = bars.add_task(title, total=total)
 
         def advance(amount: int) -> None:
