@@ -43,9 +43,10 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
         server, info = _Server(service, args, tls), front.info
         listen(listener, args, server.config.backlog)
         logger.info(
-            "%s on %s in %s, with %s attention: a context of %s tokens, a pool of %s, and %d sequences at once.",
+            "%s on %s in %s, with %s attention: a context of %s tokens, a pool of %s, and %d sequences at once.%s",
             *(engine_args.model, info.device, info.dtype, info.attention_backend),
             *(f"{info.max_model_len:,}", f"{info.num_pages * info.page_size:,}", info.max_num_seqs),
+            f" That is in each of {replicas} replicas." if (replicas := engine_args.data_parallel_size) > 1 else "",
         )
         if service.dialect:
             logger.info("The tool call parser is %s, and the reasoning parser is %s.", *service.dialect.parser_names)
@@ -80,7 +81,7 @@ class _Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         service, front = self._service, self._service.front
-        if failure := front.supervisor.failure:
+        if failure := front.replicas.failure:
             logger.error("Exiting. %s", failure)
             self.status = 1
             return True

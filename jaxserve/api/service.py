@@ -28,7 +28,7 @@ class Service:
         self.is_draining = False
         self.num_preparing = 0
         self.unknown_fields: set[str] = set()
-        self._capacity = front.info.max_num_seqs + args.max_queued_requests
+        self._capacity = front.max_num_seqs + args.max_queued_requests
         self.allows_auto_tool_choice = args.enable_auto_tool_choice
         self.shows_tokenizer = args.enable_tokenizer_info_endpoint
         self.template_defaults = args.default_chat_template_kwargs or {}

@@ -42,7 +42,7 @@ async def peaks_of(target: Target) -> Peaks | None:
     peaks = await asyncio.to_thread(measure_peaks, info["dtype"])
     if peaks is None or peaks.device != kind:
         return None
-    scale = 1 if kind == "cpu" else int(count)  # CPU devices share one processor.
+    scale = 1 if kind == "cpu" else int(count) * int(info.get("replicas", 1))  # CPU devices share one processor.
     return replace(
         peaks, bytes_per_second=scale * peaks.bytes_per_second, flops_per_second=scale * peaks.flops_per_second
     )

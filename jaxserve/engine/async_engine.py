@@ -79,7 +79,7 @@ class AsyncLLMEngine:
 
     async def check_health(self) -> None:
         if not self._front.is_healthy:
-            raise EngineUnavailableError(str(self._front.supervisor.failure or "Recovery is taking too long."))
+            raise EngineUnavailableError(str(self._front.replicas.failure or "Recovery is taking too long."))
 
     async def get_tokenizer(self) -> Any:
         return await asyncio.to_thread(lambda: self._front.admission.tokenizer("get_tokenizer").for_callers)

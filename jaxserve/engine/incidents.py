@@ -32,7 +32,13 @@ class Incident:
 
 
 def report(
-    incident: Incident, args: EngineArgs, *, steps: list[StepStarted], suspects: list[Request], blamed: Request | None
+    incident: Incident,
+    args: EngineArgs,
+    *,
+    replica: int,
+    steps: list[StepStarted],
+    suspects: list[Request],
+    blamed: Request | None,
 ) -> None:
     """Log one line and write one file. A full disk must not get in the way of recovery."""
     now = datetime.now(UTC)
@@ -40,6 +46,7 @@ def report(
         "version": FORMAT_VERSION,
         "time": now.isoformat(),
         "model": args.model,
+        "replica": replica,
         "cause": incident.cause,
         "details": incident.details[-8000:].splitlines(),
         "steps_in_flight": [{"bucket": s.bucket, "tokens": s.num_tokens, "sequences": len(s.ids)} for s in steps],
@@ -65,4 +72,5 @@ def report(
         for old in sorted(folder.glob("incident-*.json"))[:-_MOST_KEPT]:
             old.unlink()
     verdict = f"Request {brief(blamed.id)} is blamed." if blamed else f"{len(suspects)} requests were in flight."
-    logger.warning("The core failed (%s): %s %s Recovering. %s", incident.cause, incident.summary, verdict, where)
+    core = f"Replica {replica}'s core" if args.data_parallel_size > 1 else "The core"
+    logger.warning("%s failed (%s): %s %s Recovering. %s", core, incident.cause, incident.summary, verdict, where)

@@ -165,7 +165,7 @@ class LLM:
         # Only a few steps' worth is submitted at a time, so that a replay costs the same however long the batch.
         to_start, window = (
             sorted(range(len(inputs)), key=priorities.__getitem__)[::-1],
-            4 * self._front.info.max_num_seqs,
+            4 * self._front.max_num_seqs,
         )
         mailbox: Mailbox[Request] = Mailbox()
         running: dict[Request, int] = {}

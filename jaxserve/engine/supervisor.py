@@ -235,7 +235,8 @@ class Supervisor:
             self._last_oom_at = time.monotonic()
         still_here = [request if request in self.journal.requests else None for request in scene.present]
         culprit = self.blame.after_crash(still_here, incident.cause, may_strike=not could_shrink)
-        incidents.report(incident, self._args, steps=steps, suspects=list(filter(None, scene.present)), blamed=culprit)
+        suspects = list(filter(None, scene.present))
+        incidents.report(incident, self._args, replica=self.number, steps=steps, suspects=suspects, blamed=culprit)
         if culprit:
             self.stats.blamed_requests += 1
             self._incidents_in_a_row = 0

@@ -99,6 +99,8 @@ def refuse_unless_it_fits(blueprint: Blueprint, files: ModelFiles, machine: Mach
     if (budget := Budget.of(blueprint, machine)).fits:
         return
     where = "of memory, and this machine has" if machine.on_cpu else "on each GPU, which may use"
+    if machine.on_cpu and blueprint.args.data_parallel_size > 1:
+        where = "of memory for each replica, whose share of this machine's is"
     raise StartupError(
         f"This model needs {budget.needed / GIB:.1f} GiB {where} {budget.usable / GIB:.1f} GiB: "
         f"{budget.weights / GIB:.1f} for weights, {budget.wanted_pool / GIB:.1f} for the KV cache and "

@@ -102,5 +102,7 @@ def _describe_environment(devices: list[jax.Device]) -> str:
     features = next((line for line in lines if line.startswith(("flags", "Features"))), platform.machine())
     settings = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_FLAGS")))
     versions = jax.__version__, jaxlib.__version__, flax.__version__, devices[0].client.platform_version
-    hardware = features, os.cpu_count(), jax.process_index(), [(device.id, device.device_kind) for device in devices]
+    # XLA divides a CPU's work among the processors that this process may use, and a replica has only some.
+    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    hardware = features, threads, jax.process_index(), [(device.id, device.device_kind) for device in devices]
     return repr((source.hexdigest(), versions, hardware, settings))

@@ -47,7 +47,8 @@ def start(message: Start, send: Callable[[ToFront], None], kernel: AttentionKern
     memory = least_memory(args, devices)
     if message.is_first:
         blueprint.log_what_is_not_used(files)
-        whole = int(memory / args.gpu_memory_utilization) if memory else host_memory() * args.nnodes
+        host_share = host_memory() * args.nnodes // args.data_parallel_size
+        whole = int(memory / args.gpu_memory_utilization) if memory else host_share
         refuse_unless_it_fits(blueprint, files, Machine(memory=whole, on_cpu=on_cpu))
 
     def load(blueprint: Blueprint, chooser_args: EngineArgs, *, is_checked: bool, title: str) -> Member:

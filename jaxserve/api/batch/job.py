@@ -87,7 +87,7 @@ class _Job:
     def _is_full(self, front: Front) -> bool:
         """Twice what can run is enough to fill each slot the moment that it is free."""
         num_waiting = max(self._num_lines, front.num_open_choices)
-        return num_waiting >= 2 * front.info.max_num_seqs or self._num_bytes > _MOST_BYTES_IN_FLIGHT
+        return num_waiting >= 2 * front.max_num_seqs or self._num_bytes > _MOST_BYTES_IN_FLIGHT
 
     async def _send(self, routes: Routes, line: Line) -> None:
         request_id = "req_" + line.id.removeprefix(ID_PREFIX)
