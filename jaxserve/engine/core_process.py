@@ -1,4 +1,4 @@
-"""A core in a child process, over a socket pair that no other process can connect to."""
+"""A core in a child process."""
 
 import asyncio
 import contextlib
@@ -12,11 +12,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import msgspec
-
+from jaxserve.engine.core_link import CoreLink
 from jaxserve.engine.placement import Placement
 from jaxserve.hosts.protocol import EXIT_CAUSES
-from jaxserve.messages import ToCore, ToFront, frame, read_message
 
 CORE_MODULE_VARIABLE = "JAXSERVE_CORE_MODULE"
 """Names the module to run instead of jaxserve.runtime. The chaos run and the benchmarks bring their own."""
@@ -25,17 +23,14 @@ _RELEASE_SECONDS = 60
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
-class CoreProcess:
+class CoreProcess(CoreLink):
     """Make it on the engine's thread: on Linux, the child is killed when the thread that started it ends."""
 
     def __init__(self, placement: Placement | None = None) -> None:
         placement = placement or Placement()
-        self._socket, theirs = socket.socketpair()
+        ours, theirs = socket.socketpair()
+        super().__init__(ours)
         self._crash_log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._decoder = msgspec.msgpack.Decoder(ToFront)
-        self._writer: asyncio.StreamWriter | None = None
-        self._outbox: list[bytes] = []
-        self._condemned_for: str | None = None
         self._oom_kills = _count_oom_kills()
         descriptors = theirs.fileno(), self._crash_log.fileno()
         module = os.environ.get(CORE_MODULE_VARIABLE, "jaxserve.runtime")
@@ -74,35 +69,21 @@ class CoreProcess:
     async def connect(self) -> None:
         self._process.send_signal(signal.SIGCONT)
         self._oom_kills = _count_oom_kills()
-        self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
-
-    def send(self, message: ToCore) -> None:
-        """Messages sent together arrive together, so that a replay or a burst is planned as a whole."""
-        self._outbox.append(frame(message))
-        if len(self._outbox) == 1:
-            asyncio.get_running_loop().call_soon(self._flush)
-
-    async def receive(self) -> ToFront | None:
-        """The next message, or None once the core is dead or condemned."""
-        return await read_message(self._reader, self._decoder)
+        await super().connect()
 
     def condemn(self, cause: str) -> None:
-        """End the wait in `receive`, even if the process is stuck where no signal reaches it."""
-        self._condemned_for = self._condemned_for or cause
         if cause == "hang":
             self._process.send_signal(signal.SIGABRT)  # It writes its threads' stacks to the crash log.
-        if self._writer:
-            self._writer.transport.abort()
+        super().condemn(cause)
 
     async def bury(self, *, grace: float = 0.0) -> tuple[str, str]:
-        """Kill the process and wait until it, and so its device memory, is gone. Returns the cause and details."""
         await self._wait(grace)
         self._process.kill()
         await self._wait(_RELEASE_SECONDS)
         self._crash_log.seek(0)
         log = self._crash_log.read().decode(errors="replace").partition("\nExtension modules")[0]
         self._crash_log.close()
-        (self._writer.transport.abort if self._writer else self._socket.close)()
+        self._hang_up()
         status = self._process.returncode
         if self._condemned_for:
             return self._condemned_for, f"{log}\nThe core made no progress, and was killed.".strip()
@@ -114,11 +95,6 @@ class CoreProcess:
         if -status == signal.SIGKILL and _count_oom_kills() > self._oom_kills:
             cause = "out_of_memory"
         return cause, f"{log}\nThe core died of signal {-status} ({signal.strsignal(-status)}).".strip()
-
-    def _flush(self) -> None:
-        frames, self._outbox = self._outbox, []
-        if self._writer and not self._writer.is_closing():
-            self._writer.write(b"".join(frames))
 
     async def _wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -5,8 +5,11 @@ import contextlib
 import logging
 import os
 import threading
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, wait
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from jaxserve.config import EngineArgs
 from jaxserve.engine.adapters import AdapterChecker
@@ -16,7 +19,8 @@ from jaxserve.engine.mailbox import Mailbox
 from jaxserve.engine.replicas import Replicas
 from jaxserve.engine.request import Request
 from jaxserve.engine.supervisor import Supervisor
-from jaxserve.errors import EngineUnavailableError, InvalidRequestError, brief
+from jaxserve.engine.weights import Reloader
+from jaxserve.errors import EngineUnavailableError, InvalidRequestError, StartupError, brief
 from jaxserve.messages import CoreInfo
 from jaxserve.model_files import ModelFiles
 from jaxserve.text.chat import ChatTemplate, read_template
@@ -28,10 +32,13 @@ _LOG_SECONDS = 10
 
 
 class Front:
-    def __init__(self, args: EngineArgs) -> None:
+    def __init__(self, args: EngineArgs, *, in_process: bool = False) -> None:
         """Returns once every replica is ready to serve."""
         self.args = args = replace(args)
-        self.replicas = Replicas(args, self._release_id)
+        if in_process and (args.data_parallel_size > 1 or args.nnodes > 1):
+            raise StartupError("in_process runs one core in this process. Leave data_parallel_size and nnodes out.")
+        self.replicas = Replicas(args, self._release_id, in_process=in_process)
+        self._reloader = Reloader(self.replicas)
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._open: dict[str, Request] = {}
         self.num_open_choices = 0
@@ -95,8 +102,9 @@ class Front:
             )
             raise InvalidRequestError(problem, "prompt", code="request_blamed")
         with self._lock:
-            if self._closed or os.getpid() != self._pid:
-                raise EngineUnavailableError(str(self._closed or "An engine cannot be used from a forked process."))
+            self._check_open()
+            if self.supervisor.is_asleep:
+                raise EngineUnavailableError("The engine is asleep. Call wake_up first.")
             for request in requests:
                 if request.id in self._open:
                     raise InvalidRequestError(f"request_id {brief(request.id)} is already running.", "request_id")
@@ -104,6 +112,26 @@ class Front:
                 request.mailbox, self._open[request.id] = mailbox, request
                 self.num_open_choices += len(request.choices)
                 self._loop.call_soon_threadsafe(self.replicas.add, request)
+
+    def run(self, job: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Run a job on the engine's thread, and wait for it."""
+        with self._lock:
+            self._check_open()
+            outcome = asyncio.run_coroutine_threadsafe(job(), self._loop)
+        while not wait([outcome], timeout=1).done:
+            if not self._thread.is_alive():
+                self._check_open()
+        outcome.result()
+
+    def reload(self, folder: str) -> None:
+        """Serve the weights in this folder from now on, after any crash too."""
+        try:
+            if not Path(folder).expanduser().is_dir():
+                raise StartupError(f"{brief(folder)} is not a folder on the server.")
+            (files := ModelFiles.find(folder)).read_config(self.args.hf_overrides)
+        except (StartupError, OSError, RuntimeError) as error:
+            raise InvalidRequestError(str(error), "path") from error
+        self.run(lambda: self._reloader.reload(files, self.info))
 
     def find(self, request_id: str) -> Request | None:
         return self._open.get(request_id)
@@ -125,6 +153,10 @@ class Front:
                 self._loop.call_soon_threadsafe(self._stop.set)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _check_open(self) -> None:
+        if self._closed or os.getpid() != self._pid:
+            raise EngineUnavailableError(str(self._closed or "An engine cannot be used from a forked process."))
 
     def _load_tokenizer(self, files: ModelFiles) -> Tokenizer | None:
         if self.args.skip_tokenizer_init:

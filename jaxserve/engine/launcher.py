@@ -8,7 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from jaxserve.engine.core_link import CoreLink
 from jaxserve.engine.core_process import CoreProcess
+from jaxserve.engine.core_thread import CoreThread
 from jaxserve.engine.placement import Placement
 from jaxserve.engine.watchdog import Watchdog
 from jaxserve.errors import EngineUnavailableError, StartupError
@@ -27,6 +29,7 @@ class Recipe:
 
     options: dict[str, Any]
     trace_file: str | None
+    in_process: bool = False
     files: ModelFiles | None = None
     device: str | None = None
 
@@ -46,17 +49,17 @@ class Recipe:
 class Launcher:
     def __init__(self, recipe: Recipe, placement: Placement, watchdog: Watchdog) -> None:
         self.placement = placement
-        self.core: CoreProcess | None = None
+        self.core: CoreLink | None = None
         self.silence_limit: float | None = None
         """While a core is coming up, the seconds for which it may show no progress."""
         self.start_seconds = 0.0
         self.adaptable: dict[str, tuple[int, int]] = {}
         self._recipe, self._watchdog = recipe, watchdog
-        self._standby: CoreProcess | None = None
+        self._standby: CoreLink | None = None
 
     def prepare_standby(self) -> None:
         try:
-            self._standby = self._standby or self._spawn()
+            self._standby = self._standby or (None if self._recipe.in_process else self._spawn())
         except OSError as error:
             logger.warning("No standby core could be started: %s", error)
 
@@ -67,10 +70,10 @@ class Launcher:
         self.start_seconds = time.monotonic() - started
         return info
 
-    async def reset(self) -> bool:
-        """Ask a core that caught its own exception to rebuild its state. Returns whether it managed to."""
+    async def reset(self, *, asleep: bool = False) -> bool:
+        """Ask a living core to forget its sequences and rebuild its state. Returns whether it managed to."""
         assert self.core
-        self.core.send(Reset())
+        self.core.send(Reset(asleep=asleep))
         self._watchdog.watch_new_core()
         self.silence_limit = self._watchdog.step_limit
         while message := await self.core.receive():
@@ -81,6 +84,9 @@ class Launcher:
 
     async def replace(self, on_setback: Callable[[], None]) -> None:
         """Raises EngineUnavailableError if no core will start. `on_setback` hears of each attempt that fails."""
+        if self._recipe.in_process:
+            await self.bury()
+            raise EngineUnavailableError("The core has failed, and one that runs in_process cannot be replaced.")
         for delay in _RETRY_DELAYS:
             await self.bury()
             await asyncio.sleep(delay)
@@ -91,6 +97,11 @@ class Launcher:
                 logger.error("A new core did not start: %s", problem := str(error))
                 on_setback()
         raise EngineUnavailableError(f"No core could start in {len(_RETRY_DELAYS)} attempts. The last said: {problem}")
+
+    async def restart(self, recipe: Recipe | None = None) -> CoreInfo:
+        """Make one attempt at a new core, in place of one that works."""
+        await self.bury()
+        return await self._boot(is_first=False, recipe=recipe)
 
     async def bury(self, *, grace: float = 0.0) -> tuple[str, str]:
         core, self.core = self.core, None
@@ -105,11 +116,11 @@ class Launcher:
         self.core, self._standby = self._standby, None
         await self.bury()
 
-    def _spawn(self) -> CoreProcess:
-        return CoreProcess(self.placement)
+    def _spawn(self) -> CoreLink:
+        return CoreThread() if self._recipe.in_process else CoreProcess(self.placement)
 
-    async def _boot(self, *, is_first: bool) -> CoreInfo:
-        recipe = self._recipe
+    async def _boot(self, *, is_first: bool, recipe: Recipe | None = None) -> CoreInfo:
+        recipe = recipe or self._recipe
         assert recipe.files
         self.core, self._standby = self._standby or self._spawn(), None
         # A first start downloads and compiles, which take as long as they take.
@@ -136,5 +147,5 @@ class Launcher:
         if in_check and recipe.options[in_check] == "auto":
             logger.warning("A Pallas kernel took the core down, so %s is now xla.\n%s", in_check, details)
             recipe.options[in_check] = "xla"
-            return await self._boot(is_first=is_first)
+            return await self._boot(is_first=is_first, recipe=recipe)
         raise StartupError(f"The core died while starting.\n{details}")

@@ -1,6 +1,7 @@
 """The engine for scripts and notebooks: a batch of prompts in, their outputs back in the same order."""
 
 import logging
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count
@@ -12,11 +13,13 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from jaxserve.adapter_files import LoRARequest
 from jaxserve.config.keywords import from_keywords
+from jaxserve.engine import weights
 from jaxserve.engine.admission import PromptInput
 from jaxserve.engine.embeddings import unit_vector
 from jaxserve.engine.front import Front
 from jaxserve.engine.mailbox import Mailbox
 from jaxserve.engine.request import Request
+from jaxserve.engine.supervisor import Supervisor
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError
 from jaxserve.outputs import CompletionOutput, EmbeddingOutput, EmbeddingRequestOutput, RequestOutput
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
@@ -33,8 +36,10 @@ type _Conversation = Sequence[Mapping[str, Any]]
 class LLM:
     """Safe to call from many threads, and inside a running event loop. Keywords are the fields of EngineArgs."""
 
-    def __init__(self, model: str, **options: Any) -> None:
-        self._front = Front(from_keywords(model, options))
+    def __init__(self, model: str, *, in_process: bool = False, **options: Any) -> None:
+        """`in_process` shares this process's devices with a trainer, and gives up surviving a fatal fault of theirs."""
+        self._front = Front(from_keywords(model, options), in_process=in_process)
+        self._changing = threading.Lock()
         self._close = weakref.finalize(self, self._front.close)
         self._ids = count()
         self._dialect: Dialect | None = None
@@ -68,7 +73,7 @@ class LLM:
         use_tqdm: bool = True,
         lora_request: _Adapters = None,
     ) -> list[EmbeddingRequestOutput]:
-        """Each prompt's last hidden state, cut to `dimensions` and scaled to length one. Errors are as in `generate`."""
+        """Each prompt's last hidden state, cut to `dimensions` and scaled to length one. Errors as in `generate`."""
         params = self._front.admission.embedding_params(dimensions, truncate_prompt_tokens)
         (batch, is_single), states = _as_batch(prompts), dict[str, bytes]()
         outputs = self._run(batch, lambda prompt: prompt, params, lora_request, None, use_tqdm, embeddings=states)
@@ -121,6 +126,20 @@ class LLM:
         )
         return outputs if is_batch else _raising(outputs)
 
+    def update_weights(self, state: Any) -> None:
+        """Copy in the `nnx.state` of a model from `jaxserve.training`, between steps. The prefix cache is dropped."""
+        with self._changing:
+            weights.stage_weights(supervisor := self._own_core("update_weights"), state)
+            self._front.run(lambda: weights.reset(supervisor))
+
+    def sleep(self) -> None:
+        """Hand the KV cache's memory back to JAX. Running requests wait for `wake_up`, and new ones are refused."""
+        self._front.run(lambda: weights.reset(self._own_core("sleep"), asleep=True))
+
+    def wake_up(self) -> None:
+        if self._own_core("wake_up").is_asleep:
+            self._front.run(lambda: weights.reset(self._front.supervisor, asleep=False))
+
     def get_tokenizer(self) -> Any:
         """The model's transformers tokenizer."""
         return self._front.admission.tokenizer("get_tokenizer").for_callers
@@ -137,6 +156,13 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
+
+    def _own_core(self, method: str) -> Supervisor:
+        if not self._front.replicas.recipe.in_process:
+            raise InvalidRequestError(
+                f"{method} needs the core in this process. Pass in_process=True to LLM.", "in_process"
+            )
+        return self._front.supervisor
 
     def _run(
         self,

@@ -28,10 +28,10 @@ _PATIENCE_SECONDS = 1.0
 class Replicas:
     """Any thread may read its properties and call `refuses`. The rest runs on the engine's thread."""
 
-    def __init__(self, args: EngineArgs, on_finished: Callable[[Request], None]) -> None:
+    def __init__(self, args: EngineArgs, on_finished: Callable[[Request], None], *, in_process: bool = False) -> None:
         placements = place_replicas(args)
         self.stats, self.trace = Stats([ReplicaStats() for _ in placements]), Trace.begin(args.profile_dir)
-        self.recipe = Recipe(options=asdict(args), trace_file=self.trace.path)
+        self.recipe = Recipe(options=asdict(args), trace_file=self.trace.path, in_process=in_process)
         self.supervisors = [Supervisor(args, number, placement, self) for number, placement in enumerate(placements)]
         self._args, self._on_finished, self._custody = args, on_finished, Custody()
 

@@ -9,7 +9,9 @@ import logging
 import math
 import time
 import traceback
-from typing import Protocol
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
 
 from jaxserve.config import EngineArgs
 from jaxserve.engine import incidents
@@ -24,6 +26,7 @@ from jaxserve.engine.stats import Stats
 from jaxserve.engine.watchdog import TICK_SECONDS, Watchdog
 from jaxserve.errors import EngineUnavailableError, RequestFailedError
 from jaxserve.messages import (
+    Abort,
     Add,
     Alive,
     CoreInfo,
@@ -75,6 +78,8 @@ class Supervisor:
         self.failure: EngineUnavailableError | None = None
         """Set while no core will start."""
         self.vocabulary: Vocabulary | None = None
+        self.is_asleep = False
+        self._errands: deque[tuple[Callable[[], Awaitable[Any]], asyncio.Future[Any]]] = deque()
         self._is_needed = asyncio.Event()
         self._is_serving = False
         self._recovering_since: float | None = None
@@ -117,8 +122,19 @@ class Supervisor:
         self.journal.abort(request)
         self._feed()
 
+    async def interrupt[T](self, errand: Callable[[], Awaitable[T]]) -> T:
+        """Between steps, take every sequence off the core, run an errand that resets or replaces it, and replay."""
+        if self.failure:
+            raise EngineUnavailableError(*self.failure.args)
+        self._errands.append((errand, outcome := asyncio.get_running_loop().create_future()))
+        self._send(Abort(ids=[]))  # An idle core answers at once.
+        return await asyncio.shield(outcome)
+
     def fail_everyone(self, error: EngineUnavailableError) -> None:
         self.failure = error
+        while self._errands:
+            if not (outcome := self._errands.popleft()[1]).done():
+                outcome.set_exception(EngineUnavailableError(*error.args))
         for request in list(self.journal.requests):
             self.journal.fail(request, EngineUnavailableError(*error.args))
 
@@ -128,7 +144,9 @@ class Supervisor:
             silence, core = self._watchdog.tick(), self.launcher.core
             # An idle core speaks only now and then, however short a step's limit is.
             limit = max(self._watchdog.step_limit, 0 if self._watchdog.in_flight else _SHORTEST_IDLE_LIMIT)
-            if core and silence > limit:
+            # Beside a trainer, a step may wait long for the device, and nothing could replace a stuck thread anyway.
+            is_watched = self._args.step_timeout or not self._peers.recipe.in_process
+            if core and is_watched and silence > limit:
                 if core.is_stopped:
                     core.condemn("stopped")
                 elif silence > (self.launcher.silence_limit or 0):
@@ -142,7 +160,8 @@ class Supervisor:
             try:
                 incident = await self._serve()
             except Exception:
-                incident = Incident(cause="front_error", details=traceback.format_exc())
+                survives = self._peers.recipe.in_process
+                incident = Incident(cause="front_error", details=traceback.format_exc(), core_survived=survives)
             self._is_serving = self.is_open_to_all = False
             self._recovering_since = self._recovering_since or time.monotonic()
             self._incidents_in_a_row = 1 + self._incidents_in_a_row * (time.monotonic() - serving_since < 5)
@@ -154,16 +173,14 @@ class Supervisor:
             self._investigate(incident, scene)
             if self._incidents_in_a_row > 3:
                 await asyncio.sleep(min(0.1 * (self._incidents_in_a_row - 3), 2))
-            if not (incident.core_survived and await self.launcher.reset()):
+            if not (incident.core_survived and await self.launcher.reset(asleep=self.is_asleep)):
                 await self._replace_core()
 
     async def _serve(self) -> Incident | None:
         """Until the core reports a fault. None means that it is dead, or condemned."""
-        core = self.launcher.core
-        assert core
         self._is_serving, self._has_sent_vocabulary, was_idle = True, False, False
         self._feed()
-        while message := await core.receive():
+        while self.launcher.core and (message := await self.launcher.core.receive()):
             is_idle = isinstance(message, Alive) and not self.journal.core_has_work
             if is_idle and was_idle:
                 self._send_vocabulary()
@@ -186,8 +203,24 @@ class Supervisor:
                 case Fault():
                     survived = message.cause != "device_error"  # A CUDA error poisons its process for good.
                     return Incident(cause=message.cause, details=message.traceback, core_survived=survived)
+            while self._errands and (self.is_open_to_all or self.is_asleep):
+                await self._run_errand()
             self._feed()
         return None
+
+    async def _run_errand(self) -> None:
+        (errand, outcome), self._is_serving, self.is_open_to_all = self._errands[0], False, False
+        self._forget_core()
+        try:
+            result = await errand()
+        except Exception as error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(result)
+        self._errands.popleft()
+        if not self.launcher.core:
+            await self._replace_core()
+        self._is_serving, self._has_sent_vocabulary = True, False
 
     def _is_working(self) -> None:
         self._recovering_since = None
@@ -196,7 +229,7 @@ class Supervisor:
 
     def _feed(self) -> None:
         """After a fault, give the core the next trial, or, once there are none left, everyone."""
-        while self._is_serving and not self.is_open_to_all and not self.journal.core_has_work:
+        while self._is_serving and not (self.is_open_to_all or self.is_asleep or self.journal.core_has_work):
             trial = self.blame.next_trial()
             self.is_open_to_all = not trial
             self._send(Pace(overlap=self._args.async_scheduling and not trial, step_budget=self._step_budget))
@@ -216,10 +249,13 @@ class Supervisor:
             present=self.journal.owners([i for step in steps for i in step.ids] if in_a_step else None),
             in_core=set(filter(None, self.journal.owners())),
         )
+        self._forget_core()
+        return scene
+
+    def _forget_core(self) -> None:
         self.journal.forget_core()
         self._watchdog.watch_new_core()
         self.own_stats.num_running = self.own_stats.pages_in_use = 0
-        return scene
 
     def _investigate(self, incident: Incident, scene: Scene) -> None:
         self.stats.restarts[incident.cause] += 1

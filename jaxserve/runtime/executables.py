@@ -77,10 +77,10 @@ class Executables:
 
 
 class CompileCounter:
-    """Counts what XLA compiles in this process, whoever asks for it."""
+    """Counts what XLA compiles in this process, whoever asks for it, or only what one thread does."""
 
-    def __init__(self) -> None:
-        self._count = 0
+    def __init__(self, only_on: threading.Thread | None = None) -> None:
+        self._count, self._thread = 0, only_on
         jax.monitoring.register_event_duration_secs_listener(self._on_event)
 
     def take(self) -> int:
@@ -89,7 +89,8 @@ class CompileCounter:
         return count
 
     def _on_event(self, event: str, duration_secs: float, **_: Any) -> None:
-        self._count += event == "/jax/core/compile/backend_compile_duration"
+        if self._thread in (None, threading.current_thread()):
+            self._count += event == "/jax/core/compile/backend_compile_duration"
 
 
 def _describe_environment(devices: list[jax.Device]) -> str:

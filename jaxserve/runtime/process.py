@@ -55,7 +55,7 @@ def main(load_starter: Callable[[], Starter], core_class: type[Core] = Core) -> 
 
     try:
         start = load_starter()  # A standby does its imports here, then waits.
-        message = _receive_start(channel)
+        message = receive_start(channel)
         if isinstance(message, Follow):
             follower = Follower(start(message.start, send), send, message.scratch)
             gc.freeze()
@@ -72,7 +72,7 @@ def main(load_starter: Callable[[], Starter], core_class: type[Core] = Core) -> 
     exit(0)
 
 
-def _receive_start(channel: socket.socket) -> Start | Follow | None:
+def receive_start(channel: socket.socket) -> Start | Follow | None:
     channel.sendall(frame(Alive()))
     return _receive(channel, msgspec.msgpack.Decoder(Start | Follow))
 

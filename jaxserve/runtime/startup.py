@@ -40,11 +40,20 @@ from jaxserve.runtime.runner import Runner
 from jaxserve.runtime.scheduler import Scheduler
 
 
-def start(message: Start, send: Callable[[ToFront], None], kernel: AttentionKernel | None = None) -> Device:
+def start(
+    message: Start,
+    send: Callable[[ToFront], None],
+    kernel: AttentionKernel | None = None,
+    *,
+    borrowed: list[jax.Device] | None = None,
+) -> Device:
+    """`borrowed` are devices that a trainer uses too."""
     on_progress, args, files = partial(send, Alive()), EngineArgs(**message.args), message.files
-    blueprint, devices = Blueprint.read(args, files), open_devices(args)
+    blueprint, devices = Blueprint.read(args, files), borrowed or open_devices(args)
     mesh, on_cpu = make_mesh(devices), devices[0].platform == "cpu"
     memory = least_memory(args, devices)
+    if memory and borrowed:
+        memory = int(memory * args.gpu_memory_utilization)
     if message.is_first:
         blueprint.log_what_is_not_used(files)
         host_share = host_memory() * args.nnodes // args.data_parallel_size
