@@ -82,8 +82,9 @@ def test_lm_eval_scores_the_server_as_it_scores_transformers(tiny_model, tmp_pat
 
     assert logprobs(answers["pick"]) == pytest.approx(logprobs(expected["pick"]), abs=1e-3)
     assert answers["write"] == expected["write"] and any(text for [text] in answers["write"])
-    for name in TASKS:
-        assert scores[name] == pytest.approx(expected_scores[name], rel=1e-5)
+    for name, task in TASKS.items():
+        for key in (f"{entry['metric']},none" for entry in task["metric_list"]):
+            assert scores[name][key] == pytest.approx(expected_scores[name][key], rel=1e-5)
 
 
 @pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions", "/v1/responses"])
