@@ -9,7 +9,7 @@ import resource
 import sys
 from collections.abc import Iterator
 from logging.handlers import BufferingHandler
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 PREFIX = "jaxserve finding: "
 # One GPU's share of Llama 3.1 8B's attention.
-_SHAPE = {"kv_heads": 8, "group": 4, "head_dim": 128, "page_size": 16}
+_SHAPE: dict[str, Any] = {"kv_heads": 8, "group": 4, "head_dim": 128, "page_size": 16}
 
 
 class Finding(msgspec.Struct, frozen=True):

@@ -49,8 +49,8 @@ def add_flags(parser: argparse.ArgumentParser, declaration: type, *, hidden: boo
             settings |= {"type": kind, "metavar": {float: "X", str: "TEXT"}[kind]}
         group.add_argument(f"--{option.name.replace('_', '-')}", *filter(None, [about["short"]]), **settings)
     if declaration is EngineArgs:
-        about = "A YAML file with a line such as `max-model-len: 8192` for each option. The command line wins."
-        parser.add_argument(CONFIG_FLAG, metavar="FILE", default=argparse.SUPPRESS, help=about)
+        meaning = "A YAML file with a line such as `max-model-len: 8192` for each option. The command line wins."
+        parser.add_argument(CONFIG_FLAG, metavar="FILE", default=argparse.SUPPRESS, help=meaning)
         parser.epilog = "vLLM's other flags are mapped, accepted with a notice, or refused: see docs/migrating.md."
 
 

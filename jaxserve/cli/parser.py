@@ -20,7 +20,8 @@ class Parser(argparse.ArgumentParser):
     """vLLM's flags are added as they are met, which keeps hundreds of them out of --help and of every start."""
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings | {"allow_abbrev": False})
+        settings["allow_abbrev"] = False
+        super().__init__(**settings)
         self.notices: list[str] = []
         self._foreign: list[str] = []
 

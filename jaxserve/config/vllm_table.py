@@ -5,6 +5,8 @@ A row lists options as `switch`, `option=` if it takes a value, or `option+` if 
 of an option that takes JSON. docs/migrating.md shows these tables, and a test holds it to them.
 """
 
+from collections.abc import Mapping
+
 IGNORED = {
     "Every program is compiled ahead of time, by XLA.": """
         enforce_eager compilation_config= optimization_level= performance_mode= max_seq_len_to_capture=
@@ -14,7 +16,7 @@ IGNORED = {
         distributed_executor_backend= worker_use_ray ray_workers_use_nsight data_parallel_backend=
         distributed_timeout_seconds= cpu_distributed_timeout_seconds= numa_bind numa_bind_nodes+ numa_bind_cpus+""",
     "Host 0 alone serves HTTP, from one process, for every replica.": """
-        headless headless_client_handshake_address= api_server_count= disable_frontend_multiprocessing
+        headless_client_handshake_address= api_server_count= disable_frontend_multiprocessing
         renderer_num_workers= tokenizer_pool_size= tokenizer_pool_type= tokenizer_pool_extra_config=
         data_parallel_rpc_port= data_parallel_coordinator_startup_timeout_seconds= data_parallel_supervisor_port=
         dp_sync_interval= dp_supervisor_probe_interval_s= dp_supervisor_probe_timeout_s=
@@ -168,7 +170,7 @@ RENAMED = {
 }
 
 # vLLM's values of a declared option, in lower case, and ours for each.
-SYNONYMS = {
+SYNONYMS: dict[str, Mapping[str, str | None]] = {
     "max_model_len": {"auto": None, "-1": None},
     "dtype": {f"torch.{name}": name for name in ("bfloat16", "float16", "float32")},
     "quantization": {"none": None, "auto_awq": "awq", "auto_gptq": "gptq", "gpt_oss_mxfp4": "mxfp4"},

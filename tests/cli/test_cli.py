@@ -62,6 +62,7 @@ def test_a_short_chaos_run_keeps_the_promise(tiny_model, capsys, faults):
     assert all(text in printed for text in ("poison request", "SIGKILL", "scheduler_error", "NaN", "The promise held."))
 
 
-def test_a_short_soak_leaks_nothing(tiny_model, capsys):
-    assert main(["chaos", tiny_model, *flags(TINY), "--soak=2000"]) == 0
+@pytest.mark.parametrize("requests", [800, pytest.param(2000, marks=pytest.mark.exhaustive)])
+def test_a_short_soak_leaks_nothing(tiny_model, capsys, requests):
+    assert main(["chaos", tiny_model, *flags(TINY), f"--soak={requests}"]) == 0
     assert "The promise held." in capsys.readouterr().out

@@ -59,7 +59,7 @@ def test_the_page_holds_each_table_as_the_code_has_it(title):
 
 def test_every_flag_that_the_page_names_exists():
     named = {flag.replace("-", "_") for flag in re.findall(r"(?<![\w-])--(?:no-)?([a-z][\w-]*)", PAGE.read_text())}
-    assert named - DECLARED - set(RULES) == {"config", "help"}
+    assert named - DECLARED - set(RULES) == {"config", "headless", "help"}
 
 
 def test_the_table_lists_each_option_once_and_none_that_is_declared():

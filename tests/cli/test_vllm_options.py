@@ -135,6 +135,7 @@ def test_every_flag_in_the_table_has_its_fate_unless_it_is_declared():
 
 
 def test_the_servers_options_take_vllms_forms(notices):
+    assert serve("""m --allowed-origins '["*"]'""")[1].allowed_origins == ["*"]
     args, server = serve(
         """m --lora-modules '{"name": "a", "path": "/p"}' b=/q --served-model-name '["x", "y"]' --tensor-parallel 2
         --structured-outputs-config.reasoning_parser qwen3"""
