@@ -1,33 +1,35 @@
 """A seeded mix of every feature in one crowded engine, against each request run alone and plainly."""
 
+import asyncio
+import os
 import random
+import signal
+from copy import deepcopy
+from itertools import chain
 from shutil import copytree, ignore_patterns
 
 import pytest
 
-from jaxserve import LLM, SamplingParams, StructuredOutputsParams
-from jaxserve.bench.faults import Fault, FaultFolder
+from jaxserve import LLM, AsyncLLMEngine, EngineArgs, SamplingParams, StructuredOutputsParams
+from jaxserve.runtime.scheduler import Scheduler
 from tests.adapters import save_adapter
-from tests.engines import TINY, stats_of
+from tests.engines import TINY, core_pid, stats_of, wait_until
 from tests.models.tiny_families import CONFIGS, save_family
+from tests.mtp import MtpHead
 
 CONTEXT = 96
 MODELS = {
-    "windowed": lambda: CONFIGS["gemma2"](),
+    "windowed": lambda: CONFIGS["gemma2"](tie_word_embeddings=False),
     "hybrid": lambda: CONFIGS["qwen3.5"](num_hidden_layers=2, layer_types=["linear_attention", "full_attention"]),
 }
 PAGES = {"windowed": 11, "hybrid": 7}
 OPTIONS = TINY | {
     "max_model_len": CONTEXT,
-    "max_num_batched_tokens": 4,
+    "max_num_batched_tokens": 8,
     "max_num_seqs": 4,
     "enable_lora": True,
     "max_loras": 1,
     "max_lora_rank": 4,
-}
-FEATURES = {
-    "speculative_config": {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1},
-    "swap_space": 0.001,
 }
 
 
@@ -48,43 +50,99 @@ def draw_request(rng, stems, adapters):
     return prompt, SamplingParams(**usual | chosen), rng.choice([None, None, None, adapters[0], *adapters])
 
 
-@pytest.mark.parametrize("kind", ["hybrid", pytest.param("windowed", marks=pytest.mark.exhaustive)])
-def test_each_request_gets_what_it_would_get_alone(kind, tiny_model, tmp_path, monkeypatch):
+def save_models(kind, tiny_model, tmp_path):
     folder = copytree(tiny_model, tmp_path / "model", ignore=ignore_patterns("*.safetensors"))
-    base, rng = save_family(MODELS[kind](), folder), random.Random(0)
-    for rare in slice(40), slice(46, None):  # With few likely tokens, text repeats itself and so gets drafts.
+    base = save_family(MODELS[kind](), folder)
+    for rare in slice(40), slice(46, None):  # With few likely tokens, text repeats itself, and guesses come true.
         base.lm_head.weight.data[rare] *= 0.1
     base.save_pretrained(folder)
-    adapters = [save_adapter(base, tmp_path / str(seed), seed)[0] for seed in range(2)]
-    stems = [rng.choices(range(40, 44), k=CONTEXT) for _ in range(3)]
-    prompts, params, chosen = zip(*(draw_request(rng, stems, adapters) for _ in range(60)), strict=True)
+    if kind == "hybrid":
+        MtpHead(base).save_into(folder)
+    adapters = [save_adapter(deepcopy(base), tmp_path / str(seed), seed)[0] for seed in range(2)]
+    base.model.layers[-1].mlp.down_proj.weight.data *= 0.5
+    base.save_pretrained(tmp_path / "draft")
+    return str(folder), adapters
 
-    options = OPTIONS | {"num_gpu_blocks_override": PAGES[kind]}
+
+async def run_crowded(engine, requests, rng, kill):
+    """Some requests are aborted, before their first token or later, and one's first token has the core killed."""
+    killer = rng.choice([place for place, (_, params, _) in enumerate(requests) if params.max_tokens > 1])
+
+    async def run(place, prompt, params, adapter):
+        patience = rng.choice([0, 1, 5]) if rng.random() < 0.15 and place != killer else None
+        stream = engine.generate(prompt, params, str(place), lora_request=adapter, priority=rng.randrange(2))
+        aborts = [asyncio.ensure_future(engine.abort(str(place)))] if patience == 0 else []
+        count = 0
+        async for output in stream:  # noqa: B007
+            if (count := count + 1) == patience:
+                await engine.abort(str(place))
+            if place == killer and count == 1:
+                kill()
+        await asyncio.gather(*aborts)
+        return output
+
+    return await asyncio.gather(*(run(place, *request) for place, request in enumerate(requests)))
+
+
+def assert_same(got, expected):
+    assert got.error is None
+    for ours, theirs in zip(got.outputs, expected.outputs, strict=True):
+        if ours.finish_reason == "abort":
+            assert ours.token_ids == theirs.token_ids[: len(ours.token_ids)]
+            continue
+        assert (ours.token_ids, ours.text, ours.finish_reason) == (theirs.token_ids, theirs.text, theirs.finish_reason)
+        assert ours.cumulative_logprob == pytest.approx(theirs.cumulative_logprob, abs=1e-3)
+        assert [*map(list, (got.prompt_logprobs or ())[1:])] == [*map(list, (expected.prompt_logprobs or ())[1:])]
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "core"),
+    [
+        ("hybrid", "mtp", "thread"),
+        ("windowed", "draft_model", "thread"),
+        *(
+            pytest.param(kind, method, "process", marks=pytest.mark.exhaustive)
+            for kind, method in [("hybrid", "ngram"), ("windowed", "ngram"), ("hybrid", "draft_model")]
+        ),
+    ],
+)
+def test_each_request_gets_what_it_would_get_alone(kind, method, core, tiny_model, tmp_path, request, monkeypatch):
+    folder, adapters = save_models(kind, tiny_model, tmp_path)
+    options, rngs = OPTIONS | {"num_gpu_blocks_override": PAGES[kind]}, [random.Random(seed) for seed in range(3)]
+    stems = [rngs[0].choices(range(40, 44), k=CONTEXT) for _ in range(3)]
+    rounds = [[draw_request(rng, stems, adapters) for _ in range(30)] for rng in rngs]
+    plans, plan = [], Scheduler.plan
+    if core == "thread":
+        request.getfixturevalue("quick_cores")
+        monkeypatch.setattr(Scheduler, "plan", lambda self: (step := plan(self)) and (plans.append(step.plan) or step))
     with LLM(folder, **options, enable_prefix_caching=False) as llm:
-        alone = [
-            llm.generate([prompt], each, lora_request=adapter, use_tqdm=False)[0]
-            for prompt, each, adapter in zip(prompts, params, chosen, strict=True)
-        ]
-    (tmp_path / "faults").mkdir()
-    faults = FaultFolder(tmp_path / "faults")
-    faults.add(Fault(action="segfault", after_tokens=25))
-    for name, value in faults.environment.items():
-        monkeypatch.setenv(name, value)
-    with LLM(folder, **options, **FEATURES) as llm:
-        stats = stats_of(llm)
-        together = llm.generate(prompts, params, lora_request=chosen, priority=[rng.randrange(2) for _ in prompts])
+        alone = [[llm.generate(*r[:2], lora_request=r[2], use_tqdm=False)[0] for r in requests] for requests in rounds]
 
-    assert (+stats.restarts, stats.compiles_while_serving) == ({"crash": 1}, 0)
-    assert stats.preemptions and stats.prefix_cache_hits and 0 < stats.accepted_tokens < stats.draft_tokens
-    for got, expected in zip(together, alone, strict=True):
-        assert got.error is None
-        for ours, theirs in zip(got.outputs, expected.outputs, strict=True):
-            assert (ours.token_ids, ours.text, ours.finish_reason) == (
-                theirs.token_ids,
-                theirs.text,
-                theirs.finish_reason,
-            )
-            assert ours.cumulative_logprob == pytest.approx(theirs.cumulative_logprob, abs=1e-3)
-        assert [list(entry or ()) for entry in got.prompt_logprobs or ()] == [
-            list(entry or ()) for entry in expected.prompt_logprobs or ()
+    drafting = {"ngram": {"prompt_lookup_min": 1}, "draft_model": {"model": str(tmp_path / "draft")}}.get(method, {})
+    drafting |= {"method": method, "num_speculative_tokens": 2}
+    engine = AsyncLLMEngine(EngineArgs(folder, **options, speculative_config=drafting, swap_space=0.001))
+    stats, front = stats_of(engine), engine._front
+
+    def kill():
+        if core == "process":
+            os.kill(core_pid(engine), signal.SIGKILL)
+        else:
+            front._loop.call_soon_threadsafe(front.supervisor.launcher.core.condemn, "killed")
+
+    try:
+        together = [
+            asyncio.run(run_crowded(engine, requests, rng, kill)) for requests, rng in zip(rounds, rngs, strict=True)
         ]
+        wait_until(lambda: stats.restarts.total() >= len(rounds))
+    finally:
+        engine.shutdown()
+
+    assert (+stats.restarts, stats.compiles_while_serving) == ({"killed": len(rounds)}, 0)
+    assert stats.preemptions and stats.prefix_cache_hits and stats.finished["abort"]
+    assert 0 < stats.accepted_tokens < stats.draft_tokens
+    if core == "thread":  # Two drafts shared a step with a chunk of a prompt.
+        assert any(
+            2 in p.draft_counts.values() and max(p.token_counts[: -len(p.draft_counts)] or [0]) > 2 for p in plans
+        )
+    for got, expected in zip(chain(*together), chain(*alone), strict=True):
+        assert_same(got, expected)
