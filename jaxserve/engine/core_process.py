@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import BinaryIO
 
 from jaxserve.engine.core_link import CoreLink
 from jaxserve.engine.placement import Placement
@@ -30,7 +31,7 @@ class CoreProcess(CoreLink):
         placement = placement or Placement()
         ours, theirs = socket.socketpair()
         super().__init__(ours)
-        self._crash_log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._crash_log = _scratch_file()
         self._oom_kills = _count_oom_kills()
         descriptors = theirs.fileno(), self._crash_log.fileno()
         module = os.environ.get(CORE_MODULE_VARIABLE, "jaxserve.runtime")
@@ -100,6 +101,11 @@ class CoreProcess(CoreLink):
         deadline = time.monotonic() + seconds
         while not self.has_exited and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.005)
+
+
+def _scratch_file() -> BinaryIO:
+    """In memory if possible, so that a full disk neither keeps a core from starting nor hides why it died."""
+    return open(os.memfd_create("crash-log"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
 
 
 def import_path() -> str:
