@@ -3,6 +3,7 @@
 import argparse
 import logging
 
+from jaxserve import logs
 from jaxserve.cli.flags import add_flags, engine_args, given_options
 from jaxserve.config import EngineArgs, ServerArgs
 from jaxserve.config.vllm import as_flag
@@ -24,7 +25,9 @@ def run(parsed: argparse.Namespace) -> int:
     if args.node_rank:
         from jaxserve.engine.host_agent import run_agent
 
-        if unused := sorted(given_options(parsed, ServerArgs).keys() - {"shutdown_timeout"}):
+        if server_args.log_format:
+            logs.set_format(server_args.log_format)
+        if unused := sorted(given_options(parsed, ServerArgs).keys() - {"shutdown_timeout", "log_format"}):
             logger.info("Only host 0 serves HTTP, so this one has no use for %s.", ", ".join(map(as_flag, unused)))
         run_agent(args, drain_seconds=server_args.shutdown_timeout)
         return 0

@@ -1,12 +1,13 @@
 """What runs on every host but the first: it keeps a follower process in host 0's group, and starts another after it."""
 
 import asyncio
+import contextlib
 import logging
 import signal
 import socket
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from msgspec import structs
@@ -16,7 +17,7 @@ from jaxserve.engine.core_process import CoreProcess
 from jaxserve.errors import StartupError
 from jaxserve.hosts.channel import HANDSHAKE_SECONDS, Channel, ChannelError, StrangerError
 from jaxserve.hosts.identity import OWN_OPTIONS, identify
-from jaxserve.hosts.protocol import BEAT_SECONDS, Beat, Ended, Follow, FromAgent, Join, Rejected, ToAgent
+from jaxserve.hosts.protocol import BEAT_SECONDS, Beat, Ended, Follow, FromAgent, Join, Rejected, ToAgent, Welcome
 from jaxserve.hosts.secret import read_secret
 from jaxserve.messages import Ready, Refused, Start
 from jaxserve.model_files import ModelFiles
@@ -30,6 +31,7 @@ _RETRY_SECONDS, _REMINDER_SECONDS = 0.1, 30.0
 def run_agent(args: EngineArgs, *, drain_seconds: float) -> None:
     """Runs until a signal. Raises StartupError if this host cannot be of the group."""
     secret, files = read_secret(), ModelFiles.find(args.model, revision=args.revision, download_dir=args.download_dir)
+    identify(args, files)  # The weights are downloaded before host 0 is kept waiting.
     asyncio.run(_Agent(args, files, secret, drain_seconds).run())
 
 
@@ -40,6 +42,8 @@ class _Turn:
     channel: Channel[ToAgent, FromAgent]
     process: CoreProcess
     scratch: str
+    files: ModelFiles
+    has_joined: asyncio.Event = field(default_factory=asyncio.Event)
     start: Start | None = None
     refusal: str | None = None
 
@@ -52,8 +56,7 @@ class _Agent:
         self._is_serving = self._is_draining = False
 
     async def run(self) -> None:
-        identity = identify(self._args, self._files)
-        work = asyncio.create_task(self._take_turns(identity))
+        work = asyncio.create_task(self._take_turns())
         for number in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(number, self._stop, work)
         await asyncio.wait([work])
@@ -71,15 +74,13 @@ class _Agent:
         self._is_draining = True
         asyncio.get_running_loop().call_later(self._drain_seconds, work.cancel)
 
-    async def _take_turns(self, identity: dict[str, str]) -> None:
+    async def _take_turns(self) -> None:
         while not self._is_draining:
             self._standby = self._standby or CoreProcess()  # It does its imports while host 0 is sought.
             channel = await self._connect()
-            channel.send(Join(rank=self._args.node_rank, identity=identity))
             process, self._standby = self._standby, None
             with tempfile.TemporaryDirectory(prefix="jaxserve-") as scratch:
-                await self._take_turn(_Turn(channel, process, scratch))
-            identity = identify(self._args, self._files)  # The next process loads whatever is on the disk by then.
+                await self._take_turn(_Turn(channel, process, scratch, self._files))
 
     async def _connect(self) -> Channel[ToAgent, FromAgent]:
         def connect() -> Channel[ToAgent, FromAgent]:
@@ -127,6 +128,9 @@ class _Agent:
             match message := await asyncio.to_thread(turn.channel.receive):
                 case Beat():
                     pass
+                case Welcome():
+                    turn.channel.send(await asyncio.to_thread(self._introduce, turn, message))
+                    turn.has_joined.set()
                 case Rejected(is_final=True):
                     raise StartupError(message.reason)
                 case Rejected():
@@ -135,13 +139,24 @@ class _Agent:
                     return
                 case Start():
                     options = message.args | {name: getattr(self._args, name) for name in OWN_OPTIONS}
-                    turn.start = structs.replace(message, args=options, files=self._files, trace_file=None)
+                    turn.start = structs.replace(message, args=options, files=turn.files, trace_file=None)
                     process.send(Follow(start=turn.start, scratch=turn.scratch))
                 case _:
                     process.send(message)
 
+    def _introduce(self, turn: _Turn, welcome: Welcome) -> Join:
+        """With whatever is on the disk by now. If it is not what host 0 has, host 0 says so."""
+        changes: dict[str, Any] = {"load_format": welcome.load_format or self._args.load_format}
+        args = replace(self._args, **changes)
+        if welcome.checkpoint:
+            with contextlib.suppress(StartupError):
+                identity, turn.files = identify(args, files := ModelFiles(welcome.checkpoint)), files
+                return Join(rank=args.node_rank, identity=identity)
+        return Join(rank=args.node_rank, identity=identify(args, turn.files))
+
     async def _relay_reports(self, turn: _Turn) -> None:
         """Host 0 ends every turn, so that it has read why."""
+        await turn.has_joined.wait()
         while message := await turn.process.receive():
             turn.channel.send(message)
             if isinstance(message, Refused):
@@ -156,6 +171,7 @@ class _Agent:
         turn.channel.send(Ended(cause=cause, details=details[-8000:]))
 
     async def _beat(self, turn: _Turn) -> None:
+        await turn.has_joined.wait()
         while True:
             if not (turn.process.has_exited or turn.process.is_stopped):
                 turn.channel.send(Beat())

@@ -22,6 +22,7 @@ _UNCOMPARED = (
     *("disable_log_stats", "profile_dir"),
 )
 """Only host 0's front reads the rest of these."""
+OF_THE_MODEL = "the digest of the model's config.json", "the digest of the model's weights"
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 

@@ -24,6 +24,14 @@ class Beat(_Message, frozen=True):
     """An agent sends these while its follower process runs, and host 0 answers each."""
 
 
+class Welcome(_Message, frozen=True):
+    """Host 0 speaks first, since a reload may have changed what there is to load."""
+
+    checkpoint: str | None
+    """The folder that has taken the model's place."""
+    load_format: str | None
+
+
 class Join(_Message, frozen=True):
     rank: int
     identity: dict[str, str]
@@ -69,5 +77,5 @@ class DropAdapter(_Message, frozen=True):
 
 
 type Order = Call | AdapterPiece | DropAdapter
-type ToAgent = Beat | Rejected | Start | Order
+type ToAgent = Beat | Welcome | Rejected | Start | Order
 type FromAgent = Beat | Join | Ended | ToFront

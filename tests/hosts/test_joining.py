@@ -13,11 +13,11 @@ from safetensors.numpy import load_file, save_file
 
 from jaxserve import EngineArgs, StartupError
 from jaxserve.cli import main
-from jaxserve.hosts.channel import Channel
+from jaxserve.hosts.channel import Channel, ChannelError
 from jaxserve.hosts.identity import differences, identify
-from jaxserve.hosts.protocol import Beat, Join, Rejected, ToAgent
+from jaxserve.hosts.protocol import Beat, Join, Rejected, ToAgent, Welcome
 from jaxserve.hosts.secret import VARIABLE
-from jaxserve.messages import Alive, CheckingKernel, Start
+from jaxserve.messages import Alive, CheckingKernel, Refused, Start
 from jaxserve.model_files import ModelFiles
 from jaxserve.runtime.hosts import group as groups
 from tests.engines import wait_until
@@ -28,13 +28,18 @@ class Waiting:
     """Host 0 of three, which is never complete."""
 
     def __init__(self, args, files):
-        self.args, self.files, self.is_over = args, files, False
+        self.args, self.files, self.is_over, self.sent = args, files, False, []
 
     def group(self, send, *, is_first=True, **changes):
         start = Start(args=asdict(self.args) | changes, files=self.files, is_first=is_first)
-        return groups.Group(start, send, exit=None)
+        return groups.Group(start, send, exit=self.exit)
+
+    def exit(self, status, details):
+        self.is_over = True
+        raise ChannelError("the core has exited")
 
     def send(self, message):
+        self.sent.append(message)
         if self.is_over:
             raise StopIteration
 
@@ -46,6 +51,7 @@ class Waiting:
                 return socket.create_connection(("127.0.0.1", self.args.master_port))
 
         channel = Channel(wait_until(connect), SECRET.encode(), ToAgent, is_first_host=False)
+        assert isinstance(channel.receive(), Welcome)
         channel.send(Join(rank=rank, identity=identify(replace(self.args, **changes), self.files)))
         channel.send(Beat())
         return channel, channel.receive()
@@ -94,6 +100,16 @@ def test_what_the_front_has_pinned_is_no_difference(host):
     host.open(is_first=False, num_gpu_blocks_override=9, max_model_len=99, attention_backend="xla")
     assert "--block-size is 32" in host.join(block_size=32)[1].reason
     assert host.join()[1] == Beat()
+
+
+def test_a_reload_is_refused_at_once_if_a_host_lacks_the_checkpoint(host, tmp_path):
+    original, host.files = host.files, ModelFiles(str(tmp_path))
+    (tmp_path / "config.json").write_text("{}")
+    host.open(is_first=False)
+    host.files = original
+    with pytest.raises(ChannelError):
+        host.join()
+    assert any(isinstance(message, Refused) and "lacks the checkpoint" in message.reason for message in host.sent)
 
 
 def test_a_host_that_never_comes_back_is_given_up_on(host, monkeypatch):

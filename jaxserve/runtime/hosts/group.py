@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NoReturn
 
 from msgspec import structs
@@ -17,8 +18,8 @@ from jaxserve.config import EngineArgs
 from jaxserve.config.vllm import as_flag
 from jaxserve.errors import StartupError
 from jaxserve.hosts.channel import Channel, ChannelError
-from jaxserve.hosts.identity import differences, identify
-from jaxserve.hosts.protocol import BEAT_SECONDS, EXIT_CAUSES, Beat, Ended, FromAgent, Join, Rejected, ToAgent
+from jaxserve.hosts.identity import OF_THE_MODEL, differences, identify
+from jaxserve.hosts.protocol import BEAT_SECONDS, EXIT_CAUSES, Beat, Ended, FromAgent, Join, Rejected, ToAgent, Welcome
 from jaxserve.hosts.secret import read_secret
 from jaxserve.messages import Alive, CheckingKernel, Fault, Ready, Refused, Start, StepFinished, ToFront
 
@@ -32,8 +33,15 @@ _REJOIN_SECONDS, _REMINDER_SECONDS = 100.0, 30.0
 _MOST_HANDSHAKES = 64
 _STATUSES = {cause: status for status, cause in EXIT_CAUSES.items()}
 _KERNELS = "attention_backend", "matmul_backend"
-_PINNED = (*_KERNELS, "num_gpu_blocks_override", "kv_cache_memory_bytes", "max_model_len", "max_num_seqs")
-"""The front sets these to what the first group chose."""
+_PINNED = (
+    *_KERNELS,
+    "load_format",
+    "num_gpu_blocks_override",
+    "kv_cache_memory_bytes",
+    "max_model_len",
+    "max_num_seqs",
+)
+"""The front sets these to what the first group chose, or to what a reload needs."""
 
 
 @dataclass
@@ -52,6 +60,8 @@ class Group:
         if self._args.node_rank:
             raise StartupError(f"Host {self._args.node_rank} takes no requests. Start it with `jaxserve serve`.")
         self._secret, self._identity = read_secret(), identify(self._args, start.files)
+        files, named = start.files, str(Path(self._args.model).expanduser().resolve())
+        self._checkpoint = None if start.is_first or files.repository or files.folder == named else files.folder
         # A loss has to be noticed before the front's watchdog takes it for a step that hangs.
         self._silence = min(max((self._args.step_timeout or math.inf) / 2, 1), _SILENCE_SECONDS)
         self._changed = threading.Condition()
@@ -128,6 +138,11 @@ class Group:
                 self._changed.wait_for(lambda: all(host.heard_at > since for host in self._hosts.values()))
             self._exit(*min(self._failures))
 
+    def _refuse(self, reason: str) -> NoReturn:
+        with self._changed:
+            self._send(Refused(reason=reason))
+            self._exit(0, "")
+
     def _listen(self) -> socket.socket:
         address, port = self._args.master_addr, self._args.master_port
         try:
@@ -156,6 +171,9 @@ class Group:
         finally:
             handshakes.release()
         with contextlib.closing(channel), contextlib.suppress(ChannelError):
+            load_format = None if self._start.is_first else self._args.load_format
+            channel.send(Welcome(checkpoint=self._checkpoint, load_format=load_format))
+            channel.bear_silence(_REJOIN_SECONDS)  # It now reads its model.
             if not isinstance(join := channel.receive(), Join):
                 return
             if not (rejection := self._admit(join, channel)):
@@ -171,7 +189,13 @@ class Group:
         fallen_back = [name for name in fallen_back if getattr(self._args, name) == "xla"]
         settled = [as_flag(name) for name in (fallen_back if self._start.is_first else _PINNED)]
         if found := differences(self._identity, join.identity, join.rank, apart_from=settled):
-            return Rejected(reason=f"Host {join.rank} differs from host 0: {found}.", is_final=True)
+            # A host whose files lag behind a reload stays, since the front may go back to the weights that it had.
+            is_final = self._start.is_first or bool(
+                differences(self._identity, join.identity, join.rank, apart_from=[*settled, *OF_THE_MODEL])
+            )
+            if self._checkpoint and not is_final:
+                self._refuse(f"Host {join.rank} lacks the checkpoint, which must be in the same folder on every host.")
+            return Rejected(reason=f"Host {join.rank} differs from host 0: {found}.", is_final=is_final)
         with self._changed:
             if join.rank in self._hosts:
                 return Rejected(reason=f"Another host already has --node-rank {join.rank}.", is_final=False)
@@ -205,8 +229,7 @@ class Group:
                     case StepFinished():
                         host.replies.append(message)
                     case Refused():
-                        self._send(Refused(reason=f"Host {rank} cannot start. {message.reason}"))
-                        self._exit(0, "")
+                        self._refuse(f"Host {rank} cannot start. {message.reason}")
                     case Fault():
                         return message.cause, _on_host(rank, message.traceback)
                     case Ended():
