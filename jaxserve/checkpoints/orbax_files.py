@@ -101,7 +101,7 @@ def write_checkpoint(
     former, weights = read_manifest(ModelFiles(str(folder))), f"weights-{secrets.token_hex(4)}"
     with replacing(folder, [MANIFEST, *former.contents] if former else []) as new:
         (new / weights).mkdir()
-        entries = {}
+        entries: dict[str, _Entry] = {}
         for number, some in enumerate(_in_shards(tensors)):
             _save(new / (shard := f"{weights}/{number}"), some)
             entries |= {tensor.name: _Entry(shard, tensor.type, tensor.stored_shape) for tensor in some}

@@ -62,7 +62,7 @@ def differ(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape or len(first.shape) != 2:
         return True
     pieces = (View((slice(start, min(start + 4096, first.shape[0])),)) for start in range(0, first.shape[0], 4096))
-    return any(not np.array_equal(*(one._replace(view=rows).read() for one in (first, second))) for rows in pieces)
+    return any(not np.array_equal(first._replace(view=at).read(), second._replace(view=at).read()) for at in pieces)
 
 
 def _list_tensors(path: Path) -> Iterator[Tensor]:

@@ -44,7 +44,7 @@ def logprobs(model: "Decoder", token_ids: ArrayLike) -> Float[Array, "batch leng
 def _checked(model: "Decoder", token_ids: Any) -> _TokenIds:
     config, is_traced = model.config, isinstance(token_ids, jax.core.Tracer)
     try:
-        ids = token_ids if is_traced else np.asarray(token_ids)
+        ids: Any = token_ids if is_traced else np.asarray(token_ids)
     except ValueError as error:
         raise ValueError("The rows of token_ids differ in length. Pad them on the right, with any token.") from error
     if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):

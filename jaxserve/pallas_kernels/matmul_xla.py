@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxserve.pallas_kernels import matmul_cpu
 from jaxserve.pallas_kernels.matrix import Matrix, RowTiles
+from jaxserve.pallas_kernels.pool_types import from_pool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,16 +99,15 @@ def _take_apart(matrix: Matrix) -> tuple[list[Array], Float[Array, "outputs grou
     codes, scales = matrix.values.reshape(len(matrix.values), len(matrix.scales), -1), matrix.scales.T
     planes = [codes & 15, codes >> 4] if matrix.code in ("int4", "fp4") else [codes]
     if matrix.code == "fp4":
-        planes = [_small_float(plane, 4, mantissa=1, bias=1) for plane in planes]
+        planes = [_from_fp4(plane) for plane in planes]
         scales = lax.bitcast_convert_type(scales.astype(jnp.uint32) << 23, jnp.float32)
     elif matrix.code == "fp8":
-        planes = [_small_float(codes, 8, mantissa=3, bias=7)]
+        planes = [from_pool(codes)]
     zeros = jnp.full(scales.shape, 8 if matrix.code == "int4" else 0) if matrix.zeros is None else matrix.zeros.T
     return planes, zeros.astype(jnp.float32), scales.astype(jnp.float32)
 
 
-def _small_float(codes: Array, bits: int, *, mantissa: int, bias: int) -> Array:
+def _from_fp4(codes: Array) -> Array:
     """With its fields moved to where a float16 has them, a code is off by a power of two, even if it is subnormal."""
-    codes, sign = codes.astype(jnp.uint16), 1 << bits - 1
-    halves = lax.bitcast_convert_type((codes & sign) << 16 - bits | (codes & sign - 1) << 10 - mantissa, jnp.float16)
-    return halves.astype(jnp.float32) * 2.0 ** (15 - bias)
+    codes = codes.astype(jnp.uint16)
+    return lax.bitcast_convert_type((codes & 8) << 12 | (codes & 7) << 9, jnp.float16).astype(jnp.float32) * 2.0**14

@@ -31,7 +31,7 @@ def to_pool(values: Float[Array, "..."], pool_dtype: DTypeLike) -> Array:
 
 
 def from_pool(stored: Array, dtype: DTypeLike = jnp.float32) -> Float[Array, "..."]:
-    """A pool's elements as floats. FP8 widens exactly, and NaN stays NaN. GPU kernels can call this too."""
+    """A pool's elements, or FP8 weights, as floats. FP8 widens exactly, and NaN stays NaN. Kernels can call this."""
     if stored.dtype != FP8:
         return stored.astype(dtype)
     # The sign is extended, so the shift leaves it in the top two bits, and the mask clears the second.

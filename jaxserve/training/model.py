@@ -25,6 +25,7 @@ from jaxserve.models.sharding import make_mesh
 from jaxserve.models.weights import find_modules
 from jaxserve.pallas_kernels.matmul_xla import PlainMatmul
 from jaxserve.runtime.blueprint import Blueprint
+from jaxserve.runtime.devices import nvidia_driver
 from jaxserve.training.lora import merged
 from jaxserve.training.origin import Origin, origin_of
 
@@ -53,6 +54,8 @@ def load_model(model: str, **options: Any) -> Decoder:
         blueprint = replace(blueprint, config=replace(blueprint.config, rope=rope))
     tensors, on_cpu = open_tensors(files, blueprint.family, lambda: None), devices[0].platform == "cpu"
     loaded = blueprint.knowing(tensors).build(make_mesh(devices), on_cpu=on_cpu, matmul=PlainMatmul(on_cpu=on_cpu))
+    if not loaded.config.has_head:
+        raise StartupError(f"{args.model} is an embedding model. It has no head, and so no logits to train.")
     load_weights(loaded, tensors, lambda _: None)
     names = read_index(files) or [tensor.name for tensor in stored_tensors(files)]
     loaded.origin = Origin(
@@ -87,6 +90,9 @@ def _unused(origin: Origin) -> list[Tensor]:
 
 
 def _devices(count: int) -> list[jax.Device]:
+    """Those that an engine would take. Unlike a core, it leaves the caller's share of GPU memory as it is."""
+    if nvidia_driver() is None:  # An installed CUDA plugin would log a traceback about the missing driver.
+        logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)
     if count > 1 and jax.config.jax_num_cpu_devices < count:
         with contextlib.suppress(RuntimeError):  # Once JAX has started, its devices are settled.
             jax.config.update("jax_num_cpu_devices", count)

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 from flax import nnx
 from safetensors.numpy import load_file
 
@@ -134,3 +135,9 @@ def test_a_bad_id_that_is_traced_gives_nan_from_there_on(model):
 def test_options_that_cannot_be_honoured_are_refused(tiny_model, options, message):
     with pytest.raises(StartupError, match=message):
         load_model(tiny_model, **options)
+
+
+def test_a_model_without_a_head_is_refused(tmp_path):
+    save_family(CONFIGS["llama"](), tmp_path, auto=hf.AutoModel)
+    with pytest.raises(StartupError, match="has no head"):
+        load_model(tmp_path)
