@@ -84,7 +84,7 @@ def translate(
                 _put(options, [option, *keys], value)
 
     # Whole options come first, so that a single key, under whatever name, is added to them.
-    for name in sorted(given, key=lambda name: "." in RENAMED.get(name, name)):
+    for name in sorted(given, key=lambda name: "." in (RENAMED.get(name) or name)):
         take(name, given[name])
     return options, notices
 
