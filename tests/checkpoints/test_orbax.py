@@ -66,7 +66,10 @@ def test_a_converted_model_chats_as_the_original(tiny_model, tiny_reference, tmp
     assert (tmp_path / "new/folder/generation_config.json").exists()
 
 
-@pytest.mark.parametrize("name", ["fp8-tensor", "mxfp4-gpt-oss", "gptq-int4-actorder"])
+@pytest.mark.parametrize(
+    "name",
+    ["fp8-tensor", *(pytest.param(n, marks=pytest.mark.exhaustive) for n in ("mxfp4-gpt-oss", "gptq-int4-actorder"))],
+)
 def test_a_quantised_checkpoint_loads_the_same_onto_any_mesh(name, tmp_path):
     assert convert(QUANTISED / name, tmp_path) == 0
     for devices in 1, 2:

@@ -22,7 +22,7 @@ from tests.models.tiny_families import CONFIGS, save_family
 from tests.reference import Reference
 
 QUANTISED = Path(__file__).parents[1] / "checkpoints/quantised"
-IN_CI = [("gpt2", 1, False), ("qwen3-next", 4, False)]
+IN_CI = [("qwen3-next", 4, False)]
 OTHERS = [(family, (1, 4)[place % 2], False) for place, family in enumerate(CONFIGS)] + [("gpt-oss", 2, True)]
 LAYOUTS = IN_CI + [pytest.param(*layout, marks=pytest.mark.exhaustive) for layout in OTHERS if layout not in IN_CI]
 
