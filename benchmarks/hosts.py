@@ -21,11 +21,12 @@ from jaxserve.bench.workloads import random_jobs
 from jaxserve.hosts.secret import VARIABLE
 
 ROUNDS = 3
+VOCABULARY = 256  # Every model has these ids.
 
 
 async def step_milliseconds(server: ServerProcess) -> float:
     async with server_target(server.url) as target:
-        return 1e3 / (await measure(target, random_jobs(1, 8, 64))).output_tokens_per_second
+        return 1e3 / (await measure(target, random_jobs(1, 8, 64, vocab_size=VOCABULARY))).output_tokens_per_second
 
 
 async def pause_seconds(server: ServerProcess, agent: psutil.Process) -> float:
@@ -38,7 +39,7 @@ async def pause_seconds(server: ServerProcess, agent: psutil.Process) -> float:
 
     await asyncio.sleep(5)  # The standby processes do their imports meanwhile.
     async with server_target(server.url) as target:
-        streams = asyncio.create_task(measure(target, random_jobs(8, 8, 128)))
+        streams = asyncio.create_task(measure(target, random_jobs(8, 8, 128, vocab_size=VOCABULARY)))
         await wait_for("vllm:generation_tokens_total", 64)
         restarted, killed_at = asyncio.create_task(wait_for("jaxserve:core_restarts_total", 1)), time.monotonic()
         await asyncio.sleep(0)

@@ -195,3 +195,14 @@ def test_made_up_weights_and_a_draft_model_are_the_same_after_a_restart(tiny_mod
         group.agents[0].follower.kill()
         assert tokens_of(group.llm.generate([[50]], greedy())) == before
         assert stats_of(group.llm).accepted_tokens
+
+
+@exhaustive
+def test_every_host_reloads_and_comes_back_with_the_new_weights(tiny_model, tmp_path):
+    reference = Reference(tiny_model)
+    reference.model.model.layers[0].mlp.up_proj.weight.data *= -1
+    reference.model.save_pretrained(tmp_path / "trained")
+    with group_of(tiny_model, tmp_path, **SMALL) as group:
+        group.reference = reference
+        group.llm._front.reload(str(tmp_path / "trained"))
+        assert restarts_during(group, lambda: group.agents[0].follower.kill()) == {"host_lost": 1}
