@@ -108,12 +108,14 @@ class _Injector:
     result: ChaosResult
 
     async def inject(self, kind: str, number: int) -> None:
+        await _until(self._metrics, _has_every_core)
         before, started = await self._restarts(), time.monotonic()
         if kind in _AIMED:
             await self._send_culprit(kind, number)
         else:
             if kind in _SIGNALS:
-                os.kill(self.server.core_pid, _SIGNALS[kind])
+                pids = self.server.core_pids
+                os.kill(pids[number % len(pids)], _SIGNALS[kind])
             else:
                 self.folder.add(Fault(_IN_CORE[KINDS.index(kind) - len(_SIGNALS)]))
             await _until(self._restarts, lambda restarts: restarts > before)
@@ -139,6 +141,12 @@ class _Injector:
 
     async def _restarts(self) -> float:
         return (await self._metrics())["jaxserve:core_restarts_total"]
+
+
+def _has_every_core(metrics: Metrics) -> bool:
+    """Tokens flow while a replica is still starting, and a signal to that one would be no fault of a serving core."""
+    serving = metrics.by("jaxserve:replica_up", "replica").values()
+    return len(serving) == 1 or all(serving)
 
 
 async def _until[T](read: Callable[[], Awaitable[T]], holds: Callable[[T], bool]) -> None:

@@ -28,7 +28,10 @@ def _due(actions: tuple[Action, ...], applies: Callable[[Fault], Any]) -> Iterat
     for path, fault in FaultFolder(os.environ[FOLDER_VARIABLE]).read().items():
         if fault.action in actions and applies(fault):
             if fault.once:
-                path.unlink(missing_ok=True)
+                try:
+                    path.unlink()
+                except FileNotFoundError:  # Another replica has taken it.
+                    continue
             yield fault
 
 

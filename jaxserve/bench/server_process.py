@@ -72,10 +72,15 @@ class ServerProcess:
         return read_metrics(self.url)
 
     @property
-    def core_pid(self) -> int:
-        while not (pid := int(self.metrics()["jaxserve:core_pid"])):  # Signalling 0 would hit our own group.
+    def core_pids(self) -> list[int]:
+        """By replica. Waits until each has a core, since signalling 0 would hit our own group."""
+        while not all(pids := self.metrics().by("jaxserve:core_pid", "replica").values()):
             time.sleep(0.02)
-        return pid
+        return list(map(int, pids))
+
+    @property
+    def core_pid(self) -> int:
+        return self.core_pids[0]
 
     def close(self) -> None:
         self.process.kill()

@@ -73,5 +73,6 @@ def _measure(server: ServerProcess) -> Holdings:
     family = [front, *front.children(recursive=True)]
     descriptors = sum(process.num_fds() for process in family)
     # Shared pages are libraries, which the kernel brings in and drops as it pleases.
-    memories = (process.memory_info() for process in (front, psutil.Process(server.core_pid)))
-    return Holdings(len(family), descriptors, *((m.rss - getattr(m, "shared", 0)) / 2**20 for m in memories))
+    memories = (process.memory_info() for process in (front, *map(psutil.Process, server.core_pids)))
+    front_mib, *core_mibs = ((memory.rss - getattr(memory, "shared", 0)) / 2**20 for memory in memories)
+    return Holdings(len(family), descriptors, front_mib, sum(core_mibs))

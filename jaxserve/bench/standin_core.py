@@ -76,7 +76,7 @@ def _start(message: Start, send: Callable[[ToFront], None]) -> Device:
     blueprint = Blueprint.read(EngineArgs(**message.args), message.files)
     model, config = blueprint.build(AbstractMesh((1,), (TENSOR,)), on_cpu=False), blueprint.config
     shapes = sizing.initial_shapes(blueprint.args, model)
-    limits = replace(shapes.limits, num_pages=_NUM_PAGES, num_snapshots=0)
+    limits = replace(shapes.limits, num_pages=blueprint.args.num_gpu_blocks_override or _NUM_PAGES, num_snapshots=0)
     budget = limits.token_buckets.sizes[-1]
     programs = _Programs(float(os.environ[STEP_VARIABLE]) / 1000, config.vocab_size, budget)
     info = CoreInfo(
