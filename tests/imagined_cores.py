@@ -7,11 +7,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-import msgspec
-
 from jaxserve.engine import launcher, placement
-from jaxserve.engine.core_process import CoreProcess
-from jaxserve.messages import CoreInfo, Ready, ToFront
+from jaxserve.engine.core_link import CoreLink
+from jaxserve.messages import CoreInfo, Ready
 from jaxserve.runtime.buckets import Ladder
 from jaxserve.runtime.core import Core, Device, StepCost
 from jaxserve.runtime.limits import Limits
@@ -52,15 +50,12 @@ def _token(prompt, position):
     return 40 + hash((*prompt, position)) % 250
 
 
-class _Process(CoreProcess):
+class _Process(CoreLink):
     def __init__(self, machine, gpu):
         self.machine, self.gpu, self.loop, self._cause = machine, gpu, asyncio.get_running_loop(), None
-        self._socket, self._theirs = socket.socketpair()
-        self._decoder, self._writer, self._outbox = msgspec.msgpack.Decoder(ToFront), None, []
-        self._process = SimpleNamespace(pid=1000 + gpu, send_signal=lambda _: None)
-        self._condemned_for, self._task, self._core = None, self.loop.create_task(self._serve()), None
-
-    is_stopped = False
+        ours, self._theirs = socket.socketpair()
+        super().__init__(ours)
+        self.pid, self._task, self._core = 1000 + gpu, self.loop.create_task(self._serve()), None
 
     @property
     def likely_cause(self):
@@ -73,7 +68,7 @@ class _Process(CoreProcess):
 
     async def bury(self, *, grace=0.0):
         self.die("killed")
-        (self._writer.transport.abort if self._writer else self._socket.close)()
+        self._hang_up()
         await asyncio.sleep(0.001)
         return self.likely_cause, "An imagined death."
 
