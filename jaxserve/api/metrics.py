@@ -10,7 +10,6 @@ from prometheus_client.registry import Collector
 
 from jaxserve.engine.front import Front
 from jaxserve.engine.stats import Histogram
-from jaxserve.engine.supervisor import Supervisor
 
 
 def build_registry(front: Front, model_name: str) -> CollectorRegistry:
@@ -85,7 +84,12 @@ class _EngineCollector(Collector):
     def _by_replica(self) -> Iterator[Metric]:
         gauge, counter, num_pages = GaugeMetricFamily, CounterMetricFamily, self._front.info.num_pages
         for kind, name, description, read in (
-            (gauge, "core_pid", "The core's process id; 0 between cores.", _core_pid),
+            (
+                gauge,
+                "core_pid",
+                "The core's process id; 0 between cores.",
+                lambda s: getattr(s.launcher.core, "pid", 0),
+            ),
             (gauge, "replica_up", "1 while it takes requests.", lambda s: s.is_open_to_all),
             (gauge, "replica_running", "Sequences that hold a slot.", lambda s: s.load[0]),
             (gauge, "replica_waiting", "Sequences that wait for one.", lambda s: s.load[1]),
@@ -116,8 +120,3 @@ class _EngineCollector(Collector):
             [self._model_name], list(zip(bounds, accumulate(histogram.counts), strict=True)), histogram.total
         )
         return family
-
-
-def _core_pid(supervisor: Supervisor) -> int:
-    core = supervisor.launcher.core
-    return core.pid if core else 0

@@ -90,7 +90,11 @@ def _start(message: Start, send: Callable[[ToFront], None]) -> Device:
         device="1 x stand-in",
         attention_backend="xla",
         matmul_backend="xla",
-        **dict.fromkeys(("weight_bytes", "pool_bytes", "flops_per_token", "flops_per_row", "flops_per_pair"), 0),
+        weight_bytes=0,
+        pool_bytes=0,
+        flops_per_token=0,
+        flops_per_row=0,
+        flops_per_pair=0,
     )
     return Device(
         runner=Runner(programs, [], [], replace(shapes, limits=limits), config.vocab_size),
