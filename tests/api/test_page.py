@@ -112,6 +112,8 @@ def test_the_conversation_is_sent_again_but_for_what_failed_or_was_cleared(page)
     say(page, "a" * 600)
     expect(page.locator(".error")).to_contain_text("context")
     expect(page.get_by_label("Message")).to_have_value("a" * 600)
+    assert page.locator(".user").last.evaluate("box => box.scrollHeight - box.clientHeight") == 0  # The log scrolls,
+    expect(page.locator(".error")).to_be_in_viewport()  # and follows its end.
     assert say(page, "two", max_tokens=1, ignore_eos=True) == ["one", "1", "two"]
     expect(page.locator(".note").last).to_contain_text(re.compile("1 token in .* reached its limit"))
     page.get_by_role("button", name="Clear").click()
