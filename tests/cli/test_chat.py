@@ -1,9 +1,11 @@
 import io
 import json
 import os
+import signal
 import socket
 import sys
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pexpect
@@ -107,7 +109,9 @@ def test_a_failure_gets_one_line(scripted, capsys, arguments, message):
 
 def test_on_a_terminal_ctrl_c_stops_a_reply_and_an_error_costs_one_message(scripted):
     arguments = ["-m", "jaxserve", "chat", "--url", scripted.url]
-    with pexpect.spawn(sys.executable, arguments, env=os.environ | {"TERM": "xterm"}, timeout=60) as terminal:
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs ignore it.
+    options = {"env": os.environ | {"TERM": "xterm"}, "timeout": 60, "preexec_fn": heed_ctrl_c}
+    with pexpect.spawn(sys.executable, arguments, **options) as terminal:
         terminal.expect_exact(r"Talking to first\x1b[2J.")
         for message, reply in (("endless", "ENDLESS"), ("refuse", "Too long."), ("again", "AGAIN")):
             terminal.expect_exact("> ")
