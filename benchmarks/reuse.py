@@ -1,6 +1,6 @@
 """What drafts and the host's pages save, against the same engine without them, in alternating rounds.
 
-python benchmarks/reuse.py drafts|swap
+python benchmarks/reuse.py drafts|draft_model|swap
 """
 
 import inspect
@@ -24,10 +24,10 @@ CHATS = {
 }
 
 
-def drafts() -> None:
+def drafts(model: str = MODEL, method: dict[str, Any] | None = None) -> None:
     """One stream's tokens a second after its first token, which the prefix cache makes cheap."""
-    lookup, params = {"method": "ngram"}, SamplingParams(temperature=0, max_tokens=128)
-    with LLM(MODEL, **OPTIONS) as plain, LLM(MODEL, **OPTIONS, speculative_config=lookup) as drafting:
+    method, params = method or {"method": "ngram"}, SamplingParams(temperature=0, max_tokens=128)
+    with LLM(model, **OPTIONS) as plain, LLM(model, **OPTIONS, speculative_config=method) as drafting:
         for name, prompts in CHATS.items():
             rates: dict[LLM, list[float]] = {plain: [], drafting: []}
             texts = {}
@@ -40,6 +40,10 @@ def drafts() -> None:
             without, with_them = (median(found[1:]) for found in rates.values())
             print(f"{name}: {without:.1f} and {with_them:.1f} tokens a second ({with_them / without:.2f} x)")
             print(f"  The same text: {texts[plain] == texts[drafting]}. It starts {texts[plain][0][:150]!r}")
+
+
+def draft_model() -> None:
+    drafts("HuggingFaceTB/SmolLM2-1.7B-Instruct", {"model": MODEL})
 
 
 def swap() -> None:
@@ -55,4 +59,4 @@ def swap() -> None:
 
 
 if __name__ == "__main__":
-    {"drafts": drafts, "swap": swap}[sys.argv[1]]()
+    {"drafts": drafts, "draft_model": draft_model, "swap": swap}[sys.argv[1]]()

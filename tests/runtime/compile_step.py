@@ -2,7 +2,7 @@
 
 python -m tests.runtime.compile_step CONFIG_FILE SM GPU_NAME BUCKET PROGRAMS [flags of jaxserve serve]
 
-The pool has the size that `jaxserve plan` gives it. PROGRAMS is a list such as forward,plain,full.
+The pool has the size that `jaxserve plan` gives it. PROGRAMS is a list such as forward,draft,plain,full,copy_state.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import re
 import shutil
 import sys
 import tempfile
+from dataclasses import replace
 
 import jax
 
@@ -27,7 +28,8 @@ from jaxserve.pallas_kernels.matmul import PallasMatmul
 from jaxserve.runtime import sizing
 from jaxserve.runtime.blueprint import Blueprint
 from jaxserve.runtime.budget import Budget, Machine
-from jaxserve.runtime.programs import Programs
+from jaxserve.runtime.lineup import Lineup, Member
+from jaxserve.runtime.sampler import GPU_VARIANTS
 from tests.gpu_support import absent_gpus, compiling_for
 
 
@@ -38,7 +40,9 @@ def main(args, sm, memory, bucket, names):
     kernel = XlaAttention(blocking=GPU_BLOCKING) if is_twin else PallasAttention(compute_capability=sm)
     matmul = None if args.matmul_backend == "xla" else PallasMatmul(compute_capability=sm)
     model = blueprint.build(mesh, on_cpu=False, matmul=matmul)
-    programs = Programs(model, kernel, budget.shapes, blueprint.pool_dtype)
+    draft = blueprint.draft and Member(blueprint.draft, blueprint.draft.build(mesh, on_cpu=False, matmul=matmul), kernel)
+    shapes = replace(budget.shapes, limits=replace(budget.shapes.limits, num_host_pages=1))
+    programs, *drafting = Lineup(Member(blueprint, model, kernel), draft).programs(shapes)
     shards = [array.sharding.shard_shape(array.shape) for array in weights_of(model)]
     # A whole stack, or one layer of it. Smaller weights could be mistaken for activations.
     weight_sizes = {math.prod(part) for shard in shards for part in (shard, shard[1:]) if math.prod(part) > 2**23}
@@ -56,7 +60,9 @@ def main(args, sm, memory, bucket, names):
     rows, executables = min(bucket, budget.shapes.limits.row_buckets.sizes[-1]), []
     with compiling_for(sm):
         for name in names:
-            compiled = (programs.forward(bucket) if name == "forward" else programs.sample(rows, name)).compile()
+            own, program = (drafting[0], "forward") if name == "draft" else (programs, name)
+            full_name = {"forward": f"forward_{bucket}"}.get(program, program)
+            compiled = own.lowerings()[f"sample_{name}_{rows}" if name in GPU_VARIANTS else full_name].lower().compile()
             executables.append(compiled)
             report[name] = _describe(compiled, weight_sizes)
     print(json.dumps(report | {"working_bytes": sizing.working_bytes(executables)}))
