@@ -22,6 +22,11 @@ class Reference:
         """Row i is the distribution of the token that follows tokens[i]."""
         return self.model(torch.tensor([tokens])).logits[0].log_softmax(-1).numpy()
 
+    @torch.no_grad()
+    def embedding(self, tokens, dimensions=None):
+        last = self.model.base_model(torch.tensor([tokens])).last_hidden_state[0, -1, :dimensions]
+        return torch.nn.functional.normalize(last, dim=0).numpy()
+
     def generate(self, prompt, max_tokens, **options):
         output = self.model.generate(
             torch.tensor([prompt]),

@@ -15,19 +15,19 @@ TEMPLATE = (
 _CORPUS = "the quick brown fox jumps over the lazy dog while an otter sleeps in the river, café naïve 🦜 " * 4
 
 
-def save_tiny_model(folder, *, shard_size="1GB", **overrides):
+def save_tiny_model(folder, *, shard_size="1GB", seed=0, **overrides):
     sizes = {"hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 2, "head_dim": 16}
     heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
     config = LlamaConfig(vocab_size=VOCAB_SIZE, **sizes | heads | {"max_position_embeddings": 512} | overrides)
-    model = randomised(LlamaForCausalLM, config)
+    model = randomised(LlamaForCausalLM, config, seed)
     model.generation_config = GenerationConfig(eos_token_id=EOS_IDS)
     model.save_pretrained(folder, max_shard_size=shard_size)
     _train_tokenizer().save_pretrained(folder)
     return str(folder)
 
 
-def randomised(make_model, config):
-    torch.manual_seed(0)
+def randomised(make_model, config, seed=0):
+    torch.manual_seed(seed)
     model = make_model(config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():  # transformers starts norms at one and biases at zero.

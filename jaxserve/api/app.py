@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 import jaxserve
-from jaxserve.api import page
+from jaxserve.api import page, reloading
 from jaxserve.api.anthropic.reply import MessagesReply, count_tokens
 from jaxserve.api.anthropic.request import MessagesBody
 from jaxserve.api.errors import ApiError, json_response
@@ -41,6 +41,8 @@ def build_app(service: Service, args: ServerArgs) -> FastAPI:
     app.include_router(build_router(service))
     app.include_router(_translations(service))
     app.include_router(page.build_router(service))
+    if args.enable_weight_reloading:
+        app.include_router(reloading.build_router(service))
     registry = build_registry(service.front, service.model_names[0])
 
     @app.exception_handler(HTTPException)

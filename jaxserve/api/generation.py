@@ -1,7 +1,7 @@
 """Runs one HTTP call's requests, and sends the reply whole or as server-sent events, in any wire format."""
 
 import asyncio
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import msgspec
 from starlette.responses import Response
@@ -27,10 +27,15 @@ class Reply(Protocol):
 
     requests: list[Request]
     is_stream: bool
+    """If so, it is a StreamingReply."""
+
+    def whole(self, outputs: list[RequestOutput]) -> Any: ...
+
+
+class StreamingReply(Reply, Protocol):
     names_events: bool
     """Whether each event is sent under the name of its `type`. Otherwise a stream ends with [DONE]."""
 
-    def whole(self, outputs: list[RequestOutput]) -> Any: ...
     def first_events(self) -> list[Any]: ...
     def events(self, place: int, output: RequestOutput) -> list[Any]: ...
     def last_events(self) -> list[Any]: ...
@@ -42,7 +47,7 @@ class Generation(Response):
 
     def __init__(self, front: Front, reply: Reply, spans: Spans | None = None) -> None:
         super().__init__()
-        self._front, self._reply, self._spans = front, reply, spans
+        self._front, self._reply, self._spans = front, cast(StreamingReply, reply), spans
         self._running = {request: place for place, request in enumerate(reply.requests)}
         self._mailbox: Mailbox[Request] = Mailbox()
         self._is_disconnected = False

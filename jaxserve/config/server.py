@@ -56,6 +56,10 @@ class ServerArgs:
     )
     ssl_ciphers: str | None = option(None, "The ciphers for TLS 1.2, as an OpenSSL list.", group="CORS and TLS")
 
+    enable_weight_reloading: bool = option(
+        False, "Let clients switch the model's weights to a checkpoint on the server's disk.", group="Server"
+    )
+
     lora_modules: list[str] | None = option(
         None, "Adapters to serve, each as NAME=PATH. A request names one as its model.", group="Served adapters"
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import structs
 
-from jaxserve.config import EngineArgs
+from jaxserve.config.engine import SAMPLING_DEFAULTS, EngineArgs
 from jaxserve.engine.embeddings import why_not_embed
 from jaxserve.engine.grammars import GrammarChecker
 from jaxserve.engine.request import Choice, Request
@@ -32,8 +32,6 @@ type Frame = Callable[[str | None], str | None]
 
 It may name special tokens as `<[id]>`.
 """
-
-_TUNABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -261,7 +259,7 @@ def _eos_ids(configs: list[dict[str, Any]], tokenizer: Tokenizer | None, vocab_s
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    defaults = {name: generation[name] for name in _TUNABLE if generation.get(name) is not None}
+    defaults = {name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None}
     try:
         SamplingParams(**defaults)
     except InvalidRequestError as error:

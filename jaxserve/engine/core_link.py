@@ -1,6 +1,7 @@
 """What the front asks of a core, wherever it runs: messages over a socket pair, which nobody else can connect to."""
 
 import asyncio
+import os
 import socket
 from abc import ABC, abstractmethod
 
@@ -15,6 +16,10 @@ class CoreLink(ABC):
         self._writer: asyncio.StreamWriter | None = None
         self._outbox: list[bytes] = []
         self._condemned_for: str | None = None
+
+    @property
+    def pid(self) -> int:
+        return os.getpid()
 
     @property
     def is_stopped(self) -> bool:

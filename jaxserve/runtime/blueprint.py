@@ -133,7 +133,7 @@ class Blueprint:
 
     def _draft_model(self) -> "Blueprint":
         given = self.args.speculative_config or {}
-        own = {key: given.get(key) for key in ("model", "revision", "quantization")}
+        own: dict[str, Any] = {key: given.get(key) for key in ("model", "revision", "quantization")}
         args = replace(self.args, **own, **_PLAIN, hf_overrides=None, enable_expert_parallel=False)
         draft = Blueprint.read(
             args, ModelFiles.find(args.model, revision=args.revision, download_dir=args.download_dir)

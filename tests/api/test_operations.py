@@ -13,10 +13,14 @@ import openai
 import psutil
 import pytest
 
+from jaxserve import training
 from jaxserve.bench.faults import Fault, FaultFolder
 from jaxserve.bench.server_process import ServerProcess
 from tests.engines import TINY, flags, wait_until
+from tests.reference import Reference
+from tests.tiny_model import save_tiny_model
 
+PROMPT = list(range(60, 100))
 LONG = {"prompt": [50, 51], "max_tokens": 100, "ignore_eos": True, "temperature": 0}
 
 
@@ -146,6 +150,37 @@ def test_a_stream_that_outlasts_the_drain_ends_with_an_error_event(start, faults
             server.process.terminate()
             assert "shut down" in [line for line in response.iter_lines() if line][-2]
         assert server.process.wait(60) == 0
+
+
+def test_reloaded_weights_serve_running_streams_and_outlive_a_crash_and_a_wrong_checkpoint(
+    start, faults, http, tmp_path
+):
+    def first_logprobs():
+        reply = complete(server, {"prompt": PROMPT, "max_tokens": 0, "echo": True, "logprobs": 0}).json()
+        return reply["choices"][0]["logprobs"]["token_logprobs"][1:]
+
+    def reload(folder):
+        return httpx.post(f"{server.url}/reload_weights", json={"path": str(folder)}, timeout=300)
+
+    source = save_tiny_model(tmp_path / "source", seed=1)
+    training.save_checkpoint(training.load_model(source, dtype="float32"), trained := tmp_path / "trained")
+    expected = pytest.approx(Reference(source).logprobs(PROMPT)[range(len(PROMPT) - 1), PROMPT[1:]], abs=1e-3)
+    os.truncate(f"{source}/model.safetensors", 1000)
+    assert http.post("/reload_weights", json={"path": str(trained)}).status_code == 404
+    with start("--enable-weight-reloading") as server:
+        assert first_logprobs() != expected
+        faults.add(Fault(action="slow", seconds=0.02, once=False))
+        with running_stream(server) as response:
+            assert reload(trained).json() == {"reloaded": str(trained)}
+            faults.clear()
+            assert '"finish_reason":"length"' in response.read().decode()
+        assert server.metrics()["vllm:generation_tokens_total"] == LONG["max_tokens"]
+        for folder, problem in (tmp_path / "absent", "not a folder"), (source, "damaged"):
+            assert (refusal := reload(folder)).status_code == 400 and problem in refusal.text
+        assert server.metrics()["jaxserve:core_restarts_total"] == 0
+        faults.add(Fault(action="segfault"))
+        assert first_logprobs() == expected
+        assert server.metrics()["jaxserve:core_restarts_total"] == 1
 
 
 def test_the_key_guards_every_route_but_health_and_a_killed_front_leaves_no_orphan(start):

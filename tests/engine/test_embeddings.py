@@ -2,18 +2,12 @@ import json
 
 import numpy as np
 import pytest
-import torch
 from transformers import AutoModel
 
 from jaxserve import LLM, InvalidRequestError
 from tests.engines import TINY, greedy, random_prompts
 from tests.models.tiny_families import CONFIGS, save_family
-
-
-@torch.no_grad()
-def expected(model, tokens, dimensions=None):
-    last = model(torch.tensor([tokens])).last_hidden_state[0, -1, :dimensions]
-    return torch.nn.functional.normalize(last, dim=0).numpy()
+from tests.reference import Reference
 
 
 def test_embeddings_are_transformers_through_chunks_and_prefix_hits(tiny_llm, tiny_reference):
@@ -21,9 +15,7 @@ def test_embeddings_are_transformers_through_chunks_and_prefix_hits(tiny_llm, ti
     outputs = tiny_llm.embed([*prompts, [9999]], dimensions=20)
     assert any(output.num_cached_tokens for output in outputs)
     for prompt, output in zip(prompts, outputs, strict=False):
-        np.testing.assert_allclose(
-            output.outputs.embedding, expected(tiny_reference.model.model, prompt, 20), atol=1e-4
-        )
+        np.testing.assert_allclose(output.outputs.embedding, tiny_reference.embedding(prompt, 20), atol=1e-4)
     assert isinstance(outputs[-1].error, InvalidRequestError) and not outputs[-1].outputs.embedding
     with pytest.raises(InvalidRequestError, match=r"dimensions.*48"):
         tiny_llm.embed("otter", dimensions=49)
@@ -35,7 +27,9 @@ def test_a_checkpoint_without_a_head_embeds_and_refuses_to_generate(tmp_path, qu
     pooling.write_text(json.dumps({"pooling_mode_lasttoken": True, "pooling_mode_mean_tokens": False}))
     [prompt] = random_prompts(30)
     with LLM(tmp_path, **TINY, skip_tokenizer_init=True) as llm:
-        np.testing.assert_allclose(llm.embed(prompt)[0].outputs.embedding, expected(model, prompt), atol=1e-4)
+        np.testing.assert_allclose(
+            llm.embed(prompt)[0].outputs.embedding, Reference(model).embedding(prompt), atol=1e-4
+        )
         with pytest.raises(InvalidRequestError, match="no output head"):
             llm.generate(prompt, greedy())
     pooling.write_text(json.dumps({"pooling_mode_lasttoken": False, "pooling_mode_mean_tokens": True}))

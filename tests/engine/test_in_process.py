@@ -1,32 +1,24 @@
 """A trainer and the engine in one process."""
 
 import threading
-from shutil import copytree
 
 import jax
 import pytest
-import torch
 from flax import nnx
-from transformers import AutoModelForCausalLM
 
 from jaxserve import LLM, EngineUnavailableError, InvalidRequestError, StartupError, training
 from jaxserve.runtime.runner import Runner
 from tests.engines import TINY, greedy, random_prompts, stats_of, wait_until
 from tests.reference import Reference
+from tests.tiny_model import save_tiny_model
 
 PROMPTS, PARAMS = random_prompts(40, 3), greedy(6, logprobs=1)
 
 
 @pytest.fixture(scope="module")
-def trained(tiny_model, tmp_path_factory):
+def trained(tmp_path_factory):
     """A folder with other weights."""
-    folder = copytree(tiny_model, tmp_path_factory.mktemp("trained") / "model")
-    model = AutoModelForCausalLM.from_pretrained(tiny_model)
-    torch.manual_seed(1)
-    for parameter in model.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
-    return str(folder)
+    return save_tiny_model(tmp_path_factory.mktemp("trained"), seed=1)
 
 
 @pytest.fixture

@@ -40,7 +40,9 @@ def main(args, sm, memory, bucket, names):
     kernel = XlaAttention(blocking=GPU_BLOCKING) if is_twin else PallasAttention(compute_capability=sm)
     matmul = None if args.matmul_backend == "xla" else PallasMatmul(compute_capability=sm)
     model = blueprint.build(mesh, on_cpu=False, matmul=matmul)
-    draft = blueprint.draft and Member(blueprint.draft, blueprint.draft.build(mesh, on_cpu=False, matmul=matmul), kernel)
+    draft = blueprint.draft and Member(
+        blueprint.draft, blueprint.draft.build(mesh, on_cpu=False, matmul=matmul), kernel
+    )
     shapes = replace(budget.shapes, limits=replace(budget.shapes.limits, num_host_pages=1))
     programs, *drafting = Lineup(Member(blueprint, model, kernel), draft).programs(shapes)
     shards = [array.sharding.shard_shape(array.shape) for array in weights_of(model)]

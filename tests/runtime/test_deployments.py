@@ -64,7 +64,10 @@ def test_a_steps_temporary_memory_does_not_grow_with_the_context_limit(command):
 @needs_cuda_plugin
 @pytest.mark.exhaustive
 def test_an_mtp_head_and_the_programs_that_copy_caches_compile_and_copy_no_whole_cache():
-    programs, flags = "forward,draft,copy_state,read_pages,write_pages", ["-tp=2", '--speculative-config={"method":"mtp"}']
+    programs, flags = (
+        "forward,draft,copy_state,read_pages,write_pages",
+        ["-tp=2", '--speculative-config={"method":"mtp"}'],
+    )
     report = compile_largest_step("qwen3-next-80b-int4", 90, "H100", *flags, programs=programs)
     assert report["fits"] and "mosaic_gpu_v2" in report["draft"]["custom_calls"]
     assert report["forward"]["aliased_bytes"] >= report["cache_bytes"]

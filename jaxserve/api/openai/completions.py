@@ -1,7 +1,7 @@
 """/v1/completions."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxserve.api.openai.constraints import blaming
@@ -9,11 +9,38 @@ from jaxserve.api.openai.reply import Json, OpenAIReply
 from jaxserve.api.openai.schema import CompletionBody
 from jaxserve.api.service import Service
 from jaxserve.engine.admission import TextPrompt
+from jaxserve.engine.request import Request
 from jaxserve.errors import InvalidRequestError
 from jaxserve.outputs import CompletionOutput, Logprob, RequestOutput
 
 MAX_SEQUENCES = 4096
 """Prompts times n, in one call."""
+
+
+def each_prompt(
+    given: Any,
+    admit: Callable[[Any, int], Request],
+    *,
+    add_special_tokens: bool,
+    field: str = "prompt",
+    choices: int = 1,
+) -> list[Request]:
+    """Admit a field that holds text or token ids, or a list of either."""
+    prompts: Sequence[Any] = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
+    if len(prompts) * choices > MAX_SEQUENCES:
+        problem = f"{len(prompts)} prompts with n={choices} are over the limit of {MAX_SEQUENCES} choices in a call."
+        raise InvalidRequestError(problem, field)
+    requests = []
+    for place, prompt in enumerate(prompts):
+        if isinstance(prompt, str):
+            prompt = TextPrompt(text=prompt, add_special_tokens=add_special_tokens)
+        try:
+            requests.append(admit(prompt, place))
+        except InvalidRequestError as error:
+            if error.param == "prompt":
+                error.param, error.args = field, (f"{field}[{place}]: {error}" if len(prompts) > 1 else str(error),)
+            raise
+    return requests
 
 
 class _Offsets:
@@ -41,24 +68,12 @@ class CompletionReply(OpenAIReply):
         params = self._sampling_params(**own)
         if body.echo:
             self._admission.tokenizer("echo")
-        is_batch = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
-        prompts: Sequence[Any] = body.prompt if is_batch else [body.prompt]
-        if len(prompts) * params.n > MAX_SEQUENCES:
-            problem = (
-                f"{len(prompts)} prompts with n={params.n} are over the limit of {MAX_SEQUENCES} choices in a call."
-            )
-            raise InvalidRequestError(problem, "prompt")
-        self.requests = []
-        for place, prompt in enumerate(prompts):
-            if isinstance(prompt, str):
-                prompt = TextPrompt(text=prompt, add_special_tokens=body.add_special_tokens)
-            try:
-                with blaming(self._constraint_field):
-                    self.requests.append(self._admit_prompt(prompt, params, f"{self._engine_id}-{place}"))
-            except InvalidRequestError as error:
-                if len(prompts) > 1 and error.param == "prompt":
-                    error.args = (f"prompt[{place}]: {error}",)
-                raise
+
+        def admit(prompt: Any, place: int) -> Request:
+            with blaming(self._constraint_field):
+                return self._admit_prompt(prompt, params, f"{self._engine_id}-{place}")
+
+        self.requests = each_prompt(body.prompt, admit, add_special_tokens=body.add_special_tokens, choices=params.n)
 
     def _choice(self, place: int, output: RequestOutput, choice: CompletionOutput) -> Json | None:
         body, request, key = self._body, self.requests[place], (place, choice.index)

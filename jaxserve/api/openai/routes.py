@@ -8,6 +8,7 @@ from fastapi import APIRouter, Response
 from jaxserve.api.errors import json_response
 from jaxserve.api.openai import adapters, chat, constraints
 from jaxserve.api.openai.completions import CompletionReply
+from jaxserve.api.openai.embeddings import EmbeddingBody, EmbeddingReply
 from jaxserve.api.openai.reply import Json
 from jaxserve.api.openai.schema import ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
 from jaxserve.api.routing import add_post
@@ -54,6 +55,7 @@ def build_router(service: Service) -> APIRouter:
     post = partial(add_post, router, service, is_slow=_is_slow)
     post("/v1/chat/completions", "Answer a conversation", ChatBody, chat.ChatReply)
     post("/v1/completions", "Continue one or more prompts", CompletionBody, CompletionReply)
+    post("/v1/embeddings", "Embed one or more texts", EmbeddingBody, EmbeddingReply)
     post("/tokenize", "Turn text or a conversation into token ids", TokenizeBody, _tokenize)
     post("/detokenize", "Turn token ids into text", DetokenizeBody, _detokenize)
     if service.allows_adapter_loading:
