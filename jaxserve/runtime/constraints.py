@@ -1,6 +1,6 @@
 """Structured output in the core: a matcher for each constrained sequence, and the masks that they give a step.
 
-A matcher has seen a prefix of its sequence's tokens, and catches up whenever a mask is wanted. It never sees a token
+A matcher has seen a prefix of its sequence's tokens, and catches up whenever a mask is wanted. It never keeps a token
 whose step may yet be dropped, so a preemption costs it nothing, and a replay only has further to catch up.
 """
 
@@ -14,15 +14,17 @@ from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
-from llguidance.numpy import fill_next_token_bitmask_par
+from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 from msgspec.structs import replace
 
 from jaxserve.messages import Add, Sampling, SequenceFailed, Vocabulary
 from jaxserve.runtime.plan import Masks, mask_words
+from jaxserve.runtime.sequence import Sequence
 from jaxserve.runtime.step import Chunk, Step
 from jaxserve.text.grammar_compiler import GrammarCompiler, GrammarError, raise_if_failed
 
 _BUILDERS = 4
+_NEVER_SAMPLED = -2
 _TOKENS_AT_ONCE = 64
 """Consuming tokens holds the GIL, so a long replay lets go of it now and then."""
 
@@ -83,11 +85,12 @@ class Constraints:
             if constraint and row is not None and chunk.epoch == sequence.epoch:
                 constraint.matcher.consume_tokens(sequence.tokens[constraint.num_seen :])
                 constraint.num_seen = len(sequence.tokens)
-                live.append((sequence, constraint.matcher, row))
+                live.append((chunk, constraint.matcher, row))
         bits, rows, failures = np.zeros((num_rows, self._num_words), np.int32), [], []
         if live:
             fill_next_token_bitmask_par(self._executor, [(matcher, row) for _, matcher, row in live], bits)
-        for sequence, matcher, row in live:
+        for chunk, matcher, row in live:
+            sequence = chunk.sequence
             try:
                 raise_if_failed(matcher)
             except GrammarError as error:
@@ -96,7 +99,27 @@ class Constraints:
             num_generated = len(sequence.tokens) - sequence.prompt_length
             _settle_stops(bits[row].view(np.uint32), matcher.is_accepting(), sequence.sampling, num_generated)
             rows.append(row)
+            if chunk.draft:
+                rows += range(row + 1, row + 1 + self._mask_drafts(sequence, chunk.draft.tokens, bits[row + 1 :]))
         return Masks(rows, bits), failures
+
+    def _mask_drafts(self, sequence: Sequence, drafts: list[int], bits: np.ndarray) -> int:
+        """Mask the row after each draft, for as long as the grammar allows them, and return how many that is."""
+        constraint, sampling, count = sequence.constraint, sequence.sampling, 0
+        assert constraint
+        matcher, output = constraint.matcher, sequence.tokens[sequence.prompt_length :]
+        while count < len(drafts) and drafts[count] not in sampling.stop_ids:
+            if not matcher.try_consume_tokens([drafts[count]]):
+                break
+            fill_next_token_bitmask(matcher, bits, count)
+            if matcher.is_error():
+                break
+            _settle_stops(bits[count].view(np.uint32), matcher.is_accepting(), sampling, len(output) + count + 1)
+            count += 1
+        drafts[count:] = [_NEVER_SAMPLED] * (len(drafts) - count)  # The rows after these have no mask.
+        if not matcher.rollback(count) or matcher.is_error():  # Not every grammar can go back.
+            constraint.matcher, sequence.drafter = self._matcher_after(sampling, output), None
+        return count
 
     @cached_property
     def _executor(self) -> LLExecutor:
@@ -107,15 +130,20 @@ class Constraints:
         return self._compiler.result().compile(lark)
 
     def _build(self, request: Add) -> dict[int, Constraint]:
-        assert request.sampling.grammar
-        constraints = {}
-        for state in request.sequences:
-            if state.id in self._awaited:
-                matcher = self._compile(request.sampling.grammar.lark).deep_copy()
-                for start in range(0, len(state.output), _TOKENS_AT_ONCE):
-                    matcher.consume_tokens(state.output[start : start + _TOKENS_AT_ONCE])
-                constraints[state.id] = Constraint(matcher, len(request.prompt) + len(state.output))
-        return constraints
+        return {
+            state.id: Constraint(
+                self._matcher_after(request.sampling, state.output), len(request.prompt) + len(state.output)
+            )
+            for state in request.sequences
+            if state.id in self._awaited
+        }
+
+    def _matcher_after(self, sampling: Sampling, output: list[int]) -> LLMatcher:
+        assert sampling.grammar
+        matcher = self._compile(sampling.grammar.lark).deep_copy()
+        for start in range(0, len(output), _TOKENS_AT_ONCE):
+            matcher.consume_tokens(output[start : start + _TOKENS_AT_ONCE])
+        return matcher
 
 
 def _settle_stops(mask: np.ndarray, is_complete: bool, sampling: Sampling, num_generated: int) -> None:

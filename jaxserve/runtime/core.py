@@ -114,7 +114,9 @@ class Core:
         return self.scheduler.plan()
 
     def dispatch(self, step: Step) -> Sample:
-        return self.device.runner.forward(step.plan)
+        sample = self.device.runner.forward(step.plan)
+        step.read_back_drafts()
+        return sample
 
     def _post(self, message: ToCore | Prepared) -> None:
         self._inbox.append(message)

@@ -13,7 +13,7 @@ import jax
 from msgspec.structs import replace
 
 from jaxserve.messages import Sampling
-from jaxserve.runtime.plan import NO_SCORES, ON_DEVICE, SAMPLE, Fetch, Masks, Plan, Sample, SlotLoad
+from jaxserve.runtime.plan import NO_SCORES, ON_DEVICE, SAMPLE, Fetch, Plan, Sample, SlotLoad
 from jaxserve.runtime.runner import Runner
 
 
@@ -61,16 +61,11 @@ class DraftingRunner(Runner):
             for span in spans:
                 if tokens := drafts.get(span.slot):
                     span.tokens[-len(tokens) :] = tokens
-            plan = replace(plan, token_ids=[token for span in spans for token in span.tokens])
+            plan.token_ids = [token for span in spans for token in span.tokens]
         self.prepare(plan)
         sample = self.compute(plan, hidden_targets=targets)
         self._follow(spans, plan)
-
-        def sample_and_tell_of_drafts(masks: Masks | None) -> Fetch:
-            fetch = sample(masks)
-            return lambda: replace(fetch(), drafts=drafts)
-
-        return sample_and_tell_of_drafts
+        return sample
 
     @property
     def _largest_step(self) -> int:

@@ -59,7 +59,7 @@ class Plan(Struct, kw_only=True):
     context_lengths: list[int] = []
 
     draft_counts: dict[int, int] = {}
-    """By slot: how many of a sequence's last tokens in this step are drafts."""
+    """By slot: how many of a sequence's last tokens in this step are drafts, which the runner may fill in."""
     embedded_rows: dict[int, int] = {}
     """By slot: the row whose hidden state is the sequence's embedding."""
 
@@ -96,8 +96,6 @@ class StepResult(Struct, frozen=True, kw_only=True):
     """By row."""
     broken: frozenset[int] = frozenset()
     """The sequences, by place in the plan, that met NaN or infinity."""
-    drafts: dict[int, list[int]] = {}
-    """By slot: those that a model on the device put in place of the plan's."""
     embeddings: dict[int, bytes] = {}
     """By slot."""
     forward_ended_at: float = 0.0

@@ -86,7 +86,7 @@ class _Flat[M: nnx.Module]:
 
 class Programs:
     def __init__(self, model: Decoder, kernel: AttentionKernel, shapes: Shapes, pool_dtype: Any) -> None:
-        self.shapes = shapes
+        self.shapes, self._has_drafts = shapes, bool(shapes.limits.speculation) and not shapes.is_draft
         self._family, self._layout, self._kernel, self._config = type(model), model.layout, kernel, model.config
         self._model, self._head = _Flat(model), _Flat(model.head)
         self._adapters = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for a in slots_of(model)]
@@ -120,7 +120,9 @@ class Programs:
         common = layout.dtype, layout.matmul, _sizes((self._hidden, self._adjustments, self._last_tokens))
         of_model = self._family, config, self._model.description, self._kernel, self.shapes.max_model_len
         of_forward = repr((common, of_model, _sizes(self.state)))
-        of_sample = repr((common, self._head.description, config.logit_cap, self.shapes.max_alternatives))
+        of_sample = repr(
+            (common, self._head.description, config.logit_cap, self.shapes.max_alternatives, self._has_drafts)
+        )
         load_adapter = Lowering(partial(lower_loading, self._adapters, layout.sharding()), self._model.description)
         return {
             **({"load_adapter": load_adapter} if self._adapters else {}),
@@ -209,6 +211,7 @@ class Programs:
                 masks,
                 max_alternatives=self.shapes.max_alternatives,
                 variant=variant,
+                has_drafts=self._has_drafts,
             )
             return last_tokens.at[slots].set(sampled.tokens, mode="drop"), adjustments, sampled
 

@@ -15,7 +15,7 @@ from jaxserve.runtime.adapter_slots import AdapterSlots
 from jaxserve.runtime.host_pages import HostPages
 from jaxserve.runtime.plan import NO_SCORES, Fetch, Masks, Plan, Sample, SlotLoad, StepResult
 from jaxserve.runtime.programs import Shapes
-from jaxserve.runtime.sampler import Sampled
+from jaxserve.runtime.sampler import NO_DRAFT, Sampled
 
 
 class Runner:
@@ -162,6 +162,10 @@ class Runner:
         real = rows[: len(tokens)]
         real["position"], real["target"] = positions[tokens] + 1 + self.lag, plan.row_targets
         real["alternatives"] = plan.row_alternatives
+        if plan.draft_counts:  # Their sequences come last, each with a row before its drafts' rows.
+            follows_its_own = np.diff(real["slot"], prepend=-1) == 0
+            is_draft = follows_its_own & np.isin(real["slot"], list(plan.draft_counts))
+            real["draft"] = np.where(is_draft, np.array(plan.token_ids)[tokens], NO_DRAFT)
         return rows
 
 

@@ -30,11 +30,15 @@ _HUGE = 1e30
 _IN_PROMPT, _STOPS, _GENERATED = 1, 2, 4
 
 ROW = np.dtype(
-    [(name, np.int32) for name in ("slot", "position", "target", "alternatives", "top_k", "adjusts", "may_stop_at")]
+    [
+        (name, np.int32)
+        for name in ("slot", "position", "target", "alternatives", "top_k", "adjusts", "may_stop_at", "draft")
+    ]
     + [(name, np.uint32) for name in ("is_masked", "key_high", "key_low")]
     + [(name, np.float32) for name in ("temperature", "top_p", "min_p", "presence", "frequency", "repetition")]
 )
-"""One row's options. `position` is that of the token being chosen."""
+"""One row's options. `position` is that of the token being chosen, and `draft` the guess that it would follow."""
+NO_DRAFT = -1
 
 
 @jax.tree_util.register_dataclass
@@ -59,6 +63,7 @@ def idle_row(num_slots: int) -> np.ndarray:
     """The options of a padding row, which asks for nothing and writes to no slot."""
     row = np.zeros((), ROW)
     row["slot"], row["target"], row["alternatives"], row["top_p"] = num_slots, SAMPLE, NO_SCORES, 1
+    row["draft"] = NO_DRAFT
     return row
 
 
@@ -68,7 +73,7 @@ def slot_options(load: SlotLoad) -> tuple[float, ...]:
     return (
         *(load.slot, 0, SAMPLE, NO_SCORES, sampling.top_k, sampling.adjusts_logits),
         # A grammar's masks see to min_tokens, since they know when nothing but a stop is left.
-        *(0 if sampling.grammar else load.prompt_length + sampling.min_tokens, False),
+        *(0 if sampling.grammar else load.prompt_length + sampling.min_tokens, NO_DRAFT, False),
         *divmod(load.noise_key, 1 << 32),
         0 if sampling.temperature < _GREEDY_BELOW else min(sampling.temperature, _HUGE),
         *(sampling.top_p, sampling.min_p, sampling.presence_penalty, sampling.frequency_penalty),
@@ -103,12 +108,15 @@ def sample(
     *,
     max_alternatives: int,
     variant: Variant,
+    has_drafts: bool = False,
 ) -> tuple[Sampled, Int[Array, " rows"], Adjustments]:
     """Choose or score each row's token. Also returns the slot that each token extends, if any."""
     row = {name: lax.bitcast_convert_type(packed_rows[:, i], ROW[name]) for i, name in enumerate(ROW.names or ())}
     finite = jnp.isfinite(logits).all(-1)
     samples = finite & (row["target"] == SAMPLE)
     adjusts, is_random = samples & (row["adjusts"] != 0), samples & (row["temperature"] > 0)
+    # The rows whose drafts lead up to each row.
+    leads = jnp.tril(row["slot"][:, None] == row["slot"]) & (row["draft"] != NO_DRAFT) if has_drafts else None
 
     def if_needed[T](needed: Bool[Array, " rows"], costly: Callable[[], T], cheap: Callable[[], T]) -> T:
         if variant == "branching":
@@ -116,7 +124,7 @@ def sample(
         return costly() if variant == "full" else cheap()
 
     def adjust() -> Logits:
-        return if_needed(adjusts, lambda: _adjust(logits, row, adjusts, adjustments), lambda: logits)
+        return if_needed(adjusts, lambda: _adjust(logits, row, adjusts, adjustments, leads), lambda: logits)
 
     is_masked = row["is_masked"] != 0
     if variant == "branching":
@@ -133,6 +141,8 @@ def sample(
         lambda: (jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)),
     )
     nowhere = np.iinfo(np.int32).max
+    if leads is not None:  # A token counts only if every draft before it came true.
+        adjusts = adjusts & ~(leads & (row["draft"] != jnp.roll(tokens, 1))).any(-1)
     history = adjustments.history.at[jnp.where(adjusts, row["slot"], nowhere), tokens].add(_GENERATED, mode="drop")
     return (
         Sampled(jnp.where(finite, tokens, -1), logprobs, ranking),
@@ -151,8 +161,13 @@ def _at(values: Logits, tokens: Int[Array, " rows"]) -> Float[Array, "rows 1"]:
     return jnp.take_along_axis(values, tokens[:, None], axis=-1, mode="clip")
 
 
-def _adjust(logits: Logits, row: dict[str, Array], adjusts: Bool[Array, " rows"], state: Adjustments) -> Logits:
+def _adjust(
+    logits: Logits, row: dict[str, Array], adjusts: Bool[Array, " rows"], state: Adjustments, leads: Array | None
+) -> Logits:
     history, bias = (array.at[row["slot"]].get(mode="clip") for array in (state.history, state.bias))
+    if leads is not None:
+        drafts = jnp.where(leads, row["draft"], logits.shape[1])
+        history = history.at[jnp.arange(len(logits))[:, None], drafts].add(_GENERATED, mode="drop")
     generated, repetition = history // _GENERATED, row["repetition"][:, None]
     adjusted = logits + bias
     repeated = jnp.where(adjusted > 0, adjusted / repetition, adjusted * repetition)

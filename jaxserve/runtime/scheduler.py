@@ -44,8 +44,6 @@ class Scheduler:
         # The last token is sampled and never computed, so it needs no page.
         if not prompt or limits.pages_for(len(prompt) + max(sampling.max_tokens - 1, 0)) > limits.num_pages:
             raise ValueError(f"{len(prompt)} + {sampling.max_tokens} tokens could never finish in this pool.")
-        # Penalties and grammars need each token before they can treat the next, which a draft would not wait for.
-        speculation = None if sampling.adjusts_logits or sampling.grammar else limits.speculation
         leader = None
         for state in request.sequences:
             sequence = self.sequences[state.id] = Sequence(
@@ -58,7 +56,7 @@ class Scheduler:
                 # Without prefix caching, pages are still shared among the choices of one request.
                 cache_scope=sampling.cache_scope + (b"" if limits.prefix_caching else b"%d" % request.sequences[0].id),
                 prompt_logprobs=state.prompt_logprobs,
-                drafter=Drafter(speculation) if speculation else None,
+                drafter=Drafter(limits.speculation) if limits.speculation else None,
             )
             if leader and len(prompt) > limits.page_size:
                 leader.followers.append(sequence)

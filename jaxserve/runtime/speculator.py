@@ -39,10 +39,11 @@ class Speculator:
     def judge(self, chunk: Chunk, result: StepResult) -> int:
         """How many drafts, from the first on, are what was sampled in their place."""
         sequence, row = chunk.sequence, chunk.sampling_row
-        assert chunk.draft and row is not None and sequence.drafter
-        drafts = result.drafts.get(sequence.slot, chunk.draft.tokens)
+        assert chunk.draft and row is not None
+        drafts = chunk.draft.tokens
         accepted = next((n for n, draft in enumerate(drafts) if draft != result.tokens[row + n]), len(drafts))
-        sequence.drafter.learn(drafted=len(drafts), accepted=accepted)
+        if sequence.drafter:
+            sequence.drafter.learn(drafted=len(drafts), accepted=accepted)
         return accepted
 
     def settle(self, chunk: Chunk, accepted: int) -> None:

@@ -88,3 +88,12 @@ class Step:
             pages.extend(table[position // page_size] for position in range(chunk.end, chunk.end + len(drafts)))
         if backup is not None:
             plan.backups.append((sequence.slot, backup))
+
+    def read_back_drafts(self) -> None:
+        """Once the step is dispatched, its plan has the drafts that a model on the device made."""
+        end = len(self.plan.token_ids)
+        for place in range(-1, -len(self.plan.draft_counts) - 1, -1):
+            draft = self.chunks[place].draft
+            assert draft
+            draft.tokens[:] = self.plan.token_ids[end - len(draft.tokens) : end]
+            end -= self.plan.token_counts[place]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxserve import LLM, EngineArgs, SamplingParams, StartupError
+from jaxserve import LLM, EngineArgs, SamplingParams, StartupError, StructuredOutputsParams
 from jaxserve.runtime.drafts import Drafter
 from jaxserve.runtime.speculator import Speculator
 from tests.engines import TINY, greedy, random_prompts, stats_of
@@ -21,7 +21,7 @@ def judged(quick_cores, monkeypatch):
     seen, judge = [], Speculator.judge
 
     def recording(self, chunk, result):
-        seen.append((chunk.sequence.tokens[:], result.drafts[chunk.sequence.slot]))
+        seen.append((chunk.sequence.tokens[:], chunk.draft.tokens))
         return judge(self, chunk, result)
 
     monkeypatch.setattr(Speculator, "judge", recording)
@@ -80,6 +80,32 @@ def test_a_model_that_drafts_for_itself_is_always_right_even_at_temperature_one(
         [output] = llm.generate(random_prompts(20), params)
         assert stats_of(llm).accepted_tokens == stats_of(llm).draft_tokens > 40
     assert output.outputs == tiny_llm.generate(random_prompts(20), params)[0].outputs
+
+
+def test_penalties_and_grammars_see_the_drafts_before_each_row_and_forget_those_rejected(tiny_model, tiny_llm, judged):
+    def constrained(**constraint):
+        return {"structured_outputs": StructuredOutputsParams(**constraint)}
+
+    few = {"logit_bias": dict.fromkeys(range(50, 54), 6.0)}
+    params = [
+        SamplingParams(temperature=0.7, seed=seed, max_tokens=40, **options)
+        for seed, options in enumerate(
+            [
+                few | {"frequency_penalty": 0.3},
+                few | {"presence_penalty": 2.0, "repetition_penalty": 1.1},
+                {"min_tokens": 11, "stop_token_ids": [50], "logit_bias": {50: 100.0}},
+                constrained(regex="[a-z ]{20,30}[0-9]{2}"),
+                constrained(regex="[a-z]+") | {"min_tokens": 9, "frequency_penalty": 1.0},
+                constrained(grammar='start: text "!"\ntext[stop="."]: /[a-z ]{9,}/'),
+            ]
+        )
+    ]
+    with LLM(tiny_model, **TINY, speculative_config={"model": tiny_model, "num_speculative_tokens": 3}) as llm:
+        for each in params:
+            before = stats_of(llm).accepted_tokens, stats_of(llm).draft_tokens
+            assert llm.generate("the", each)[0].outputs == tiny_llm.generate("the", each)[0].outputs
+            assert stats_of(llm).draft_tokens - before[1] > stats_of(llm).accepted_tokens - before[0]
+        assert stats_of(llm).accepted_tokens > 10 and not stats_of(llm).restarts.total()
 
 
 @pytest.mark.parametrize(
