@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import optax
 import peft
 import pytest
 import transformers as hf
@@ -39,6 +40,24 @@ def test_an_adapter_does_the_same_here_in_peft_and_merged(family, devices, targe
     assert np.abs(expected - without).max() > 0.1
     for ours in model, load_model(tmp_path / "merged", **options):
         np.testing.assert_allclose(jax.nn.log_softmax(ours([prompt])[0]), expected, atol=1e-3)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("options", [{}, {"quantization": "int8", "tensor_parallel_size": 2}], ids=["bfloat16", "int8"])
+def test_an_adapter_learns_on_a_base_in_few_bits(tiny_model, options):
+    model, token_ids = load_model(tiny_model, **options), np.array(random_prompts(30, 30))
+    add_lora(model)
+    optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.LoRAParam)
+
+    @nnx.jit
+    def step(model, optimizer):
+        only_adapter = nnx.DiffState(0, nnx.LoRAParam)
+        loss, gradients = nnx.value_and_grad(lambda m: -m.logprobs(token_ids).mean(), argnums=only_adapter)(model)
+        optimizer.update(model, gradients)
+        return loss
+
+    losses = [float(step(model, optimizer)) for _ in range(20)]
+    assert losses[-1] < losses[0] / 2
 
 
 @pytest.mark.parametrize(
