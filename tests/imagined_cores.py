@@ -7,9 +7,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
+import msgspec
+
 from jaxserve.engine import launcher, placement
 from jaxserve.engine.core_link import CoreLink
-from jaxserve.messages import CoreInfo, Ready
+from jaxserve.messages import CoreInfo, Ready, Start
 from jaxserve.runtime.buckets import Ladder
 from jaxserve.runtime.core import Core, Device, StepCost
 from jaxserve.runtime.limits import Limits
@@ -74,7 +76,8 @@ class _Process(CoreLink):
 
     async def _serve(self):
         self._theirs.setblocking(False)
-        await self.loop.sock_recv(self._theirs, int.from_bytes(await self.loop.sock_recv(self._theirs, 4)))
+        start = await self.loop.sock_recv(self._theirs, int.from_bytes(await self.loop.sock_recv(self._theirs, 4)))
+        self.folder = msgspec.msgpack.decode(start, type=Start).files.folder
         while self.gpu in self.machine.slow_to_start:  # noqa: ASYNC110
             await asyncio.sleep(0.005)
         self.machine.cores[self.gpu] = self

@@ -1,7 +1,6 @@
 """What the front asks of a core, wherever it runs: messages over a socket pair, which nobody else can connect to."""
 
 import asyncio
-import os
 import socket
 from abc import ABC, abstractmethod
 
@@ -11,15 +10,13 @@ from jaxserve.messages import ToCore, ToFront, frame, read_message
 
 
 class CoreLink(ABC):
+    pid: int
+
     def __init__(self, channel: socket.socket) -> None:
         self._socket, self._decoder = channel, msgspec.msgpack.Decoder(ToFront)
         self._writer: asyncio.StreamWriter | None = None
         self._outbox: list[bytes] = []
         self._condemned_for: str | None = None
-
-    @property
-    def pid(self) -> int:
-        return os.getpid()
 
     @property
     def is_stopped(self) -> bool:

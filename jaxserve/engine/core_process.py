@@ -43,10 +43,7 @@ class CoreProcess(CoreLink):
                 env=os.environ | placement.environment | {"PYTHONPATH": import_path()},
                 start_new_session=True,  # Ctrl-C in a terminal is for the front alone.
             )
-
-    @property
-    def pid(self) -> int:
-        return self._process.pid
+        self.pid = self._process.pid
 
     @property
     def has_exited(self) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import os
 import socket
 import threading
 import time
@@ -19,7 +20,7 @@ class CoreThread(CoreLink):
         super().__init__(ours)
         self.weights: Any = None
         """Takes new weights, once the core is ready."""
-        self._details = ""
+        self.pid, self._details = os.getpid(), ""
         self._thread = threading.Thread(target=self._serve, args=[theirs], name="jaxserve-core", daemon=True)
         self._thread.start()
 

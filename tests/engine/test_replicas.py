@@ -7,6 +7,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import count
+from shutil import copytree
 
 import pytest
 from prometheus_client import generate_latest
@@ -96,6 +97,19 @@ def test_the_streams_of_a_killed_replica_finish_on_the_others_before_it_is_back(
     fleet.wait_until_whole()
     requests = fleet.stream(3)
     assert len(fleet.on(1)) == 1
+    fleet.finish(requests)
+
+
+def test_a_reload_reaches_every_replica_and_every_later_core_and_costs_no_token(start, machine, tiny_model, tmp_path):
+    fleet, folder = start(3), str(copytree(tiny_model, tmp_path / "trained"))
+    requests = fleet.stream(9)
+    fleet.front.reload(folder)
+    assert [core.folder for core in machine.cores.values()] == [folder] * 3
+    assert not fleet.stats.restarts.total()
+    killed = machine.cores[1]
+    machine.kill(1)
+    wait_until(lambda: machine.cores[1] is not killed)
+    assert machine.cores[1].folder == folder
     fleet.finish(requests)
 
 
