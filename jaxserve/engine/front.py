@@ -51,12 +51,13 @@ class Front:
         self._thread = threading.Thread(target=self._run_thread, name="jaxserve-engine", daemon=True)
         self._thread.start()
         try:
-            template = read_template(args.chat_template) if args.chat_template is not None else None
+            if args.chat_template is not None:
+                args.chat_template = read_template(args.chat_template)
             files = ModelFiles.find(args.model, revision=args.revision, download_dir=args.download_dir)
             files.read_config(args.hf_overrides)
             self._files.set_result(files)
             tokenizer = self._load_tokenizer(files)  # While the core loads the weights.
-            source = template or (tokenizer and tokenizer.chat_template)
+            source = args.chat_template or (tokenizer and tokenizer.chat_template)
             chat = ChatTemplate(source, tokenizer.special_tokens) if tokenizer and source else None
             spellings = tokenizer.spellings() if tokenizer else []
             self.info = self._info.result()
