@@ -43,7 +43,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
         server, info = _Server(service, args, tls), front.info
         listen(listener, args, server.config.backlog)
         logger.info(
-            "%s on %s in %s, with %s attention: a context of %s tokens, a pool of %s pages, and %d sequences at once.%s",
+            "%s on %s in %s, with %s attention: a context of %s tokens, a pool of %s pages and %d sequences at once.%s",
             *(engine_args.model, info.device, info.dtype, info.attention_backend),
             *(f"{info.max_model_len:,}", f"{info.num_pages:,}", info.max_num_seqs),
             f" That is in each of {replicas} replicas." if (replicas := engine_args.data_parallel_size) > 1 else "",

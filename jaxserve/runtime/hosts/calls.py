@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxserve.hosts.protocol import Call
 from jaxserve.runtime.core import PlanRunner
-from jaxserve.runtime.plan import Masks, StepResult
+from jaxserve.runtime.plan import Masks, Plan, StepResult
 
 SAMPLE = "sample"
 """Names the function that the last `forward` returned."""
@@ -22,9 +22,9 @@ def unpack(call: Call) -> list[Any]:
     return [decoder.decode(each) for decoder, each in zip(_decoders(call.method), call.arguments, strict=False)]
 
 
-def choices(result: StepResult) -> list[int]:
-    """Each host samples for itself, and computes on with what it got. So these must be the same on all."""
-    return [*result.tokens, *(token for drafts in result.drafts.values() for token in drafts)]
+def choices(plan: Plan, result: StepResult) -> list[int]:
+    """Each host samples and drafts for itself, and computes on with what it got. So these must be the same on all."""
+    return [*result.tokens, *(plan.token_ids if plan.draft_counts else ())]
 
 
 def is_method(name: str) -> bool:

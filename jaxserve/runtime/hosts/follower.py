@@ -12,7 +12,7 @@ from jaxserve.messages import StepFinished, ToFront
 from jaxserve.runtime.core import Device, describe_step_fault
 from jaxserve.runtime.hosts import calls
 from jaxserve.runtime.hosts.adapters import ReceivedAdapters
-from jaxserve.runtime.plan import Sample, StepResult
+from jaxserve.runtime.plan import Plan, Sample
 
 
 class Follower:
@@ -20,7 +20,7 @@ class Follower:
         self._device, self._send, self._adapters = device, send, ReceivedAdapters(scratch)
         self._fetcher, self._sending = ThreadPoolExecutor(1, thread_name_prefix="fetch"), threading.Lock()
         self._numbers = itertools.count()
-        self._sample: Sample
+        self._step: tuple[Plan, Sample]
 
     def follow(self, receive: Callable[[], Order | None]) -> None:
         """Run until the agent goes away. After a fault, host 0 ends the group."""
@@ -39,18 +39,20 @@ class Follower:
         if order.method == "forward":
             (plan,) = arguments
             plan.adapters = {slot: self._adapters.copy_of(adapter) for slot, adapter in plan.adapters.items()}
-            self._sample = runner.forward(plan)
+            self._step = plan, runner.forward(plan)
         elif order.method == calls.SAMPLE:
-            self._fetcher.submit(self._answer, self._sample(*arguments))
+            plan, sample = self._step
+            self._fetcher.submit(self._answer, sample(*arguments), plan)
         else:  # As on host 0, these come after the steps in flight.
             self._fetcher.submit(self._answer, partial(getattr(runner, order.method), *arguments)).result()
 
-    def _answer(self, wait: Callable[[], Any]) -> None:
+    def _answer(self, wait: Callable[[], Any], plan: Plan | None = None) -> None:
         try:
-            tokens = calls.choices(result) if isinstance(result := wait(), StepResult) else []
+            result = wait()
         except Exception as error:
             self._report(describe_step_fault(error))
             return
+        tokens = calls.choices(plan, result) if plan else []
         self._report(StepFinished(ids=[next(self._numbers)], tokens=tokens, compiles=self._device.take_compiles()))
 
     def _report(self, message: ToFront) -> None:

@@ -41,7 +41,7 @@ class _GroupRunner:
             for message in self._adapters.provide(plan.adapters.values()):
                 self._group.send(message)
             self._group.send(calls.pack("forward", plan))
-            return partial(self._sample, self._device.runner.forward(plan))
+            return partial(self._sample, plan, self._device.runner.forward(plan))
 
     def __getattr__(self, name: str) -> Any:
         return partial(self._call, name) if calls.is_method(name) else getattr(self._device.runner, name)
@@ -49,17 +49,17 @@ class _GroupRunner:
     def take_compiles(self) -> int:
         return self._device.take_compiles() + sum(self._compiles.pop() for _ in range(len(self._compiles)))
 
-    def _sample(self, sample: Sample, masks: Masks | None) -> Fetch:
+    def _sample(self, plan: Plan, sample: Sample, masks: Masks | None) -> Fetch:
         with self._fatal():
             self._group.send(calls.pack(calls.SAMPLE, masks))
-            return partial(self._fetch, sample(masks), next(self._numbers))
+            return partial(self._fetch, plan, sample(masks), next(self._numbers))
 
-    def _fetch(self, fetch: Fetch, number: int) -> StepResult:
+    def _fetch(self, plan: Plan, fetch: Fetch, number: int) -> StepResult:
         with self._fatal():
             result = fetch()
         for rank, reply in self._group.replies(number).items():
             self._compiles.append(reply.compiles)
-            if reply.tokens != calls.choices(result):
+            if reply.tokens != calls.choices(plan, result):
                 self._group.fail("host_lost", f"Host {rank} sampled other tokens than host 0 did.")
         return result
 
