@@ -35,7 +35,7 @@ def read_config(config: dict[str, Any]) -> tuple[type[Decoder], ModelConfig]:
 
 def _family_of(fields: Fields) -> type[Decoder]:
     names, model_type = fields.get("architectures", list[str], []), fields.get("model_type", str, None)
-    with_heads = {re.sub("Model$", "ForCausalLM", name) for name in names}
+    with_heads = {*names, *(re.sub("Model$", "ForCausalLM", name) for name in names)}  # Embedders have no head.
     for family in FAMILIES:
         if with_heads & set(family.ARCHITECTURES) or (not names and model_type in family.MODEL_TYPES):
             return family

@@ -145,6 +145,7 @@ def test_cut_off_anywhere_it_keeps_every_whole_answer_and_runs_only_the_rest(bat
     batch.write(request("é", "0"), "bad", request("b", "1"), request("c", "2"))
     batch.run()
     first, error, second, third = batch.output.read_bytes().splitlines(keepends=True)
+    third = third.replace(b'"created":', b'"created":-')  # A second answer within the second would be just like it.
     written = third + error + first + second
     ends = {"2": len(third), "0": len(third + error + first), "1": len(written)}
     in_a_character = written.index("é".encode()) + 1
