@@ -2,6 +2,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from jaxserve.bench import matmul_check
 from jaxserve.bench.gpu_check import run_part
 from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
@@ -10,6 +12,7 @@ from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
 ABSENT = "fastapi", "starlette", "pydantic", "uvicorn", "uvloop", "httptools", "aiohttp", "psutil"
 
 
+@pytest.mark.exhaustive
 def test_a_rehearsal_runs_every_part_without_a_web_framework_or_a_network(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

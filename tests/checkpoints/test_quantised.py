@@ -22,13 +22,13 @@ NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/config.json"))
 OPTIONS = TINY | {"skip_tokenizer_init": True}
 # Each way in which groups, zero points and permutations can be cut between devices.
 SHARDED = [
-    ("awq", 4, False),
     ("gptq-int4-actorder", 4, False),
-    ("gptq-v2", 2, False),
     ("gptq-qwen3-moe", 2, True),
-    ("ct-int4-qwen3-next", 4, False),
     ("fp8-block", 4, False),
-    ("mxfp4-gpt-oss", 2, False),
+    *(
+        pytest.param(name, devices, False, marks=pytest.mark.exhaustive)
+        for name, devices in [("awq", 4), ("gptq-v2", 2), ("ct-int4-qwen3-next", 4), ("mxfp4-gpt-oss", 2)]
+    ),
 ]
 
 

@@ -1,5 +1,7 @@
 """Recurrent state and its snapshots die with the core, and are rebuilt from the tokens."""
 
+import pytest
+
 from jaxserve import LLM
 from jaxserve.bench.faults import Fault, FaultFolder
 from tests.engines import TINY, greedy, random_prompts, stats_of
@@ -7,6 +9,7 @@ from tests.models.tiny_families import CONFIGS, save_family
 from tests.reference import Reference
 
 
+@pytest.mark.exhaustive
 def test_a_hybrid_model_carries_on_through_a_crash_an_error_and_a_neighbours_nan(tmp_path, monkeypatch):
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     reference = Reference(save_family(CONFIGS["qwen3-next"](**layers), tmp_path / "model"))

@@ -116,6 +116,7 @@ def test_streams_carry_on_when_a_follower_is_killed(group):
     assert restarts_during(group, lambda: group.agents[0].follower.kill()) == {"host_lost": 1}
 
 
+@exhaustive
 def test_streams_carry_on_when_a_whole_host_freezes(group):
     (agent,), stats = group.agents, stats_of(group.llm)
 

@@ -35,7 +35,9 @@ def test_the_real_model_matches_alone_batched_chunked_preempted_and_cached(real_
         )
 
 
-@pytest.mark.parametrize("model", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M"])
+@pytest.mark.parametrize(
+    "model", ["openai-community/gpt2", pytest.param("HuggingFaceTB/SmolLM2-360M", marks=pytest.mark.exhaustive)]
+)
 def test_a_published_folder_loads_unchanged_and_matches(model, quick_cores):
     with LLM(model, **TINY) as llm:
         outputs = llm.generate(PROMPTS[1:4], greedy(6, logprobs=3, prompt_logprobs=2))

@@ -21,6 +21,7 @@ DEPLOYMENTS = {
     "llama-3.3-70b": (86, "A10G", "-tp=8", "--max-model-len=32000"),
     "qwen3-next-80b-int4": (90, "H20", "--max-model-len=262144"),
 }
+IN_CI = "qwen2.5-32b-awq", "mixtral-8x22b"
 
 
 def folder_for(name, tmp_path):
@@ -33,7 +34,9 @@ def compile_largest_step(name, sm, gpu, *flags, programs="forward,full"):
 
 
 @needs_cuda_plugin
-@pytest.mark.parametrize("name", DEPLOYMENTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.exhaustive] * (n not in IN_CI)) for n in DEPLOYMENTS]
+)
 def test_the_largest_step_compiles_and_fits_the_card_with_a_whole_context(name):
     report = compile_largest_step(name, *DEPLOYMENTS[name])
     assert report["fits"]
@@ -45,13 +48,8 @@ def test_the_largest_step_compiles_and_fits_the_card_with_a_whole_context(name):
 
 
 @needs_cuda_plugin
-@pytest.mark.parametrize(
-    "command",
-    [
-        "llama-3.3-70b -tp=8",
-        pytest.param("gpt-oss-20b --kv-cache-dtype=fp8 --enable-lora", marks=pytest.mark.exhaustive),
-    ],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("command", ["llama-3.3-70b -tp=8", "gpt-oss-20b --kv-cache-dtype=fp8 --enable-lora"])
 def test_a_steps_temporary_memory_does_not_grow_with_the_context_limit(command):
     name, *flags = command.split()
     short, long = (

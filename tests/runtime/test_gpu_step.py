@@ -15,7 +15,9 @@ _GROWTH = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers":
 MODELS = {"8b": LLAMA_8B, "70b": LLAMA_8B | _GROWTH}
 # The model, its GPUs, and the bucket.
 ONE_GPU, FOUR_GPUS = ("8b", 1, 8), ("70b", 4, 256)
-each_deployment = pytest.mark.parametrize("deployment", [ONE_GPU, FOUR_GPUS], ids=["8b", "70b"])
+each_deployment = pytest.mark.parametrize(
+    "deployment", [pytest.param(ONE_GPU, marks=pytest.mark.exhaustive), FOUR_GPUS], ids=["8b", "70b"]
+)
 
 
 @cache
@@ -55,6 +57,7 @@ def test_no_program_waits_for_the_host_so_each_can_be_a_cuda_graph(deployment, p
     assert not [call for call in report["custom_calls"] if "callback" in call.lower()]
 
 
+@pytest.mark.exhaustive
 def test_the_twin_copies_no_pool_either_and_its_loops_are_seen_to_wait_for_the_host():
     report = compile_step(ONE_GPU, "xla")
     assert report["forward"]["temporary_bytes"] < report["pool_bytes"] / 64
