@@ -17,7 +17,7 @@ VARIANTS = {
 FP8_HEAD_DIMS = {80: 256, 86: 128, 89: 256, 90: 64}
 """Each architecture compiles one of its variants with an FP8 pool."""
 TOO_MANY_ROWS, TOO_MANY_STAGES = "group=32,prefill_rows=128", "group=32,prefill_stages=7"
-ADA = pytest.param(89, marks=pytest.mark.exhaustive)  # It has the code and the limits of sm_86.
+ADA = pytest.param(89, marks=pytest.mark.exhaustive)  # It loads as sm_86 does, and widens FP8 as sm_90 does.
 each_architecture = pytest.mark.parametrize("sm", [80, 86, ADA, 90])
 
 
