@@ -1,7 +1,7 @@
 """One matrix product, spelt in whichever way XLA runs fastest on a CPU for its number of rows.
 
 XLA repacks the right-hand matrix of a product at every call. With few rows that costs more than the arithmetic, so
-the weights must not be on the right. docs/performance.md has the measurements.
+the weights must not be on the right, unless the CPU multiplies them as they are. docs/performance.md has the figures.
 """
 
 from functools import cache
@@ -20,6 +20,8 @@ def multiply(
     inputs: Float[Array, "rows inputs"], weight: Float[Array, "outputs inputs"]
 ) -> Float[Array, "rows outputs"]:
     """The result is float32."""
+    if weight.dtype == jnp.bfloat16 and _has_bfloat16_instructions():
+        return _product(inputs.astype(weight.dtype), weight)
     if len(inputs) <= REDUCED_ROWS:  # XLA fuses this into one pass over the weights.
         return (weight.astype(jnp.float32)[:, None] * inputs.astype(jnp.float32)).sum(-1).T
     if len(inputs) <= _SWAPPED_ROWS:  # The barrier keeps XLA from swapping the operands back.
