@@ -63,9 +63,10 @@ def test_mtp_drafts_are_transformers_while_a_long_prompt_is_prefilled_in_chunks(
 def test_a_draft_models_guesses_are_its_own_greedy_tokens_through_preemption_and_swap(target, draft, judged, tmp_path):
     models = [save_family(CONFIGS[name](), tmp_path / role) for name, role in ((target, "target"), (draft, "draft"))]
     method = {"model": str(tmp_path / "draft"), "num_speculative_tokens": 3}
-    small = {"num_gpu_blocks_override": 14 if target == "gemma2" else 7, "max_model_len": 96, "swap_space": 0.001}
+    prompts = random_prompts(6, 5, 7, 40)  # Only short ones outgrow the pool when a window gives pages back.
+    small = {"num_gpu_blocks_override": 10 if target == "gemma2" else 5, "max_model_len": 72, "swap_space": 0.001}
     with LLM(tmp_path / "target", **OPTIONS | small, speculative_config=method) as llm:
-        outputs = llm.generate(random_prompts(40, 30) * 2, greedy(26, logprobs=1))
+        outputs = llm.generate([*prompts, prompts[-1]], greedy(26, logprobs=1))
         assert stats_of(llm).preemptions and not stats_of(llm).restarts.total()
     for output in outputs:
         Reference(models[0]).assert_greedy(output)
