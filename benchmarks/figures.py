@@ -67,7 +67,8 @@ async def padding(model: str) -> None:
 
 async def long_prompts(model: str) -> None:
     """The stall that a 4,000-token prompt causes, and what a cached 2,000-token prefix saves."""
-    async with serving(model) as (_, target):
+    every_token = {"return_token_ids": True}  # Otherwise half a character sends no chunk, and looks like a stall.
+    async with serving(model) as (server, _), server_target(server.url, fields=every_token) as target:
         budget = int((await core_info(target))["max_num_batched_tokens"])
         full_step = median([(await measure(target, random_jobs(1, budget, 1))).seconds for _ in range(5)])
         running = asyncio.create_task(run_jobs(target, random_jobs(4, 16, 100)))

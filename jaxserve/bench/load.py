@@ -79,8 +79,10 @@ def engine_target(engine: AsyncLLMEngine) -> Target:
 
 
 @asynccontextmanager
-async def server_target(url: str, *, model: str | None = None, api_key: str | None = None) -> AsyncIterator[Target]:
-    """Any OpenAI-compatible server. `model` defaults to the first that it lists."""
+async def server_target(
+    url: str, *, model: str | None = None, api_key: str | None = None, fields: dict[str, Any] | None = None
+) -> AsyncIterator[Target]:
+    """Any OpenAI-compatible server. `model` defaults to the first that it lists, and `fields` go in every request."""
     import aiohttp  # A machine that runs only the engine need not have it.
 
     from jaxserve.bench.client import open_session, stream_completion
@@ -96,7 +98,7 @@ async def server_target(url: str, *, model: str | None = None, api_key: str | No
 
         async def send(job: Job) -> Stream:
             body: dict[str, Any] = {"model": name, "prompt": job.prompt, "max_tokens": job.output_tokens}
-            return await stream_completion(session, url, body | {"temperature": 0, "ignore_eos": True})
+            return await stream_completion(session, url, body | {"temperature": 0, "ignore_eos": True} | (fields or {}))
 
         async def metrics() -> Metrics | None:
             try:
