@@ -66,7 +66,10 @@ class _Process(CoreLink):
     def die(self, cause):
         self._cause = self._cause or cause
         self._task.cancel()
-        (self._core._writer.transport.abort if self._core else self._theirs.close)()
+        if not self._core:
+            self._theirs.close()
+        elif hasattr(self._core, "_writer"):  # Until then it is connecting, and the cancellation closes its socket.
+            self._core._writer.transport.abort()
 
     async def bury(self, *, grace=0.0):
         self.die("killed")
