@@ -177,10 +177,11 @@ def test_a_poison_that_passes_its_trial_and_strikes_again_still_goes_no_further(
 
 
 def test_a_request_that_hangs_its_core_is_not_handed_to_idle_replicas(start, machine, monkeypatch):
-    monkeypatch.setattr(replicas, "_PATIENCE_SECONDS", -1)
     fleet = start(2, step_timeout=0.7)
     machine.poisons[7] = "hang", [0]
     (poison,) = fleet.send([POISON])
+    wait_until(lambda: machine.failures)  # Until its step has begun it is only queued, and may rightly be taken.
+    monkeypatch.setattr(replicas, "_PATIENCE_SECONDS", -1)
     wait_until(lambda: poison.is_finished)
     assert isinstance(poison.error, RequestFailedError)
     assert list(machine.failures.values()) == [3]
