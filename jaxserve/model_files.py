@@ -16,10 +16,13 @@ _SMALL_FILES = [
     "generation_config.json",
     "quantize_config.json",
     "model.safetensors.index.json",
-    "tokenizer*",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template*",
+    "chat_template.jinja",
+    "chat_template.json",
     "vocab.json",
     "merges.txt",
     "1_Pooling/config.json",
@@ -34,7 +37,10 @@ class ModelFiles(msgspec.Struct, frozen=True):
     download_dir: str | None = None
 
     @classmethod
-    def find(cls, name: str, *, revision: str | None = None, download_dir: str | None = None) -> "ModelFiles":
+    def find(
+        cls, name: str, *, revision: str | None = None, download_dir: str | None = None, required: str = "config.json"
+    ) -> "ModelFiles":
+        """`required` is a file that such a repository is sure to have."""
         path = Path(os.path.expanduser(name))
         if name and os.path.isdir(path):
             if revision is not None:
@@ -42,7 +48,8 @@ class ModelFiles(msgspec.Struct, frozen=True):
             return cls(str(path.resolve()))
         if os.path.isfile(path) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
             raise StartupError(f"{name!r} is neither a folder nor a hub name such as 'owner/model'.")
-        return cls(download_small_files(name, _SMALL_FILES, revision, download_dir), name, download_dir)
+        optional = [filename for filename in _SMALL_FILES if filename != required]
+        return cls(download_small_files(name, required, optional, revision, download_dir), name, download_dir)
 
     def fetch(self, filename: str) -> Path:
         """The path of one file, which is downloaded first if need be."""

@@ -1,8 +1,7 @@
-"""The real hub client, against a hub on loopback that answers as the real one does."""
+"""The real hub client, against a hub on loopback that serves files and no listings, as mirrors do."""
 
 import errno
 import hashlib
-import json
 import os
 import socket
 import threading
@@ -15,31 +14,29 @@ from jaxserve import StartupError
 from jaxserve.model_files import ModelFiles
 
 COMMIT = "a" * 40
-FILES = {"config.json": b"{}", "model.safetensors": bytes(200_000)}
+FILES = {"config.json": b"{}", "chat_template.jinja": b"hello", "model.safetensors": bytes(200_000)}
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0]
-        name = path.rpartition("/")[2]
+        name = "/".join(path.split("/")[5:])
         if "/busy" in path or "/barred" in path:
             self.answer(503 if "/busy" in path else 403)
-        elif not ("/owner/model/" in f"{path}/" or "/owner/gated/" in f"{path}/"):
-            self.answer(401, code="RepoNotFound")
-        elif "/revision/nowhere" in path:
-            self.answer(404, code="RevisionNotFound")
-        elif "/tree/" in path:
-            listed = [{"type": "file", "path": name, "size": len(data), "oid": name} for name, data in FILES.items()]
-            self.answer(200, json.dumps(listed).encode())
         elif path.startswith("/api/"):
-            siblings = [{"rfilename": name} for name in FILES]
-            self.answer(200, json.dumps({"id": "owner/model", "sha": COMMIT, "siblings": siblings}).encode())
+            self.answer(404)
+        elif not path.startswith(("/owner/model/", "/owner/gated/", "/owner/mirrored/", "/owner/flaky/")):
+            self.answer(401, code="RepoNotFound")
+        elif "/resolve/nowhere" in path:
+            self.answer(404, code="RevisionNotFound")
+        elif "/flaky/" in path and name == "chat_template.jinja":
+            self.answer(400)
         elif "/gated/" in path:
             self.answer(403 if self.headers["Authorization"] else 401, code="GatedRepo")
         elif name in FILES:
             self.answer(200, FILES[name])
         else:
-            self.answer(404, code="EntryNotFound")
+            self.answer(404, code="" if "/mirrored/" in path else "EntryNotFound")
 
     do_HEAD = do_GET
 
@@ -79,6 +76,20 @@ def problem(name, filename="model.safetensors", **options):
         ModelFiles.find(name, **options).fetch(filename)
     assert "\n" not in str(raised.value)
     return str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["owner/model", "owner/mirrored"])
+def test_the_small_files_that_exist_are_fetched_without_a_listing_and_serve_offline(name, monkeypatch):
+    files = ModelFiles.find(name)
+    assert sorted(os.listdir(files.folder)) == ["chat_template.jinja", "config.json"]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert ModelFiles.find(name) == files
+
+
+def test_a_file_that_failed_to_come_is_never_taken_for_one_that_does_not_exist(monkeypatch):
+    assert "Bad request" in problem("owner/flaky")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "HF_HUB_OFFLINE" in problem("owner/flaky")
 
 
 def test_a_gated_model_says_where_to_accept_its_terms_and_whether_a_token_is_missing(monkeypatch):

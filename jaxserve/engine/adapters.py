@@ -34,7 +34,7 @@ class AdapterChecker:
         return Adapter(name=str(request.lora_name), folder=folder, stamp=stamp)
 
     def _find_afresh(self, name: str) -> str:
-        files = ModelFiles.find(name, download_dir=self._args.download_dir)
+        files = ModelFiles.find(name, download_dir=self._args.download_dir, required=adapter_files.CONFIG)
         for filename in adapter_files.CONFIG, adapter_files.WEIGHTS:
             files.fetch(filename)
         return files.folder

@@ -163,7 +163,9 @@ class Front:
         if self.args.skip_tokenizer_init:
             return None
         if self.args.tokenizer:
-            files = ModelFiles.find(self.args.tokenizer, download_dir=self.args.download_dir)
+            files = ModelFiles.find(
+                self.args.tokenizer, download_dir=self.args.download_dir, required="tokenizer_config.json"
+            )
         try:
             return Tokenizer(files)
         except Exception:

@@ -1,6 +1,7 @@
 """A model's tokenizer, exactly as transformers builds it, and safe to use from many threads."""
 
 import importlib.metadata
+import logging
 import re
 from functools import cache, cached_property
 from pathlib import Path
@@ -121,6 +122,7 @@ def _load_with_transformers(files: ModelFiles) -> Any:
     name, advice = files.repository or files.folder, "Pass tokenizer, or skip_tokenizer_init to work with token ids."
     if not any(Path(files.folder, file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise StartupError(f"{name} has no tokenizer. {advice}")
+    logging.getLogger("transformers").addFilter(_is_not_about_torch)
     from transformers import AutoTokenizer
 
     try:
@@ -130,3 +132,8 @@ def _load_with_transformers(files: ModelFiles) -> Any:
     if not hasattr(loaded, "backend_tokenizer"):
         raise StartupError(f"The tokenizer of {name} is not one that the tokenizers library can run. {advice}")
     return loaded
+
+
+def _is_not_about_torch(record: logging.LogRecord) -> bool:
+    """transformers warns as it is imported that torch is absent, and a tokenizer has no use for torch."""
+    return "PyTorch was not found" not in record.getMessage()

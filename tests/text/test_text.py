@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -128,3 +132,15 @@ def test_a_template_file_reads_the_same_however_it_was_saved(tmp_path, encoding)
 def test_a_misspelt_template_path_is_not_taken_for_a_template():
     with pytest.raises(StartupError, match="neither a file nor"):
         read_template("templates/chat.jinj")
+
+
+def test_loading_a_tokenizer_without_torch_prints_nothing(tiny_model, tmp_path):
+    script = (
+        "import sys; sys.modules['torch'] = None\n"
+        "from jaxserve.model_files import ModelFiles\n"
+        "from jaxserve.text.tokenizer import Tokenizer\n"
+        "assert Tokenizer(ModelFiles(sys.argv[1])).encode('fox')"
+    )
+    environment = os.environ | {"JAXSERVE_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", script, tiny_model], env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
