@@ -3,6 +3,7 @@
 python benchmarks/versus.py --peer "transformers=python benchmarks/transformers_speed.py" --peer "NAME=COMMAND"
 
 A peer is a command whose last line of output is {"single": ..., "batch": ..., "prefill": ...}, in tokens a second.
+Any other flags go to `jaxserve serve`.
 """
 
 import argparse
@@ -45,10 +46,12 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND")
     parser.add_argument("--rounds", type=int, default=3)
-    parsed = parser.parse_args()
+    parsed, flags = parser.parse_known_args()
     peers = dict(peer.split("=", 1) for peer in parsed.peer)
     rounds: dict[str, list[dict[str, float]]] = {name: [] for name in ("jaxserve", *peers)}
-    with ServerProcess(parsed.model, ["--no-standby-core"]) as server:  # Its imports would run beside the first round.
+    with ServerProcess(
+        parsed.model, ["--no-standby-core", *flags]
+    ) as server:  # Its imports would run beside the first round.
         for _ in range(parsed.rounds):
             for name, results in rounds.items():
                 results.append(time_peer(peers[name]) if name in peers else asyncio.run(time_server(server.url)))

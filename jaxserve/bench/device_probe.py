@@ -60,16 +60,30 @@ def probe() -> Iterator[Finding]:
     yield from _kernels(first)
 
 
+def _cpu_kernels() -> Finding:
+    from jaxserve.cpu_kernels.library import open_library, runnable_targets, usable_processors
+
+    problem = "they need AVX2 or NEON"
+    for target in runnable_targets():
+        try:
+            open_library(target)
+        except OSError as error:
+            problem = str(error)
+        else:
+            return Finding("Kernels", f"native, for {target.name}, on {usable_processors()} threads")
+    return Finding("Kernels", "XLA, which is slower", f"The native kernels cannot be used: {problem}.")
+
+
 def _kernels(device: "jax.Device") -> Iterator[Finding]:
     if device.platform != "gpu":
-        yield Finding("Kernels", "XLA for attention and for matmul. The Pallas kernels are for NVIDIA GPUs")
+        yield _cpu_kernels()
         return
     fix = "Serving falls back on XLA, which is slower. `python -m jaxserve.bench.gpu_check` tells more."
     yield Finding("Kernels", "checking Pallas attention", fix, is_pending=True)
     import jax.numpy as jnp
 
     from jaxserve.pallas_kernels.matmul import PallasMatmul
-    from jaxserve.runtime.kernel_choice import find_problem, pallas_for, twin_for
+    from jaxserve.runtime.kernels.gpu_checks import find_problem, pallas_for, twin_for
 
     if (kernel := pallas_for(device)) is None:
         yield Finding("Kernels", "XLA for attention and for matmul, since this is not an NVIDIA GPU")

@@ -16,11 +16,11 @@ import numpy as np
 from jax import lax
 
 from jaxserve.bench.peaks import best_seconds
-from jaxserve.pallas_kernels.attention import AttentionKernel, XlaAttention
+from jaxserve.pallas_kernels.attention import PallasAttention, XlaAttention
 from jaxserve.pallas_kernels.examples import example_step
 from jaxserve.pallas_kernels.gpu_tiles import default_tiles
 from jaxserve.pallas_kernels.pool_types import FP8
-from jaxserve.runtime.kernel_choice import find_problem, pallas_for, twin_for
+from jaxserve.runtime.kernels.gpu_checks import find_problem, pallas_for, twin_for
 
 type Finding = dict[str, Any]
 type Lengths = list[tuple[int, int]]
@@ -45,7 +45,7 @@ class Bench:
         kernel = pallas_for(device) if self.on_gpu else self.twin
         if kernel is None:
             raise SystemExit(f"The Pallas kernel needs an NVIDIA GPU, and this is a {device.device_kind}.")
-        self.kernel: AttentionKernel = kernel
+        self.kernel: XlaAttention | PallasAttention = kernel
         self._shrink, self._layers = (1, 16) if self.on_gpu else (32, 2)
 
     def check(self) -> Iterator[Finding]:
@@ -75,7 +75,7 @@ class Bench:
         steps = {part: example_step(self._lengths(step), **LLAMA_8B) for part, step in _TUNED_ON.items()}
         expected = {part: _result(self.twin, arguments) for part, arguments in steps.items()}
 
-        def checked_seconds(kernel: AttentionKernel, part: str) -> float:
+        def checked_seconds(kernel: XlaAttention | PallasAttention, part: str) -> float:
             np.testing.assert_allclose(_result(kernel, steps[part]), expected[part], rtol=0.03, atol=0.03)
             return self._paged(kernel, steps[part])
 
@@ -89,7 +89,7 @@ class Bench:
         sequences, tokens, context = step
         return [(max(tokens // self._shrink, 1), context // self._shrink)] * sequences
 
-    def _paged(self, kernel: AttentionKernel, arguments: tuple[Any, ...]) -> float:
+    def _paged(self, kernel: XlaAttention | PallasAttention, arguments: tuple[Any, ...]) -> float:
         return best_seconds(jax.jit(partial(through_layers, kernel, self._layers)), *arguments) / self._layers
 
     def _dense(self, lengths: Lengths) -> float:
@@ -107,7 +107,9 @@ class Bench:
         return best_seconds(layers, queries, keys, values) / self._layers
 
 
-def candidates(kernel: AttentionKernel) -> Iterator[tuple[str, dict[str, int], AttentionKernel]]:
+def candidates(
+    kernel: XlaAttention | PallasAttention,
+) -> Iterator[tuple[str, dict[str, int], XlaAttention | PallasAttention]]:
     """The default first, and the two parts in turns, so that running out of time costs each alike."""
     if isinstance(kernel, XlaAttention):
         for part in _TUNED_ON:
@@ -128,7 +130,9 @@ def candidates(kernel: AttentionKernel) -> Iterator[tuple[str, dict[str, int], A
             yield part, change, replace(kernel, tiles=changed)
 
 
-def through_layers(kernel: AttentionKernel, layers: int, queries: Any, pool: Any, _: Any, batch: Any) -> Any:
+def through_layers(
+    kernel: XlaAttention | PallasAttention, layers: int, queries: Any, pool: Any, _: Any, batch: Any
+) -> Any:
     """Attention as a step runs it: planned once, with each layer waiting for the one before."""
     tokens, heads, head_dim = queries.shape
     prepared = kernel.prepare(
@@ -141,7 +145,7 @@ def through_layers(kernel: AttentionKernel, layers: int, queries: Any, pool: Any
     return lax.fori_loop(0, layers, attend, queries)
 
 
-def _result(kernel: AttentionKernel, arguments: tuple[Any, ...]) -> np.ndarray:
+def _result(kernel: XlaAttention | PallasAttention, arguments: tuple[Any, ...]) -> np.ndarray:
     return np.asarray(jax.jit(partial(through_layers, kernel, 1))(*arguments), np.float32)
 
 

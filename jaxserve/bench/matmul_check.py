@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxserve.bench.peaks import best_seconds
-from jaxserve.pallas_kernels.matmul import MatmulKernel, PallasMatmul
+from jaxserve.pallas_kernels.matmul import PallasMatmul
 from jaxserve.pallas_kernels.matmul_examples import random_matrix
 from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
 from jaxserve.pallas_kernels.matrix import Code, Matrix, RowTiles
@@ -54,7 +54,7 @@ CASES = (
 REHEARSAL = replace(CASES[-1], outputs=64, inputs=128, experts=2)
 
 
-def measure(case: Case, kernel: MatmulKernel, twin: XlaMatmul) -> dict[str, Any]:
+def measure(case: Case, kernel: XlaMatmul, twin: XlaMatmul) -> dict[str, Any]:
     """The kernel is timed only if it gives the twin's result. `dense` has as many weights, unpacked and ungrouped."""
     count = max(case.experts, 1)
     form = {"inputs": case.inputs, "dtype": case.dtype}
@@ -76,7 +76,7 @@ def measure(case: Case, kernel: MatmulKernel, twin: XlaMatmul) -> dict[str, Any]
     }
 
 
-def _in_turns(kernel: MatmulKernel, inputs: Array, matrix: Matrix, experts: int) -> Callable[[], Array]:
+def _in_turns(kernel: XlaMatmul, inputs: Array, matrix: Matrix, experts: int) -> Callable[[], Array]:
     """A program that multiplies by one layer after another, as a step does, and returns the last result."""
 
     def multiply(inputs: Array, matrix: Matrix, turn: Array, _: Array) -> Array:
@@ -96,7 +96,7 @@ def _in_turns(kernel: MatmulKernel, inputs: Array, matrix: Matrix, experts: int)
 def main() -> None:
     device = jax.devices()[0]
     on_cpu = device.platform == "cpu"
-    twin = XlaMatmul(on_cpu=on_cpu)
+    twin = XlaMatmul()
     kernel = twin if on_cpu else PallasMatmul(compute_capability=int(device.compute_capability.replace(".", "")))
     if isinstance(kernel, PallasMatmul) and (reason := kernel.unsupported(dtype=jnp.bfloat16)):
         raise SystemExit(reason)

@@ -16,6 +16,7 @@ from jax.sharding import AbstractMesh
 from jaxserve.config import EngineArgs
 from jaxserve.engine.core_process import CORE_MODULE_VARIABLE
 from jaxserve.messages import CoreInfo, Ready, Start, ToFront
+from jaxserve.models.backend import GPU, Backend
 from jaxserve.models.sharding import TENSOR
 from jaxserve.runtime import process, sizing
 from jaxserve.runtime.blueprint import Blueprint
@@ -74,7 +75,7 @@ class _Programs(dict[str, Callable[..., Any]]):
 
 def _start(message: Start, send: Callable[[ToFront], None]) -> Device:
     blueprint = Blueprint.read(EngineArgs(**message.args), message.files)
-    model, config = blueprint.build(AbstractMesh((1,), (TENSOR,)), on_cpu=False), blueprint.config
+    model, config = blueprint.build(AbstractMesh((1,), (TENSOR,)), Backend.of(GPU)), blueprint.config
     shapes = sizing.initial_shapes(blueprint.args, model)
     limits = replace(shapes.limits, num_pages=blueprint.args.num_gpu_blocks_override or _NUM_PAGES, num_snapshots=0)
     budget = limits.token_buckets.sizes[-1]

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -36,7 +37,7 @@ class _Task(NamedTuple):
 def load_weights(model: Decoder, tensors: Mapping[str, Tensor], on_progress: Callable[[int], None]) -> None:
     """Put each weight on its devices. `on_progress` is told of the bytes that have landed."""
     account_for_every_tensor(model, tensors)
-    arena = Arena() if model.layout.on_cpu else None
+    arena = Arena() if model.layout.backend.defaults.has_host_memory else None
     modules: list[Vector | Matrices] = [*find_modules(model, Vector), *find_modules(model, Matrices)]
     for module in modules:
         variables: list[nnx.Param[Any]] = [
@@ -98,23 +99,32 @@ def _fill_matrices(matrices: Any, tensors: Mapping[str, Tensor], sinks: dict[int
         return [modules[part.name] for part in source.parts]
 
     stored = [read(entry) for entry in task.entries]
-    values, region = (
-        (matrices.values[task.entries[0][0]], ()) if matrices.is_split else (matrices.values[0], task.region)
-    )
+    kernel, form = source.scope.layout.backend.matmul, matrices.form
+
+    @contextmanager
+    def plain_piece(name: str, device: int) -> Iterator[np.ndarray]:
+        """Zeros in the plain form, for each entry. Once filled in, they are brought to the kernel's layout."""
+        shape, dtype, _ = form.parts()[name]
+        with sinks[id(getattr(matrices, name))].piece(device, task.region) as piece:
+            packed = piece.reshape(len(stored), *piece.shape[len(task.region) :])
+            plain = packed if kernel.keeps_plain_form else np.zeros((len(stored), *shape), dtype)
+            yield plain
+            if plain is not packed:
+                kernel.pack(form, name, plain, packed)
+
     for device in task.devices:
         held, per_byte = columns.held[device % len(columns.held)], CODES_PER_BYTE[scheme.code] if scheme else 1
-        with sinks[id(values)].piece(device, region) as piece:
-            for target, parts in zip(piece.reshape(-1, *piece.shape[-2:]), stored, strict=True):
+        with plain_piece("values", device) as piece:
+            for target, parts in zip(piece, stored, strict=True):
                 _copy_parts(source, [part.values for part in parts], device, held[::per_byte] // per_byte, target)
-        for name in "scales", "zeros":
-            if (variable := getattr(matrices, name)) is not None:
-                with sinks[id(variable)].piece(device, region) as piece:
-                    groups = held[:: len(held) // piece.shape[-2]] // (scheme.group_size or matrices.num_inputs)
-                    for target, parts in zip(piece.reshape(-1, *piece.shape[-2:]), stored, strict=True):
-                        _copy_parts(source, [getattr(part, name) for part in parts], device, groups, target.T)
+        for name in form.parts().keys() - {"values"}:
+            groups = held[:: len(held) // form.groups] // (scheme.group_size or matrices.num_inputs)
+            with plain_piece(name, device) as piece:
+                for target, parts in zip(piece, stored, strict=True):
+                    _copy_parts(source, [getattr(part, name) for part in parts], device, groups, target.T)
         if matrices.permutation is not None:
             places = np.argsort(columns.given.ravel())[-matrices.num_inputs :]  # Where each input is, once gathered.
-            with sinks[id(matrices.permutation)].piece(device, region) as piece:
+            with sinks[id(matrices.permutation)].piece(device, task.region) as piece:
                 piece[...] = [places[parts[0].order][held] for parts in stored]
 
 

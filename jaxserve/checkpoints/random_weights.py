@@ -22,12 +22,12 @@ def randomise_weights(model: Decoder) -> None:
     for matrices in find_modules(model, Matrices):
         size, code = matrices.num_inputs**-0.5, matrices.scheme.code if matrices.scheme else None
         if code is None:
-            ranges += [(values, -size, size) for values in matrices.values]
+            ranges.append((matrices.values, -size, size))
             continue
         scale = 127 + math.log2(size / _LARGEST_CODE[code]) if code == "fp4" else size / _LARGEST_CODE[code]
         zero = 8 if code == "int4" else 0
         ranges += [
-            (matrices.values[0], -128, 127) if code == "int8" else (matrices.values[0], 0, 255),
+            (matrices.values, -128, 127) if code == "int8" else (matrices.values, 0, 255),
             (matrices.scales, scale, scale),
             (matrices.zeros, zero, zero),
             (matrices.permutation, 0, matrices.num_inputs - 1),

@@ -16,18 +16,18 @@ type _Entry = tuple[int, ...]
 
 
 def tensors_of(model: Decoder) -> Iterator[Tensor]:
-    """Of a model that is not quantised. Each leaves the devices only when it is read."""
+    """Of a model that is not quantised, and keeps the plain form. Each leaves the devices only when it is read."""
     for vector in find_modules(model, Vector):
         stack = vector.stack.get_value()
         yield from _tensors(model, vector.source, "", vector.row_shape, stack.dtype, stack.__getitem__)
     for matrices in find_modules(model, Matrices):
-        dtype, row_shape = matrices.values[0].get_value().dtype, (matrices.num_inputs,)
+        dtype, row_shape = matrices.values.get_value().dtype, (matrices.num_inputs,)
         yield from _tensors(model, matrices.source, ".weight", row_shape, dtype, partial(_matrix, matrices))
 
 
 def _matrix(matrices: Matrices, entry: _Entry) -> np.ndarray:
     """One entry, with the checkpoint's columns."""
-    values = matrices.values[entry[0]].get_value() if matrices.is_split else matrices.values[0].get_value()[entry]
+    values = matrices.values.get_value()[entry]
     held = matrices.columns.held.ravel()
     if np.array_equal(held, np.arange(matrices.num_inputs)):
         return np.asarray(values)

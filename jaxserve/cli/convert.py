@@ -25,6 +25,7 @@ def run(parsed: argparse.Namespace) -> int:
     from jaxserve.checkpoints.tensor_files import open_tensors, stored_tensors
     from jaxserve.config import EngineArgs
     from jaxserve.model_files import ModelFiles
+    from jaxserve.models.backend import CPU, Backend
     from jaxserve.models.sharding import make_mesh
     from jaxserve.runtime.blueprint import Blueprint
 
@@ -33,7 +34,7 @@ def run(parsed: argparse.Namespace) -> int:
     files = ModelFiles.find(parsed.model, revision=parsed.revision, download_dir=parsed.download_dir)
     blueprint = Blueprint.read(EngineArgs(parsed.model), files)
     used = open_tensors(files, blueprint.family, lambda: None)
-    account_for_every_tensor(blueprint.knowing(used).build(make_mesh(jax.devices()[:1]), on_cpu=True), used)
+    account_for_every_tensor(blueprint.knowing(used).build(make_mesh(jax.devices()[:1]), Backend.of(CPU)), used)
     tensors = list(stored_tensors(files))
     size = sum(tensor.stored_bytes for tensor in tensors)
     with Progress(console=Console(stderr=True), redirect_stdout=False) as bars:

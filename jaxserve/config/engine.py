@@ -85,11 +85,18 @@ class EngineArgs:
         0.0, "GiB of host memory for pages that are evicted from the pool.", group="Devices and memory", at_least=0
     )
     block_size: Literal[16, 32, 64] = option(16, "Tokens in a page.", group="Devices and memory")
-    attention_backend: Literal["auto", "pallas", "xla"] = option(
-        "auto", "auto uses the Pallas kernel on a GPU where it passes its check.", group="Devices and memory"
+    attention_backend: Literal["auto", "pallas", "native", "xla"] = option(
+        "auto",
+        "auto uses Pallas on a GPU and the native kernel on a CPU, if it passes its check.",
+        group="Devices and memory",
     )
-    matmul_backend: Literal["auto", "pallas", "xla"] = option(
-        "auto", "The same, for quantised weights and for experts.", group="Devices and memory"
+    matmul_backend: Literal["auto", "pallas", "native", "xla"] = option(
+        "auto", "The same for matmuls. Pallas takes only quantised weights and experts.", group="Devices and memory"
+    )
+    cpu_kernels: Literal["auto", "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon", "xla"] = option(
+        "auto",
+        "The native kernels' instruction set. auto takes the fastest, and xla turns them all off.",
+        group="Devices and memory",
     )
 
     data_parallel_size: int = option(

@@ -145,7 +145,7 @@ class Launcher:
                 return message.info
         _, details = await self.bury(grace=1.0)
         if in_check and recipe.options[in_check] == "auto":
-            logger.warning("A Pallas kernel took the core down, so %s is now xla.\n%s", in_check, details)
+            logger.warning("A kernel took the core down, so %s is now xla.\n%s", in_check, details)
             recipe.options[in_check] = "xla"
             return await self._boot(is_first=is_first, recipe=recipe)
         raise StartupError(f"The core died while starting.\n{details}")

@@ -1,10 +1,10 @@
 """Self-attention over the paged cache."""
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxserve.models.caches import Cache, Place, StepInputs
+from jaxserve.models.batch import Batch
+from jaxserve.models.caches import Cache, Place
 from jaxserve.models.config import Mixer
 from jaxserve.models.layers import Hidden, RMSNorm
 from jaxserve.models.linear import Linear
@@ -51,25 +51,27 @@ class SelfAttention(nnx.Module):
         self.query_norm = head_norm(scope / "q_norm", size) if head_norm else None
         self.key_norm = head_norm(scope / "k_norm", size) if head_norm else None
         self.sinks = Vector(scope, [Part("sinks", config.num_heads, queries)], "heads") if sinks else None
+        self.rowwise = scope.layout.backend.rowwise
         self.mixer, self.head_dim, self.score_cap = mixer, size, config.score_cap
         self.scale = config.attention_scale or size**-0.5
         self.divisors = tuple(layer + 1 for layer in scope.layers) if config.scales_by_depth else None
 
-    def __call__(
-        self, hidden: Hidden, entry: Entry, place: Place, inputs: StepInputs, cache: Cache
-    ) -> tuple[Hidden, Cache]:
+    def __call__(self, hidden: Hidden, entry: Entry, place: Place, batch: Batch, cache: Cache) -> tuple[Hidden, Cache]:
         """The output is a partial sum."""
         tokens = len(hidden)
-        queries, *gates, keys, values = (part.reshape(tokens, -1, self.head_dim) for part in self.qkv(hidden, entry))
+        queries, *gates, keys, values = (
+            part.reshape(tokens, -1, self.head_dim) for part in self.qkv(hidden, entry, batch.rows)
+        )
         if self.query_norm and self.key_norm:
             queries, keys = self.query_norm(queries, entry), self.key_norm(keys, entry)
-        if rotate := inputs.rotations.get(self.mixer):
-            queries, keys = rotate(queries), rotate(keys)
+        if rotation := batch.rotations.get(self.mixer):
+            queries, keys = self.rowwise.rotate(queries, rotation), self.rowwise.rotate(keys, rotation)
         if self.divisors:
             queries /= jnp.asarray(self.divisors)[entry]
-        attended, pool = inputs.attention[self.mixer](
+        attended, pool = batch.attention[self.mixer](
             queries,
-            jnp.stack([keys, values], axis=1),
+            keys,
+            values,
             cache.pool,
             *place,
             scale=self.scale,
@@ -77,5 +79,5 @@ class SelfAttention(nnx.Module):
             sinks=self.sinks[entry] if self.sinks else None,
         )
         if gates:
-            attended *= jax.nn.sigmoid(gates[0])
-        return self.output(attended.reshape(tokens, -1), entry)[0], cache._replace(pool=pool)
+            attended *= self.rowwise.activate("sigmoid", gates[0])
+        return self.output.fused(attended.reshape(tokens, -1), entry, batch.rows), cache._replace(pool=pool)

@@ -8,14 +8,11 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from jaxserve.models.config import Mixer, ModelConfig
-from jaxserve.models.rope import Rotation
-from jaxserve.pallas_kernels.attention import PagedAttention
-from jaxserve.pallas_kernels.attention_plain import PlainAttention
+from jaxserve.models.config import ModelConfig
 from jaxserve.pallas_kernels.batch import Pool
-from jaxserve.pallas_kernels.delta_rule import PlainRecurrence, Recurrence, RecurrentState
+from jaxserve.pallas_kernels.delta_rule import RecurrentState
 
 _TOLERATED_WASTE = 0.15
 
@@ -33,16 +30,6 @@ class Place(NamedTuple):
     table: Int[Array, ""]
     depth: Int[Array, ""]
     """Its index among a page's layers, or among the recurrent layers."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class StepInputs:
-    """What all of a step's layers share."""
-
-    is_real: Bool[Array, " tokens"]
-    attention: dict[Mixer, PagedAttention | PlainAttention]
-    rotations: dict[Mixer, Rotation]
-    recurrence: Recurrence | PlainRecurrence | None
 
 
 @dataclass(frozen=True, kw_only=True)

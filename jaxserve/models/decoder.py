@@ -15,8 +15,9 @@ from jaxtyping import Array, Float, Int
 
 from jaxserve.models import plain
 from jaxserve.models.attention import SelfAttention
-from jaxserve.models.caches import Cache, CacheLayout, Place, StepInputs
-from jaxserve.models.config import Fields, LayerKind, ModelConfig
+from jaxserve.models.batch import Batch
+from jaxserve.models.caches import Cache, CacheLayout, Place
+from jaxserve.models.config import Fields, LayerKind, Mixer, ModelConfig
 from jaxserve.models.delta_net import GatedDeltaNet
 from jaxserve.models.experts import Experts
 from jaxserve.models.layers import MLP, Embedding, Head, Hidden, RMSNorm
@@ -26,7 +27,8 @@ from jaxserve.models.sharding import Layout
 from jaxserve.models.tensor_names import View, canonical_name, split_experts
 from jaxserve.models.weights import Entry, Schemes, Scope, find_modules
 from jaxserve.pallas_kernels.attention import PagedAttention
-from jaxserve.pallas_kernels.delta_rule import Recurrence, RecurrentState
+from jaxserve.pallas_kernels.delta_rule import RecurrentState
+from jaxserve.pallas_kernels.rowwise_xla import Rotation
 
 
 class Block(nnx.Module):
@@ -46,16 +48,14 @@ class Block(nnx.Module):
         self.norms = nnx.List([norm(scope / name) for name in norms])
         self.output_norms = nnx.List([norm(scope / name) for name in output_norms])
 
-    def __call__(
-        self, hidden: Hidden, entry: Entry, place: Place, inputs: StepInputs, cache: Cache
-    ) -> tuple[Hidden, Cache]:
+    def __call__(self, hidden: Hidden, entry: Entry, place: Place, batch: Batch, cache: Cache) -> tuple[Hidden, Cache]:
         def finish(partial_sum: Hidden, half: int) -> Hidden:
             output = self.layout.total(partial_sum)
             return self.output_norms[half](output, entry) if len(self.output_norms) else output
 
-        mixed, cache = self.mixer(self.norms[0](hidden, entry), entry, place, inputs, cache)
+        mixed, cache = self.mixer(self.norms[0](hidden, entry), entry, place, batch, cache)
         hidden += finish(mixed, 0)
-        return hidden + finish(self.mlp(self.norms[1](hidden, entry), entry, inputs.is_real), 1), cache
+        return hidden + finish(self.mlp(self.norms[1](hidden, entry), entry, batch), 1), cache
 
 
 class Decoder(nnx.Module):
@@ -110,9 +110,9 @@ class Decoder(nnx.Module):
         blocks, self.entries = zip(*(places[layer] for layer in range(len(config.layers))), strict=True)
         self.schedule = find_repeats(blocks)
 
-    def embed(self, token_ids: Int[Array, " tokens"], positions: Int[Array, " tokens"]) -> Hidden:
+    def embed(self, batch: Batch) -> Hidden:
         """A partial sum."""
-        return self.embedding(token_ids)
+        return self.embedding(batch.token_ids)
 
     def __call__(self, token_ids: ArrayLike) -> Float[Array, "batch length vocab"]:
         """The logits that follow each token of [batch, length] ids, which may be padded on the right with any token."""
@@ -122,22 +122,14 @@ class Decoder(nnx.Module):
         """The logprob of every token but the first. It never holds all the logits at once."""
         return plain.logprobs(self, token_ids)
 
-    def step(
-        self,
-        token_ids: Int[Array, " tokens"],
-        positions: Int[Array, " tokens"],
-        attend: PagedAttention,
-        cache: Cache,
-        *,
-        max_model_len: int,
-    ) -> tuple[Hidden, Cache]:
+    def step(self, batch: Batch, attend: PagedAttention, cache: Cache, *, max_model_len: int) -> tuple[Hidden, Cache]:
         """Runs on each device, with that device's share of the weights and of the cache."""
-        inputs = self._step_inputs(positions, attend, cache, max_model_len)
+        batch = self._prepare(batch, attend, cache, max_model_len)
         lookup = jnp.asarray(np.column_stack([self.entries, self.cache_layout.places]), jnp.int32)
 
         def layer(block: Block, first: Any, index: Any, carried: tuple[Hidden, Cache]) -> tuple[Hidden, Cache]:
             entry, *place = lax.dynamic_index_in_dim(lookup, first + index, 0, False, allow_negative_indices=False)
-            return block(carried[0], entry, Place(*place), inputs, carried[1])
+            return block(carried[0], entry, Place(*place), batch, carried[1])
 
         def period(repeat: Repeat, index: Any, carried: tuple[Hidden, Cache]) -> tuple[Hidden, Cache]:
             first = repeat.start + index * sum(count for _, count in repeat.runs)
@@ -146,7 +138,7 @@ class Decoder(nnx.Module):
                 first += count
             return carried
 
-        carried = self.layout.total(self.embed(token_ids, positions)) * self.config.embedding_scale, cache
+        carried = self.layout.total(self.embed(batch)) * self.config.embedding_scale, cache
         for repeat in self.schedule:
             carried = _loop(repeat.times, partial(period, repeat), carried)
         return self.final_norm(carried[0]), carried[1]
@@ -157,16 +149,19 @@ class Decoder(nnx.Module):
         queries, keys = self.layout.place_heads(self.config.num_heads, self.config.num_kv_heads)
         return queries.shape[1], keys.shape[1]
 
-    def choose_adapters(self, slots: Int[Array, " tokens"]) -> None:
-        for layer in find_modules(self, LowRank):
-            layer.chosen = slots
+    def rotations(self, positions: Int[Array, " tokens"], *, max_model_len: int) -> dict[Mixer, Rotation]:
+        rowwise = self.layout.backend.rowwise
+        ropes = {mixer: self.config.rope_of(mixer) for mixer in self.attending_mixers}
+        return {
+            mixer: rope.at(positions, rowwise, max_model_len=max_model_len) for mixer, rope in ropes.items() if rope
+        }
+
+    @property
+    def attending_mixers(self) -> list[Mixer]:
+        return sorted({layer.mixer for layer in self.config.layers} - {"linear_attention"})
 
     def draft_for(self, target: "Decoder") -> None:
         """Take what is shared with the model that this one drafts for."""
-
-    def continue_from(self, hidden: Hidden) -> None:
-        """For an MTP head: the hidden state that came before each token of this step."""
-        self.previous = nnx.data(hidden)
 
     def adaptable(self) -> dict[str, tuple[int, int]]:
         return {name: shape for layer in find_modules(self, LowRank) for name, shape in layer.adaptable().items()}
@@ -176,18 +171,17 @@ class Decoder(nnx.Module):
         layers = self.cache_layout.num_recurrent_layers
         return find_modules(self, GatedDeltaNet)[0].state_for(layers, slots) if layers else None
 
-    def _step_inputs(self, positions: Array, attend: PagedAttention, cache: Cache, max_model_len: int) -> StepInputs:
-        config, batch = self.config, attend.batch
-        mixers = sorted({layer.mixer for layer in config.layers} - {"linear_attention"})
-        ropes = {mixer: rope for mixer in mixers if (rope := config.rope_of(mixer))}
-        return StepInputs(
-            is_real=jnp.arange(len(positions)) < batch.query_starts[-1],
+    def _prepare(self, batch: Batch, attend: PagedAttention, cache: Cache, max_model_len: int) -> Batch:
+        """Add what all the layers share."""
+        heads, delta_rule = self.heads_per_device[0], self.layout.backend.delta_rule
+        return replace(
+            batch,
             attention={
-                mixer: attend.for_layers(cache.pool, heads=self.heads_per_device[0], window=config.window_of(mixer))
-                for mixer in mixers
+                mixer: attend.for_layers(cache.pool, heads=heads, window=self.config.window_of(mixer))
+                for mixer in self.attending_mixers
             },
-            rotations={mixer: rope.at(positions, max_model_len=max_model_len) for mixer, rope in ropes.items()},
-            recurrence=Recurrence.of(batch, positions, on_cpu=self.layout.on_cpu) if cache.recurrent else None,
+            rotations=self.rotations(batch.rope_positions, max_model_len=max_model_len),
+            recurrence=delta_rule.for_step(attend.batch, batch.positions) if cache.recurrent else None,
         )
 
     def _group_layers(self, scope: Scope) -> list[tuple[int, ...]]:

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
 from jaxtyping import Array
 
-from jaxserve.models.caches import Cache, Place, StepInputs
+from jaxserve.models.batch import Batch
+from jaxserve.models.caches import Cache, Place
 from jaxserve.models.layers import Hidden, RMSNorm
 from jaxserve.models.linear import Linear
 from jaxserve.models.sharding import spread
@@ -42,6 +42,7 @@ class GatedDeltaNet(nnx.Module):
             wide = [Part("in_proj_qkv", num_channels, some) for some in channels]
             wide.append(Part("in_proj_z", value_rows, spread(values, value_dim)))
             narrow = [Part(name, heads, values) for name in ("in_proj_b", "in_proj_a")]
+        self.rowwise = scope.layout.backend.rowwise
         self.wide = Linear(scope, wide, ("heads", None))
         self.narrow = Linear(scope, narrow, ("heads", None), is_delicate=True)
         taps = [Part("conv1d.weight", num_channels, some) for some in channels]
@@ -61,32 +62,30 @@ class GatedDeltaNet(nnx.Module):
             recent=jax.ShapeDtypeStruct(recent, jnp.float32, sharding=layout.sharding(None, None, None, "heads")),
         )
 
-    def __call__(
-        self, hidden: Hidden, entry: Entry, place: Place, inputs: StepInputs, cache: Cache
-    ) -> tuple[Hidden, Cache]:
+    def __call__(self, hidden: Hidden, entry: Entry, place: Place, batch: Batch, cache: Cache) -> tuple[Hidden, Cache]:
         """The output is a partial sum."""
-        assert inputs.recurrence and cache.recurrent
-        tokens, config = len(hidden), self.config
-        *channels, gates = self.wide(hidden, entry)
-        strengths, steps = self.narrow(hidden, entry)
-        mixed, recent = inputs.recurrence.convolve(
+        assert batch.recurrence and cache.recurrent
+        tokens, config, activate = len(hidden), self.config, self.rowwise.activate
+        *channels, gates = self.wide(hidden, entry, batch.rows)
+        strengths, steps = self.narrow(hidden, entry, batch.rows)
+        mixed, recent = batch.recurrence.convolve(
             jnp.concatenate(channels, -1), self.taps[entry][:, 0].T, cache.recurrent.recent, place.depth
         )
-        *queries_and_keys, values = jnp.split(jax.nn.silu(mixed), self.wide.edges[:2], -1)
+        *queries_and_keys, values = jnp.split(activate("silu", mixed), self.wide.edges[:2], -1)
         values = values.reshape(tokens, -1, config.value_dim)
-        queries, keys = (_unit(part.reshape(tokens, -1, config.key_dim)) for part in queries_and_keys)
-        outputs, matrices = inputs.recurrence.delta_rule(
+        queries, keys = (self._unit(part.reshape(tokens, -1, config.key_dim)) for part in queries_and_keys)
+        outputs, matrices = batch.recurrence.delta_rule(
             queries * config.key_dim**-0.5,
             keys,
             values,
-            -jnp.exp(self.log_rates[entry]) * jax.nn.softplus(steps + self.step_bias[entry]),
-            jax.nn.sigmoid(strengths),
+            -activate("exp", self.log_rates[entry]) * activate("softplus", steps + self.step_bias[entry]),
+            activate("sigmoid", strengths),
             cache.recurrent.matrices,
             place.depth,
         )
-        gated = self.norm(outputs, entry).reshape(tokens, -1) * jax.nn.silu(gates)
-        return self.output(gated, entry)[0], cache._replace(recurrent=RecurrentState(matrices, recent))
+        gated = self.norm(outputs, entry).reshape(tokens, -1) * activate("silu", gates)
+        return self.output.fused(gated, entry, batch.rows), cache._replace(recurrent=RecurrentState(matrices, recent))
 
-
-def _unit(vectors: Array) -> Array:
-    return vectors * lax.rsqrt((vectors * vectors).sum(-1, keepdims=True) + 1e-6)
+    def _unit(self, vectors: Array) -> Array:
+        size = vectors.shape[-1]
+        return self.rowwise.norm(vectors, jnp.full(size, size**-0.5, jnp.float32), epsilon=1e-6 / size)

@@ -8,13 +8,13 @@ Each choice of an expert is a row. Rows are sorted by expert, and each expert's 
 from collections.abc import Callable
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
 from jaxserve.errors import StartupError
+from jaxserve.models.batch import Batch
 from jaxserve.models.layers import MLP, Hidden
 from jaxserve.models.linear import Linear
 from jaxserve.models.weights import Entry, Part, Scope
@@ -43,27 +43,26 @@ class Experts(nnx.Module):
         gate = [Part.whole("shared_expert_gate", 1)]
         self.shared_gate = Linear(scope, gate, (None, None), is_delicate=True) if size else None
 
-    def __call__(self, hidden: Hidden, entry: Entry, is_real: Bool[Array, " tokens"]) -> Hidden:
+    def __call__(self, hidden: Hidden, entry: Entry, batch: Batch) -> Hidden:
         """A partial sum."""
-        config, tokens = self.config, len(hidden)
-        [logits] = self.router(hidden, entry)
-        weights, chosen = lax.top_k(jax.nn.softmax(logits), config.active)
-        if config.renormalised:
-            weights /= weights.sum(-1, keepdims=True)
+        config, tokens, rowwise = self.config, len(hidden), self.layout.backend.rowwise
+        logits = self.router.fused(hidden, entry, batch.rows)
+        weights, chosen = rowwise.route(logits, config.active, renormalised=config.renormalised)
         chosen -= self.layout.share_index("experts") * self.num_held
-        is_held = (chosen >= 0) & (chosen < self.num_held) & is_real[:, None]
+        is_held = (chosen >= 0) & (chosen < self.num_held) & batch.is_real[:, None]
 
         experts_in_use = config.count * (1 - (1 - config.active / config.count) ** tokens)
-        height = self.layout.matmul.tile_height(chosen.size / experts_in_use)
+        height = self.layout.backend.matmul.tile_height(chosen.size / experts_in_use)
         rows, tiles = _arrange(jnp.where(is_held, chosen, self.num_held).ravel(), self.num_held, height)
         sources = jnp.zeros(len(tiles.matrices) * height, jnp.int32)
         sources = sources.at[rows].set(jnp.arange(chosen.size) // config.active, mode="drop")
         inputs = hidden.astype(self.layout.operand_dtype).at[sources.reshape(-1, height)].get(mode="clip")
         outputs = self.experts(inputs, replace(tiles, matrices=entry * self.num_held + tiles.matrices))
         outputs = outputs.reshape(len(sources), -1).at[rows.reshape(chosen.shape)].get(mode="clip")
-        mixed = jnp.where(is_held[..., None], outputs * weights[..., None], 0).sum(1)
+        mixed = rowwise.weighted_sum(jnp.where(is_held[..., None], outputs, 0), weights)
         if self.shared and self.shared_gate:
-            mixed += jax.nn.sigmoid(self.shared_gate(hidden, entry)[0]) * self.shared(hidden, entry)
+            gate = rowwise.activate("sigmoid", self.shared_gate.fused(hidden, entry, batch.rows))
+            mixed += rowwise.weighted_sum(self.shared(hidden, entry, batch)[:, None], gate)
         return mixed
 
 

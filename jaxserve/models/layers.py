@@ -1,28 +1,26 @@
 """The small layers that families share. Activations are float32 between matmuls, whatever the weights' type."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
+from jaxserve.models.batch import ALL_ROWS, Batch, Rows
 from jaxserve.models.linear import Linear
 from jaxserve.models.sharding import spread
 from jaxserve.models.weights import Entry, Part, Scope, Vector
 from jaxserve.pallas_kernels.matrix import RowTiles
+from jaxserve.pallas_kernels.rowwise_xla import Activation, Gate
 
 type Hidden = Float[Array, "tokens hidden"]
 
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "silu": jax.nn.silu,
-    "swish": jax.nn.silu,
-    "gelu": partial(jax.nn.gelu, approximate=False),
-    "gelu_new": jax.nn.gelu,
-    "gelu_pytorch_tanh": jax.nn.gelu,
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
 }
 
 
@@ -35,11 +33,10 @@ class Embedding(nnx.Module):
 
     def __call__(self, ids: Int[Array, " tokens"]) -> Hidden:
         """A partial sum: each device fills in the rows that it holds."""
-        table = self.table.runs[0].values[0].get_value()
-        table = table.reshape(table.shape[-2:])
-        ids -= self.table.layout.share_index("vocab") * len(table)
-        rows = table.at[ids].get(mode="clip", wrap_negative_indices=False).astype(jnp.float32)
-        return jnp.where(((ids >= 0) & (ids < len(table)))[:, None], rows, 0)
+        [table] = self.table.runs
+        ids -= self.table.layout.share_index("vocab") * table.form.outputs
+        is_held = (ids >= 0) & (ids < table.form.outputs)
+        return jnp.where(is_held[:, None], table.take_rows(ids).astype(jnp.float32), 0)
 
 
 class Head(nnx.Module):
@@ -49,28 +46,26 @@ class Head(nnx.Module):
         self.linear = tied_to.table if tied_to else Linear(scope, [part], ("vocab", None), is_delicate=True)
         self.cap = scope.config.logit_cap
 
-    def __call__(self, hidden: Hidden) -> Float[Array, "tokens share_of_vocab"]:
-        [logits] = self.linear(hidden)
-        return self.cap * jnp.tanh(logits / self.cap) if self.cap else logits
+    def __call__(self, hidden: Hidden, rows: Rows = ALL_ROWS) -> Float[Array, "tokens share_of_vocab"]:
+        logits, rowwise = self.linear.fused(hidden, 0, rows), self.linear.layout.backend.rowwise
+        return self.cap * rowwise.activate("tanh", logits / self.cap) if self.cap else logits
 
 
 class RMSNorm(nnx.Module):
     def __init__(self, scope: Scope, size: int | None = None) -> None:
         self.scale = Vector(scope, [Part.whole("weight", size or scope.config.hidden_size)])
         self.epsilon = scope.config.norm_epsilon
+        self.rowwise = scope.layout.backend.rowwise
 
     def __call__(self, hidden: Array, entry: Entry = 0) -> Array:
-        return self.normalise(hidden) * self.scale[entry]
-
-    def normalise(self, hidden: Array) -> Array:
-        return hidden * lax.rsqrt(jnp.mean(hidden * hidden, -1, keepdims=True) + self.epsilon)
+        return self.rowwise.norm(hidden, self.scale[entry], epsilon=self.epsilon)
 
 
 class CentredRMSNorm(RMSNorm):
     """Its checkpoint holds the scale less one."""
 
     def __call__(self, hidden: Array, entry: Entry = 0) -> Array:
-        return self.normalise(hidden) * (1 + self.scale[entry])
+        return self.rowwise.norm(hidden, 1 + self.scale[entry], epsilon=self.epsilon)
 
 
 class LayerNorm(RMSNorm):
@@ -79,12 +74,14 @@ class LayerNorm(RMSNorm):
         self.bias = Vector(scope, [Part.whole("bias", size or scope.config.hidden_size)])
 
     def __call__(self, hidden: Array, entry: Entry = 0) -> Array:
-        return super().__call__(hidden - hidden.mean(-1, keepdims=True), entry) + self.bias[entry]
+        scaled = self.rowwise.norm(hidden, self.scale[entry], epsilon=self.epsilon, subtracts_mean=True)
+        return scaled + self.bias[entry]
 
 
 class MLP(nnx.Module):
     """`inner` names the gate and the up projection, or one projection that has no gate. A name that is given twice
-    holds both: in halves, or else `interleaved`. The result is a partial sum.
+    holds both: in halves, or else `interleaved`. `gate` takes the place of the config's activation. The result
+    is a partial sum.
     """
 
     def __init__(
@@ -95,6 +92,7 @@ class MLP(nnx.Module):
         *,
         size: int | None = None,
         interleaved: bool = False,
+        gate: Gate | None = None,
     ) -> None:
         config, axis = scope.config, "expert_mlp" if scope.experts else "mlp"
         size = size or config.intermediate_size
@@ -105,10 +103,13 @@ class MLP(nnx.Module):
             parts = [Part(inner[0], 2 * size, spread(rows, 1, stride=stride, start=start)) for start in (0, step)]
         self.inner = Linear(scope, parts, (axis, None), bias=config.mlp_bias)
         self.down = Linear.to_hidden(scope, down, Part("", size, rows), axis, bias=config.mlp_bias)
-        self.activation = config.activation
+        self.rowwise = scope.layout.backend.rowwise
+        self.activation = _ACTIVATIONS[config.activation]
+        self.gate: Gate | None = (gate or self.activation) if len(parts) > 1 else None
 
-    def __call__(self, hidden: Array, at: Entry | RowTiles, is_real: Bool[Array, " tokens"] | None = None) -> Array:
-        return self.down(self.activate(*self.inner(hidden, at)), at)[0]
-
-    def activate(self, gate: Array, up: Array | float = 1.0) -> Array:
-        return _ACTIVATIONS[self.activation](gate) * up
+    def __call__(self, hidden: Array, at: Entry | RowTiles, batch: Batch | None = None) -> Array:
+        """Experts' rows are not a batch's."""
+        rows = batch.rows if batch else ALL_ROWS
+        inner = self.inner.fused(hidden, at, rows)
+        activated = self.rowwise.gate(self.gate, inner) if self.gate else self.rowwise.activate(self.activation, inner)
+        return self.down.fused(activated, at, rows)

@@ -7,14 +7,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxserve.errors import StartupError
+from jaxserve.models.batch import Rows
 from jaxserve.models.low_rank import LowRank, TrainedLowRank
 from jaxserve.models.weights import Entry, Part, Scheme, Scope, Source, Vector
-from jaxserve.pallas_kernels import matmul_cpu
-from jaxserve.pallas_kernels.matrix import CODES_PER_BYTE, Matrix, RowTiles
+from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
+from jaxserve.pallas_kernels.matrix import CODES_PER_BYTE, Matrix, MatrixForm, RowTiles
 
 
 class Matrices(nnx.Module):
@@ -29,52 +29,67 @@ class Matrices(nnx.Module):
         is_permuted = bool(scheme and scheme.is_permuted)
         # A permuted matrix keeps its columns sorted by group, and shuffles its inputs to match.
         self.columns = _Columns(inputs.rows, layout.split_evenly(inputs.size, axes[1]) if is_permuted else inputs.rows)
-        outputs, width = self.source.num_rows, self.columns.held.size
-        self.permutation = scope.declare((width,), jnp.int32, axes[1:]) if is_permuted else None
-        if scheme is None:
-            # XLA reads an entry of a stack in place on a GPU. A CPU copies it first, which takes a third of a step.
-            is_split = layout.on_cpu and not scope.experts
-            declare, count = (layout.declare, len(scope.layers)) if is_split else (scope.declare, 1)
-            self.values = nnx.List([declare((outputs, width), layout.dtype, axes) for _ in range(count)])
-            self.scales = self.zeros = None
-            return
-        group_size, per_byte = self.columns.group_size(scheme.group_size or inputs.size), CODES_PER_BYTE[scheme.code]
-        if group_size % per_byte:
-            raise StartupError(f"{name} has {inputs.size} inputs, which cannot be packed in pairs on each device.")
-        per_group = (width // group_size, outputs)
-        # The integer formats store their groups' scales in 16 bits. The others' are few, or too small for float16.
-        is_grouped_integer = scheme.code.startswith("int") and scheme.group_size
-        scale_dtype = jnp.uint8 if scheme.code == "fp4" else layout.dtype if is_grouped_integer else jnp.float32
-        code_dtype = jnp.int8 if scheme.code == "int8" else jnp.uint8
-        self.values = nnx.List([scope.declare((outputs, width // per_byte), code_dtype, axes)])
-        self.scales = scope.declare(per_group, scale_dtype, axes[::-1])
-        self.zeros = scope.declare(per_group, jnp.int8, axes[::-1]) if scheme.has_zeros else None
+        self.permutation = scope.declare((self.columns.held.size,), jnp.int32, axes[1:]) if is_permuted else None
+        self.form = self._find_form(name)
+        arrays = self.declare(layout.backend.matmul)
+        self.values, self.scales, self.zeros = arrays["values"], arrays.get("scales"), arrays.get("zeros")
 
-    @property
-    def is_split(self) -> bool:
-        """Whether `values` has an array for each layer, in place of one stack."""
-        return self.values[0].get_value().ndim == 2
+    def declare(self, kernel: XlaMatmul) -> dict[str, nnx.Param[Any]]:
+        """Abstract stacks for all the devices, in this kernel's layout."""
+        scope = self.source.scope
+        logical = {"outputs": self.axes[0], "inputs": self.axes[1], None: None}
+        stacks = {}
+        for part, declared in kernel.declare(self.form).items():
+            axes = tuple(logical[axis] for axis in declared.axes)
+            shape = tuple(size * scope.layout.shares(axis) for size, axis in zip(declared.shape, axes, strict=True))
+            stacks[part] = scope.declare(shape, declared.dtype, axes)
+        return stacks
 
-    def __call__(self, inputs: Array, at: Entry | RowTiles, result_dtype: Any) -> Array:
+    def __call__(self, inputs: Array, at: Entry | RowTiles, rows: Rows, result_dtype: Any) -> Array:
         layout = self.source.scope.layout
-        if self.is_split:
-            assert not isinstance(at, RowTiles)
-            # Only the product is repeated for each layer; the rest of a layer is compiled once.
-            branches = [lambda one=one: matmul_cpu.multiply(inputs, one.get_value()) for one in self.values]
-            return lax.switch(at, branches)
         inputs = inputs.astype(layout.operand_dtype)
         if self.permutation is not None:
-            order = _flat(self.permutation, 1)[at.matrices if isinstance(at, RowTiles) else at]
+            order = self._flat(self.permutation)[at.matrices if isinstance(at, RowTiles) else at]
             inputs = jnp.take_along_axis(layout.gather(inputs, self.axes[1]), order[..., None, :], -1, mode="clip")
-        matrix = Matrix(
-            values=_flat(self.values[0], 2),
-            scales=None if self.scales is None else _flat(self.scales, 2),
-            zeros=None if self.zeros is None else _flat(self.zeros, 2),
-            code=self.scheme.code if self.scheme else None,
-        )
         if isinstance(at, RowTiles):
-            return layout.matmul.grouped(inputs, matrix, at, result_dtype=result_dtype)
-        return layout.matmul(inputs, matrix, at, result_dtype=result_dtype)
+            return layout.backend.matmul.grouped(inputs, self._matrix(), at, result_dtype=result_dtype)
+        return layout.backend.matmul(inputs, self._matrix(), at, result_dtype=result_dtype, num_rows=rows.num_real)
+
+    def take_rows(self, rows: Int[Array, " rows"]) -> Float[Array, "rows inputs"]:
+        """Of an embedding. A row that this device does not hold comes out as some other."""
+        return self.source.scope.layout.backend.matmul.take_rows(self._matrix(), rows, self.form.inputs)
+
+    def _find_form(self, name: str) -> MatrixForm:
+        layout, scheme = self.source.scope.layout, self.scheme
+        outputs = self.source.num_rows // layout.shares(self.axes[0])
+        width = self.columns.held.shape[1]
+        if scheme is None:
+            return MatrixForm(code=None, outputs=outputs, inputs=width, dtype=layout.dtype)
+        group_size = self.columns.group_size(scheme.group_size or self.num_inputs)
+        if group_size % CODES_PER_BYTE[scheme.code]:
+            raise StartupError(f"{name} has {self.num_inputs} inputs, which cannot be packed in pairs on each device.")
+        # The integer formats store their groups' scales in 16 bits. The others' are few, or too small for float16.
+        is_grouped_integer = scheme.code.startswith("int") and scheme.group_size
+        return MatrixForm(
+            code=scheme.code,
+            outputs=outputs,
+            inputs=width,
+            dtype=jnp.uint8 if scheme.code == "fp4" else layout.dtype if is_grouped_integer else jnp.float32,
+            groups=width // group_size,
+            has_zeros=scheme.has_zeros,
+        )
+
+    def _matrix(self) -> Matrix:
+        return Matrix(
+            values=self._flat(self.values),
+            scales=None if self.scales is None else self._flat(self.scales),
+            zeros=None if self.zeros is None else self._flat(self.zeros),
+            code=self.form.code,
+            unpadded_outputs=self.form.outputs,
+        )
+
+    def _flat(self, stack: nnx.Param[Any]) -> Array:
+        return _flat(stack, self.source.scope)
 
 
 class _Columns:
@@ -89,10 +104,10 @@ class _Columns:
         return math.gcd(self.held.shape[1], *edges.tolist())
 
 
-def _flat(stack: nnx.Param[Any], rank: int) -> Array:
+def _flat(stack: nnx.Param[Any], scope: Scope) -> Array:
     """Layers and experts on one axis."""
     array = stack.get_value()
-    return array.reshape(-1, *array.shape[-rank:])
+    return array.reshape(-1, *array.shape[len(scope.stack_shape) :])
 
 
 class Linear(nnx.Module):
@@ -135,13 +150,17 @@ class Linear(nnx.Module):
         """The matmul that ends a layer, whose inputs are shared out along `axis`."""
         return cls(scope, [Part.whole(name, scope.config.hidden_size)], (None, axis), inputs=inputs, bias=bias)
 
-    def __call__(self, inputs: Float[Array, "*rows inputs"], at: Entry | RowTiles = 0) -> list[Array]:
-        """With `RowTiles`, the rows are [tiles, height]."""
-        outputs = jnp.concatenate([run(inputs, at, self.result_dtype) for run in self.runs], -1).astype(jnp.float32)
+    def __call__(self, inputs: Float[Array, "rows inputs"], at: Entry, rows: Rows) -> list[Array]:
+        return jnp.split(self.fused(inputs, at, rows), self.edges[:-1], axis=-1)
+
+    def fused(self, inputs: Float[Array, "*rows inputs"], at: Entry | RowTiles, rows: Rows) -> Array:
+        """All the parts' outputs, side by side. With `RowTiles`, the rows are [tiles, height]."""
+        products = [run(inputs, at, rows, self.result_dtype) for run in self.runs]
+        outputs = jnp.concatenate(products, -1).astype(jnp.float32)
         if self.bias is not None:
-            bias = _flat(self.bias.stack, 1)[at.matrices, None] if isinstance(at, RowTiles) else self.bias[at]
+            biases = _flat(self.bias.stack, self.bias.source.scope)
+            bias = biases[at.matrices, None] if isinstance(at, RowTiles) else self.bias[at]
             outputs += jnp.where(self.layout.share_index(self.input_axis) == 0, bias, 0)
-        parts = jnp.split(outputs, self.edges[:-1], axis=-1)
         if self.low_rank is None or isinstance(at, RowTiles):
-            return parts
-        return list(map(jnp.add, parts, self.low_rank(inputs, at)))
+            return outputs
+        return outputs + self.low_rank(inputs, at, rows)

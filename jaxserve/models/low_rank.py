@@ -1,7 +1,4 @@
-"""LoRA beside a linear layer: a few slots for adapters, of which each token takes one or none.
-
-Every token meets every slot, and what it gets from the others is masked. At these ranks that costs less than sorting.
-"""
+"""LoRA beside a linear layer: a few slots for adapters, of which each token takes one or none."""
 
 from collections.abc import Mapping
 
@@ -9,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
 from jaxtyping import Array, Float
 
 from jaxserve.adapter_files import Update, short_name
+from jaxserve.models.batch import Rows
 from jaxserve.models.sharding import own_row
 from jaxserve.models.weights import Entry, Part, Scope, Source
 
@@ -27,25 +24,16 @@ class LowRank(nnx.Module):
             (slots, len(self.modules) * rank, inputs.rows.size), layout.dtype, (None, None, axes[1])
         )
         self.up = scope.declare((slots, self.source.num_rows, rank), layout.dtype, (None, axes[0], None))
-        self.chosen: Array | None = nnx.data(None)
-        """Each token's slot, or -1. It is set for the step that is being traced."""
 
-    def __call__(self, inputs: Float[Array, "tokens inputs"], entry: Entry) -> list[Array]:
-        """What to add to each part's outputs."""
-        assert self.chosen is not None
-        dtype = self.source.scope.layout.operand_dtype
-        down, up = (
-            lax.dynamic_index_in_dim(stack.get_value(), entry, keepdims=False).astype(dtype)
-            for stack in (self.down, self.up)
+    def __call__(self, inputs: Float[Array, "tokens inputs"], entry: Entry, rows: Rows) -> Array:
+        """What to add to the outputs."""
+        assert rows.adapters is not None
+        layout = self.source.scope.layout
+        parts = [(self.modules.index(part.name), part.rows.shape[1]) for part in self.source.parts]
+        down, up = self.down.get_value(), self.up.get_value()
+        return layout.backend.rowwise.low_rank(
+            inputs.astype(layout.operand_dtype), down, up, entry, rows.adapters, parts
         )
-        narrow = jnp.einsum("ti,sri->tsr", inputs.astype(dtype), down)
-        narrow = jnp.where((self.chosen[:, None] == jnp.arange(len(down)))[..., None], narrow, 0)
-        by_module = dict(zip(self.modules, jnp.split(narrow, len(self.modules), -1), strict=True))
-        ups = jnp.split(up, np.cumsum([part.rows.shape[1] for part in self.source.parts])[:-1], 1)
-        return [
-            jnp.einsum("tsr,sor->to", by_module[part.name], some, preferred_element_type=jnp.float32)
-            for part, some in zip(self.source.parts, ups, strict=True)
-        ]
 
     def adaptable(self) -> dict[str, tuple[int, int]]:
         """Its modules' short names, outputs and inputs."""
@@ -90,20 +78,21 @@ class TrainedLowRank(nnx.Module):
         self.down = nnx.Dict({name: weight(rngs.uniform(shape, jnp.float32, -bound, bound)) for name in sizes})
         self.up = nnx.Dict({name: weight(jnp.zeros((layers, size, rank), jnp.float32)) for name, size in sizes.items()})
 
-    def __call__(self, inputs: Float[Array, "tokens inputs"], entry: Entry) -> list[Array]:
-        """What to add to each part's outputs."""
+    def __call__(self, inputs: Float[Array, "tokens inputs"], entry: Entry, rows: Rows) -> Array:
+        """What to add to the outputs."""
 
         def own(matrix: Array, rows: np.ndarray) -> Array:
             return matrix.at[own_row(rows)].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
         columns = self.inputs.parts[0].rows
         narrow = {name: inputs @ own(down.get_value()[entry].T, columns) for name, down in self.down.items()}
-        return [
+        by_part = [
             narrow[part.name] * self.scale @ own(self.up[part.name].get_value()[entry], part.rows).T
             if part.name in narrow
-            else jnp.zeros(())
+            else jnp.zeros((len(inputs), part.rows.shape[1]))
             for part in self.source.parts
         ]
+        return jnp.concatenate(by_part, -1)
 
     def pairs(self) -> dict[str, Update]:
         """By the modules' full names, and without the scale."""

@@ -15,9 +15,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from jaxserve.models.attention import SelfAttention
-from jaxserve.models.caches import Cache, Place, StepInputs
+from jaxserve.models.batch import Batch
+from jaxserve.models.caches import Cache, Place
 from jaxserve.models.layers import Hidden
-from jaxserve.models.linear import Matrices
 from jaxserve.models.ties import tie_gradients
 from jaxserve.models.weights import find_modules
 from jaxserve.pallas_kernels.attention_plain import PlainAttention, map_in_pieces
@@ -67,7 +67,7 @@ def _run(finish: Callable[..., Array], graph: nnx.GraphDef["Decoder"], state: An
 
     shardings = [layout.sharding(*variable.logical_axes) for _, variable in nnx.to_flat_state(state)]
     on_each = layout.on_each_device(on_one_device, (shardings, layout.sharding()), layout.sharding())
-    with jax.default_matmul_precision("highest" if layout.dtype == jnp.float32 and not layout.on_cpu else None):
+    with jax.default_matmul_precision(layout.matmul_precision):
         results = on_each(weights, token_ids)
     # A traced id cannot be refused, and JAX would clamp it in silence. All that depends on a bad one is NaN.
     is_spoilt = jnp.cumsum((token_ids < 0) | (token_ids >= model.config.vocab_size), 1) > 0
@@ -98,24 +98,29 @@ def _last_hidden(model: "Decoder", token_ids: _TokenIds) -> Hidden:
     """The engine's loop picks entries out of whole stacks, and the gradient of each pick would be as large as the
     stack. This one scans over the stacks, and gives each layer a block that holds its entry alone.
     """
-    config, layout, (batch, length) = model.config, model.layout, token_ids.shape
-    positions = jnp.tile(jnp.arange(length), batch)
-    mixers = {layer.mixer for layer in config.layers} - {"linear_attention"}
-    ropes = {mixer: rope for mixer in sorted(mixers) if (rope := config.rope_of(mixer))}
-    rotations = {mixer: rope.at(positions, max_model_len=config.context_length) for mixer, rope in ropes.items()}
+    config, layout, (sequences, length) = model.config, model.layout, token_ids.shape
+    positions = jnp.tile(jnp.arange(length), sequences)
+    batch = Batch(
+        token_ids=token_ids.ravel(),
+        positions=positions,
+        rope_positions=positions,
+        rotations=model.rotations(positions, max_model_len=config.context_length),
+        recurrence=PlainRecurrence(length),
+    )
     attend = PlainAttention(length=length, window=None, stored_dtype=layout.dtype, dtype=layout.operand_dtype)
     nothing = jnp.zeros((), jnp.int32)
 
     def layer(graph: nnx.GraphDef["Block"], hidden: Hidden, own: _Layers) -> tuple[Hidden, None]:
         divisor = own[1] + 1 if config.scales_by_depth else 1
-        inputs = StepInputs(
-            is_real=jnp.ones(len(hidden), bool),
-            attention={mixer: replace(attend, window=config.window_of(mixer), divisor=divisor) for mixer in mixers},
-            rotations=rotations,
-            recurrence=PlainRecurrence(length),
+        own_batch = replace(
+            batch,
+            attention={
+                mixer: replace(attend, window=config.window_of(mixer), divisor=divisor)
+                for mixer in model.attending_mixers
+            },
         )
         block = nnx.merge(graph, jax.tree.map(lambda entry: entry[None], own[0]))
-        return block(hidden, 0, Place(nothing, nothing), inputs, Cache(nothing, RecurrentState(None, None)))[0], None
+        return block(hidden, 0, Place(nothing, nothing), own_batch, Cache(nothing, RecurrentState(None, None)))[0], None
 
     def period(graphs: list[Any], hidden: Hidden, runs: list[_Layers]) -> tuple[Hidden, None]:
         for graph, run in zip(graphs, runs, strict=True):  # Only each layer's input is kept for the backward pass.
@@ -123,7 +128,7 @@ def _last_hidden(model: "Decoder", token_ids: _TokenIds) -> Hidden:
         return hidden, None
 
     graphs, stacks = zip(*map(_split_into_stacks, model.blocks), strict=True)
-    hidden = layout.total(model.embed(token_ids.ravel(), positions)) * config.embedding_scale
+    hidden = layout.total(model.embed(batch)) * config.embedding_scale
     for repeat in model.schedule:
         runs, first, per_period = [], repeat.start, Counter[int]()
         for block, count in repeat.runs:
@@ -139,9 +144,6 @@ def _last_hidden(model: "Decoder", token_ids: _TokenIds) -> Hidden:
 
 
 def _split_into_stacks(block: "Block") -> tuple[nnx.GraphDef["Block"], Any]:
-    for matrices in find_modules(block, Matrices):
-        if matrices.is_split:
-            matrices.values = nnx.List([nnx.Param(jnp.stack([one.get_value() for one in matrices.values]))])
     for attention in find_modules(block, SelfAttention):
         attention.divisors = None  # They go by entry, which will be 0. `PlainAttention` divides in their place.
     tie_gradients(block)

@@ -7,25 +7,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from jaxserve.errors import StartupError, brief
+from jaxserve.pallas_kernels.rowwise_xla import Rotation, XlaRowwise
 
 type _Settings = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Rotation:
-    cos: Float[Array, "tokens 1 pairs"]
-    sin: Float[Array, "tokens 1 pairs"]
-    interleaved: bool
-
-    def __call__(self, heads: Float[Array, "tokens heads head_dim"]) -> Float[Array, "tokens heads head_dim"]:
-        """Interleaved pairs come out in halves, which changes no product of a query and a key."""
-        pairs = self.cos.shape[-1]
-        turned, rest = heads[..., : 2 * pairs], heads[..., 2 * pairs :]
-        first, second = (turned[..., 0::2], turned[..., 1::2]) if self.interleaved else jnp.split(turned, 2, axis=-1)
-        return jnp.concatenate([first * self.cos - second * self.sin, second * self.cos + first * self.sin, rest], -1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,10 +64,9 @@ class Rope:
     def up_to(self, max_model_len: int) -> "Rope":
         return self.short if self.short and max_model_len <= self.short.context_length else self
 
-    def at(self, positions: Int[Array, " tokens"], *, max_model_len: int) -> Rotation:
-        rope = self.up_to(max_model_len)
-        angles = positions[:, None, None] * jnp.asarray(rope.frequencies, jnp.float32)
-        return Rotation(jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude, self.interleaved)
+    def at(self, positions: Int[Array, " tokens"], kernels: XlaRowwise, *, max_model_len: int) -> Rotation:
+        frequencies = jnp.asarray(self.up_to(max_model_len).frequencies, jnp.float32)
+        return Rotation(*kernels.rope_angles(positions, frequencies, self.magnitude), self.interleaved)
 
 
 def _blend(frequencies: np.ndarray, factor: float, kept: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from jaxserve.pallas_kernels.matmul import MatmulKernel
+from jaxserve.models.backend import Backend
 
 TENSOR = "tensor"
 _SHARDED = frozenset({"heads", "mlp", "vocab"})
@@ -29,9 +29,8 @@ def make_mesh(devices: Sequence[jax.Device]) -> Mesh:
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     mesh: Mesh | AbstractMesh
-    on_cpu: bool
     dtype: Any
-    matmul: MatmulKernel
+    backend: Backend
     expert_parallel: bool = False
     """Give each device whole experts, and not a share of every expert."""
     adapter_slots: int = 0
@@ -40,7 +39,12 @@ class Layout:
     @property
     def operand_dtype(self) -> Any:
         """Of what goes into a matmul, and of the partial sums that travel between devices."""
-        return jnp.float32 if self.on_cpu else self.dtype
+        return self.dtype if self.backend.defaults.has_narrow_operands else jnp.float32
+
+    @property
+    def matmul_precision(self) -> str | None:
+        """For `jax.default_matmul_precision`. Left to itself, a GPU rounds float32 operands."""
+        return "highest" if self.dtype == jnp.float32 else None
 
     def shares(self, axis: str | None) -> int:
         """Into how many shares a logical axis is cut."""
@@ -93,7 +97,7 @@ class Layout:
         """Add up the devices' partial sums."""
         if self.mesh.size == 1:
             return partial
-        return lax.psum(partial.astype(self.operand_dtype), TENSOR).astype(jnp.float32)
+        return self.backend.rowwise.sum_over_devices(partial.astype(self.operand_dtype), TENSOR).astype(jnp.float32)
 
     def gather(self, share: Array, axis: str | None) -> Array:
         """Join the devices' shares of an array's last axis."""

@@ -22,13 +22,13 @@ from jaxserve.models.weights import Source, Vector, find_modules
 
 
 def tie_gradients(block: nnx.Module) -> None:
-    """Runs on each device, on a block whose weights are all stacks."""
+    """Runs on each device."""
     for vector in find_modules(block, Vector):
         _adjust_gradient(vector.stack, partial(_sum_copies, vector.source))
     for matrices in find_modules(block, Matrices):
         if matrices.scheme is None:
-            _adjust_gradient(matrices.values[0], partial(_sum_copies, matrices.source))
-            _adjust_gradient(matrices.values[0], partial(_clear_padding, matrices.columns.held))
+            _adjust_gradient(matrices.values, partial(_sum_copies, matrices.source))
+            _adjust_gradient(matrices.values, partial(_clear_padding, matrices.columns.held))
 
 
 def _adjust_gradient(weight: nnx.Param[Any], adjust: Callable[[Array], Array]) -> None:

@@ -1,6 +1,6 @@
 """Causal attention over whole sequences of one length, with no pages. It can be differentiated."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -13,22 +13,24 @@ from jaxserve.pallas_kernels.batch import Pool
 _QUERIES_AT_ONCE = 256
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class PlainAttention:
     """Stands in for `PagedAttention`. The tokens' axis holds one sequence after another."""
 
-    length: int
-    window: int | None
-    stored_dtype: Any
+    length: int = field(metadata={"static": True})
+    window: int | None = field(metadata={"static": True})
+    stored_dtype: Any = field(metadata={"static": True})
     """Keys and values are rounded as a pool would round them."""
-    dtype: Any
+    dtype: Any = field(metadata={"static": True})
     divisor: Array | int = 1
     """Of the scores."""
 
     def __call__(
         self,
         queries: Float[Array, "tokens heads head_dim"],
-        keys_and_values: Float[Array, "tokens 2 kv_heads head_dim"],
+        keys: Float[Array, "tokens kv_heads head_dim"],
+        values: Float[Array, "tokens kv_heads head_dim"],
         pool: Pool,
         table: Int[Array, ""],
         layer: Int[Array, ""],
@@ -37,8 +39,8 @@ class PlainAttention:
         softcap: float | None,
         sinks: Float[Array, " heads"] | None,
     ) -> tuple[Float[Array, "tokens heads head_dim"], Pool]:
-        *_, kv_heads, head_dim = keys_and_values.shape
-        stored = keys_and_values.astype(self.stored_dtype).astype(self.dtype)
+        *_, kv_heads, head_dim = keys.shape
+        stored = jnp.stack([keys, values], axis=1).astype(self.stored_dtype).astype(self.dtype)
         keys, values = jnp.unstack(stored.reshape(-1, self.length, 2, kv_heads, head_dim), axis=2)
         places = jnp.arange(self.length)
 

@@ -1,4 +1,4 @@
-"""Ragged paged attention in plain XLA: the CPU's path, and the twin that the GPU kernel is checked against.
+"""Ragged paged attention in plain XLA: the fallback that the GPU's kernel and the CPU's are checked against.
 
 Both halves walk a list of work whose length is data, so a step costs what its sequences need, whatever the
 size of the pool or of the page table.
@@ -32,7 +32,6 @@ class Blocking:
 
 
 CPU_BLOCKING = Blocking()
-# A GPU pays for every turn of a loop with kernel launches, so it takes few and large ones.
 GPU_BLOCKING = Blocking(
     decode_keys=256, decode_blocks=128, blocks_per_decode=16, prefill_queries=512, prefill_keys=1024
 )

@@ -8,9 +8,10 @@ Decodes take that one step. Longer runs take a tile of tokens at a time, by matr
 NaN included, until a sequence writes to it: what lies before position 0 is masked by selection.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -48,19 +49,27 @@ class _Tokens(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
+class XlaDeltaRule:
+    """How much one turn of each loop takes on."""
+
+    decodes_per_turn: int
+    tiles_per_turn: int
+
+    def for_step(self, batch: RaggedBatch, positions: Int[Array, " tokens"]) -> "Recurrence":
+        owners = (jnp.arange(len(positions))[:, None] >= batch.query_starts[1:]).sum(-1)
+        return Recurrence(batch=batch, positions=positions, owners=owners, turns=self)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
 class Recurrence:
-    """One step's recurrences. A GPU pays for every turn of a loop with kernel launches, so it takes large turns."""
+    """One step's recurrences."""
 
     batch: RaggedBatch
     positions: Int[Array, " tokens"]
     owners: Int[Array, " tokens"]
     """Each token's sequence. Padding names one past the last that the batch has room for."""
-    on_cpu: bool
-
-    @classmethod
-    def of(cls, batch: RaggedBatch, positions: Int[Array, " tokens"], *, on_cpu: bool) -> "Recurrence":
-        owners = (jnp.arange(len(positions))[:, None] >= batch.query_starts[1:]).sum(-1)
-        return cls(batch=batch, positions=positions, owners=owners, on_cpu=on_cpu)
+    turns: XlaDeltaRule = field(metadata={"static": True})
 
     def convolve(
         self,
@@ -105,7 +114,7 @@ class Recurrence:
 
     def _decode(self, tokens: _Tokens, layer: Array, carried: tuple[Array, _Matrices]) -> tuple[Array, _Matrices]:
         batch = self.batch
-        per_turn = min(len(batch.slots), 1 if self.on_cpu else 64)
+        per_turn = min(len(batch.slots), self.turns.decodes_per_turn)
 
         def turn(index: Array | int, carried: tuple[Array, _Matrices]) -> tuple[Array, _Matrices]:
             outputs, matrices = carried
@@ -128,7 +137,7 @@ class Recurrence:
     def _prefill(self, tokens: _Tokens, layer: Array, carried: tuple[Array, _Matrices]) -> tuple[Array, _Matrices]:
         batch, size = self.batch, len(self.positions)
         height = min(_TILE, size)
-        per_turn = 1 if self.on_cpu else min(-(-size // height), 8)
+        per_turn = min(-(-size // height), self.turns.tiles_per_turn)
         sequences = jnp.arange(len(batch.slots))
         counts = jnp.where(sequences >= batch.num_decodes, -(-jnp.diff(batch.query_starts) // height), 0)
         ends = jnp.cumsum(counts)
@@ -155,6 +164,7 @@ class Recurrence:
         return lax.fori_loop(0, -(-ends[-1] // per_turn), turn, carried)
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class PlainRecurrence:
     """Stands in for `Recurrence`, over whole sequences of one length. It keeps no state, and can be differentiated."""

@@ -1,4 +1,4 @@
-"""Products with plain or packed matrices behind one interface, whichever kernel runs them."""
+"""Products with plain or packed matrices on the GPU kernel."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +10,11 @@ from jaxserve.pallas_kernels.matmul_gpu_plan import HEIGHTS, even_height, plan_b
 from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
 from jaxserve.pallas_kernels.matrix import Matrix, RowTiles
 
-_TWIN = XlaMatmul(on_cpu=False)
+_TWIN = XlaMatmul()
 
 
 @dataclass(frozen=True, kw_only=True)
-class PallasMatmul:
+class PallasMatmul(XlaMatmul):
     """Unpacks weights inside the product. A shape that the kernel does not take goes to the XLA twin."""
 
     compute_capability: int
@@ -34,7 +34,13 @@ class PallasMatmul:
         return next((height for height in HEIGHTS if height >= rows_per_matrix), HEIGHTS[-1])
 
     def __call__(
-        self, inputs: Float[Array, "rows inputs"], matrix: Matrix, index: Int[Array, ""] | int, *, result_dtype: Any
+        self,
+        inputs: Float[Array, "rows inputs"],
+        matrix: Matrix,
+        index: Int[Array, ""] | int,
+        *,
+        result_dtype: Any,
+        num_rows: Int[Array, ""] | None = None,
     ) -> Float[Array, "rows outputs"]:
         """`inputs @ matrix[index].T`."""
         rows = len(inputs)
@@ -69,6 +75,3 @@ class PallasMatmul:
             raise ValueError(f"The matrix takes {matrix.num_inputs} inputs, and these rows have {inputs.shape[-1]}.")
         types_match = matrix.code is not None or matrix.values.dtype == inputs.dtype
         return types_match and not self.unsupported(dtype=inputs.dtype) and takes(matrix, height)
-
-
-type MatmulKernel = XlaMatmul | PallasMatmul

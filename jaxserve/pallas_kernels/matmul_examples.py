@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxserve.pallas_kernels.matrix import CODES_PER_BYTE, Code, Matrix
+from jaxserve.pallas_kernels.matrix import CODES_PER_BYTE, Code, Matrix, MatrixForm
 
 _TYPICAL_SIZE: dict[Code, float] = {"int4": 5, "fp4": 3, "int8": 75, "fp8": 100}
 """About the root mean square of a random code's number."""
@@ -41,6 +41,11 @@ def random_matrix(
     lowest, count = (0, 16) if code == "int4" else (-128, 256)
     own_zeros = (jnp.floor(count * _uniform(shape, seed + 2)) + lowest).astype(jnp.int8) if zeros else None
     return Matrix(values=values, scales=scales, zeros=own_zeros, code=code)
+
+
+def random_stack(form: MatrixForm, stack: int) -> Matrix:
+    sizes = {"outputs": form.outputs, "inputs": form.inputs, "group_size": form.inputs // form.groups}
+    return random_matrix(form.code, stack=stack, zeros=form.has_zeros, dtype=form.dtype, **sizes)
 
 
 def _uniform(shape: tuple[int, ...], seed: int) -> jax.Array:

@@ -1,40 +1,58 @@
-"""Products with plain or packed matrices in XLA: the CPU's path, and the twin of the GPU kernel."""
+"""Products with plain or packed matrices in XLA: the fallback of the GPU's kernel and of the CPU's."""
 
 import math
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxserve.pallas_kernels import matmul_cpu
-from jaxserve.pallas_kernels.matrix import Matrix, RowTiles
+from jaxserve.pallas_kernels.matrix import Declared, Matrix, MatrixForm, RowTiles
 from jaxserve.pallas_kernels.pool_types import from_pool
+
+_TILE_HEIGHTS = 16, 64, 256
 
 
 @dataclass(frozen=True, kw_only=True)
 class XlaMatmul:
-    on_cpu: bool
+    """Every matmul kernel has these methods."""
+
     name = "xla"
+    keeps_plain_form = True
+    """If so, `pack` would only copy, and arrays in the plain form can be used as they are."""
+
+    def declare(self, form: MatrixForm) -> dict[str, Declared]:
+        """The arrays that hold a matrix in this kernel's layout."""
+        return form.parts()
+
+    def pack(self, form: MatrixForm, part: str, plain: np.ndarray, packed: np.ndarray) -> None:
+        """Bring one of a stack's arrays from the plain form to that layout."""
+        packed[...] = plain
+
+    def take_rows(self, matrix: Matrix, rows: Int[Array, " rows"], inputs: int) -> Float[Array, "rows inputs"]:
+        """Unpack some rows of a stack that has one matrix, of plain floats."""
+        return matrix.values.reshape(-1, inputs).at[rows].get(mode="clip", wrap_negative_indices=False)
 
     def tile_height(self, rows_per_matrix: float) -> int:
         """The height of a grouped product's tiles, if a matrix that is used has about this many rows."""
-        heights = (1, 4, 16, 48, 128) if self.on_cpu else (16, 64, 256)
-        return next((height for height in heights if height >= rows_per_matrix), heights[-1])
+        return next((height for height in _TILE_HEIGHTS if height >= rows_per_matrix), _TILE_HEIGHTS[-1])
 
     def __call__(
-        self, inputs: Float[Array, "rows inputs"], matrix: Matrix, index: Int[Array, ""] | int, *, result_dtype: Any
+        self,
+        inputs: Float[Array, "rows inputs"],
+        matrix: Matrix,
+        index: Int[Array, ""] | int,
+        *,
+        result_dtype: Any,
+        num_rows: Int[Array, ""] | None = None,
     ) -> Float[Array, "rows outputs"]:
-        """`inputs @ matrix[index].T`. On a GPU, the product is taken in the type of `inputs`."""
+        """`inputs @ matrix[index].T`, in the type of `inputs`. Rows from `num_rows` on may come out as zeros."""
         one = jax.tree.map(
             lambda part: lax.dynamic_index_in_dim(part, index, 0, False, allow_negative_indices=False), matrix
         )
-        if self.on_cpu:
-            product = _multiply_on_cpu(inputs, one) if one.code else matmul_cpu.multiply(inputs, one.values)
-            return product.astype(result_dtype)
         weight = unpack(one) if one.code else one.values
         precision = lax.Precision.HIGHEST if inputs.dtype == jnp.float32 else None
         return lax.dot_general(inputs, weight.astype(inputs.dtype), (((1,), (1,)), ((), ())), precision, result_dtype)
@@ -72,25 +90,6 @@ def unpack(matrix: Matrix) -> Float[Array, "outputs inputs"]:
     planes, zeros, scales = _take_apart(matrix)
     weights = [(plane.astype(jnp.float32) - zeros[..., None]) * scales[..., None] for plane in planes]
     return jnp.stack(weights, axis=-1).reshape(len(scales), -1)
-
-
-def _multiply_on_cpu(inputs: Float[Array, "rows inputs"], matrix: Matrix) -> Float[Array, "rows outputs"]:
-    """Never interleaves a byte's halves, and where it is cheaper scales the sums and not the weights."""
-    planes, zeros, scales = _take_apart(matrix)
-    rows, (outputs, groups) = len(inputs), scales.shape
-    inputs = inputs.astype(jnp.float32)
-    pairs = [(inputs[:, half :: len(planes)], plane) for half, plane in enumerate(planes)]
-    if groups == 1:
-        sums = reduce(jnp.add, (matmul_cpu.multiply(some, plane[:, 0].astype(jnp.float32)) for some, plane in pairs))
-        return (sums - inputs.sum(-1, keepdims=True) * zeros.T) * scales.T
-    if rows <= matmul_cpu.REDUCED_ROWS:
-        # The barrier leaves a product and a sum over plain arrays, which XLA has a fast kernel for.
-        terms = (lax.optimization_barrier(plane)[:, None] * some.reshape(rows, groups, -1) for some, plane in pairs)
-        sums = reduce(jnp.add, terms).sum(-1) - zeros[:, None] * inputs.reshape(rows, groups, -1).sum(-1)
-        return (sums * scales[:, None]).sum(-1).T
-    zeros, scales = lax.optimization_barrier((zeros[..., None], scales[..., None]))
-    weights = [(some, ((plane - zeros) * scales).reshape(outputs, -1)) for some, plane in pairs]
-    return reduce(jnp.add, (matmul_cpu.multiply(*pair) for pair in weights))
 
 
 def _take_apart(matrix: Matrix) -> tuple[list[Array], Float[Array, "outputs groups"], Float[Array, "outputs groups"]]:

@@ -17,9 +17,10 @@ Small floats are stored as bytes because most devices have no instructions for t
 """
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Int, Shaped
 
 type Code = Literal["int4", "fp4", "int8", "fp8"]
@@ -27,10 +28,45 @@ type Code = Literal["int4", "fp4", "int8", "fp8"]
 CODES_PER_BYTE: dict[Code, int] = {"int4": 2, "fp4": 2, "int8": 1, "fp8": 1}
 
 
+class Declared(NamedTuple):
+    """One of a matrix's arrays, on one device."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    axes: tuple[Literal["outputs", "inputs"] | None, ...]
+    """Which of the matrix's two axes each of the array's runs along."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatrixForm:
+    """One device's share of one matrix, however a kernel lays it out."""
+
+    code: Code | None
+    outputs: int
+    inputs: int
+    dtype: Any
+    """Of a plain matrix's values, or of a packed one's scales."""
+    groups: int = 1
+    has_zeros: bool = False
+
+    def parts(self) -> dict[str, Declared]:
+        """Its arrays in the plain form, by their names in `Matrix`."""
+        if self.code is None:
+            return {"values": Declared((self.outputs, self.inputs), self.dtype, ("outputs", "inputs"))}
+        columns = self.inputs // CODES_PER_BYTE[self.code]
+        code_dtype = jnp.int8 if self.code == "int8" else jnp.uint8
+        scales = Declared((self.groups, self.outputs), self.dtype, ("inputs", "outputs"))
+        parts = {"values": Declared((self.outputs, columns), code_dtype, ("outputs", "inputs")), "scales": scales}
+        return parts | ({"zeros": scales._replace(dtype=jnp.int8)} if self.has_zeros else {})
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Matrix:
-    """A kernel takes the whole stack and an index, so that no slice of it is copied."""
+    """A kernel takes the whole stack and an index, so that no slice of it is copied.
+
+    These shapes are the *plain form*. A kernel may declare a layout of its own for the same arrays.
+    """
 
     values: Shaped[Array, "stack outputs columns"]
     scales: Shaped[Array, "stack groups outputs"] | None = None
@@ -39,6 +75,8 @@ class Matrix:
     """int8. Only int4 and int8 may have them."""
     code: Code | None = field(default=None, metadata={"static": True})
     """None for plain floats, which have no scales."""
+    unpadded_outputs: int | None = field(default=None, metadata={"static": True})
+    """For a layout whose shapes do not show it."""
 
     @property
     def num_inputs(self) -> int:

@@ -14,12 +14,11 @@ from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError, brief
 from jaxserve.model_files import ModelFiles
 from jaxserve.models import read_config
+from jaxserve.models.backend import Backend
 from jaxserve.models.caches import CacheLayout
 from jaxserve.models.config import LayerKind, ModelConfig
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.sharding import Layout
-from jaxserve.pallas_kernels.matmul import MatmulKernel
-from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
 from jaxserve.pallas_kernels.pool_types import FP8
 
 logger = logging.getLogger(__name__)
@@ -102,13 +101,12 @@ class Blueprint:
     def pool_dtype(self) -> Any:
         return self.dtype if self.args.kv_cache_dtype == "auto" else FP8
 
-    def build(self, mesh: Mesh | AbstractMesh, *, on_cpu: bool, matmul: MatmulKernel | None = None) -> Decoder:
+    def build(self, mesh: Mesh | AbstractMesh, backend: Backend) -> Decoder:
         """The model, with abstract weights."""
         layout = Layout(
             mesh=mesh,
-            on_cpu=on_cpu,
             dtype=self.dtype,
-            matmul=matmul or XlaMatmul(on_cpu=on_cpu),
+            backend=backend,
             expert_parallel=self.args.enable_expert_parallel,
             adapter_slots=self.args.max_loras if self.args.enable_lora else 0,
             adapter_rank=self.args.max_lora_rank,

@@ -8,8 +8,9 @@ from jax.sharding import AbstractMesh
 
 from jaxserve.errors import StartupError
 from jaxserve.model_files import ModelFiles
+from jaxserve.models.backend import GPU, Backend, DeviceDefaults
 from jaxserve.models.sharding import TENSOR
-from jaxserve.pallas_kernels.attention import PallasAttention, XlaAttention
+from jaxserve.pallas_kernels.attention import PallasAttention
 from jaxserve.runtime import sizing
 from jaxserve.runtime.blueprint import Blueprint
 from jaxserve.runtime.lineup import Lineup, Member
@@ -24,7 +25,11 @@ _SHORTEST_CONTEXT = 1024
 class Machine:
     memory: int
     """Bytes of one GPU, or of the whole host if the devices are CPUs."""
-    on_cpu: bool = False
+    defaults: DeviceDefaults = GPU
+
+    @property
+    def is_host(self) -> bool:
+        return self.defaults.has_host_memory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,20 +50,19 @@ class Budget:
     @classmethod
     def of(cls, blueprint: Blueprint, machine: Machine) -> "Budget":
         args, devices = blueprint.args, blueprint.args.tensor_parallel_size
-        is_twin, mesh = machine.on_cpu or args.attention_backend == "xla", AbstractMesh((devices,), (TENSOR,))
-        kernel = XlaAttention() if is_twin else PallasAttention(compute_capability=90)
-        lineup = Lineup(
-            *(Member(each, each.build(mesh, on_cpu=machine.on_cpu), kernel) for each in blueprint.with_draft)
-        )
-        usable = machine.memory if machine.on_cpu else int(machine.memory * args.gpu_memory_utilization)
-        programs = lineup.programs(shapes := lineup.initial_shapes(None if machine.on_cpu else usable))
+        mesh, backend = AbstractMesh((devices,), (TENSOR,)), Backend.of(machine.defaults)
+        if not machine.is_host and args.attention_backend != "xla":  # It may need wider heads in the pool.
+            backend = replace(backend, attention=PallasAttention(compute_capability=90))
+        lineup = Lineup(*(Member(each, each.build(mesh, backend)) for each in blueprint.with_draft))
+        usable = machine.memory if machine.is_host else int(machine.memory * args.gpu_memory_utilization)
+        programs = lineup.programs(shapes := lineup.initial_shapes(None if machine.is_host else usable))
         weights, page_bytes, state = (
-            sizing.bytes_per_device(arrays) * (devices if machine.on_cpu else 1)
+            sizing.bytes_per_device(arrays) * (devices if machine.is_host else 1)
             for arrays in (lineup.weights, [each.cache.pool for each in programs], [each.state for each in programs])
         )
         state, working = state - page_bytes, _estimate_working_bytes(blueprint, shapes)
         spare = sizing.spare_bytes(usable, weights + state + working)
-        asked = args.kv_cache_memory_bytes and args.kv_cache_memory_bytes * (devices if machine.on_cpu else 1)
+        asked = args.kv_cache_memory_bytes and args.kv_cache_memory_bytes * (devices if machine.is_host else 1)
         pages = args.num_gpu_blocks_override or (asked or 0) // page_bytes
         context = args.max_model_len or min(shapes.max_model_len, _SHORTEST_CONTEXT)
         return cls(
@@ -98,8 +102,8 @@ def _estimate_working_bytes(blueprint: Blueprint, shapes: Shapes) -> int:
 def refuse_unless_it_fits(blueprint: Blueprint, files: ModelFiles, machine: Machine) -> None:
     if (budget := Budget.of(blueprint, machine)).fits:
         return
-    where = "of memory, and this machine has" if machine.on_cpu else "on each GPU, which may use"
-    if machine.on_cpu and blueprint.args.data_parallel_size > 1:
+    where = "of memory, and this machine has" if machine.is_host else "on each GPU, which may use"
+    if machine.is_host and blueprint.args.data_parallel_size > 1:
         where = "of memory for each replica, whose share of this machine's is"
     raise StartupError(
         f"This model needs {budget.needed / GIB:.1f} GiB {where} {budget.usable / GIB:.1f} GiB: "
@@ -129,7 +133,7 @@ def advise(blueprint: Blueprint, files: ModelFiles, machine: Machine) -> str:
             fewer = {name: value for name, value in together.items() if name not in change}
             together = fewer if fits(fewer) else together
         working = [together]
-    sizes = [] if machine.on_cpu else [2**n for n in range(1, 7) if 2**n > args.tensor_parallel_size]
+    sizes = [] if machine.is_host else [2**n for n in range(1, 7) if 2**n > args.tensor_parallel_size]
     more = next((change for size in sizes if fits(change := {"tensor_parallel_size": size})), None)
     if not (options := [*filter(None, [more]), *working]):
         return "No flag would make it fit. Choose a smaller or a quantised checkpoint."
@@ -140,7 +144,7 @@ def _changes(blueprint: Blueprint, machine: Machine) -> Iterator[dict[str, Any]]
     """The least costly first."""
     args, budget = blueprint.args, Budget.of(blueprint, machine)
     spare = sizing.spare_bytes(budget.usable, budget.needed - budget.wanted_pool)
-    if not machine.on_cpu and args.gpu_memory_utilization < 0.95:
+    if not machine.is_host and args.gpu_memory_utilization < 0.95:
         yield {"gpu_memory_utilization": 0.95}
     if budget.shapes.limits.num_slots > 32:
         yield {"max_num_seqs": 32, "max_num_batched_tokens": min(budget.shapes.limits.token_buckets.sizes[-1], 1024)}
@@ -148,7 +152,7 @@ def _changes(blueprint: Blueprint, machine: Machine) -> Iterator[dict[str, Any]]
         name, unit = (
             ("num_gpu_blocks_override", budget.page_bytes)
             if args.num_gpu_blocks_override
-            else ("kv_cache_memory_bytes", args.tensor_parallel_size if machine.on_cpu else 1)
+            else ("kv_cache_memory_bytes", args.tensor_parallel_size if machine.is_host else 1)
         )
         yield {name: max(spare // unit, 1)}
     elif args.kv_cache_dtype == "auto":

@@ -17,7 +17,9 @@ import jax
 import jaxlib
 from jax.experimental import serialize_executable
 
+from jaxserve.cpu_kernels.library import processor_features
 from jaxserve.disk_cache import DiskCache
+from jaxserve.models.backend import defaults_for
 from jaxserve.runtime.programs import Lowering
 
 logger = logging.getLogger(__name__)
@@ -29,7 +31,7 @@ class Executables:
     def __init__(self, devices: Sequence[jax.Device]) -> None:
         self._devices = list(devices)
         self._cache = DiskCache("programs")
-        self._environment = _describe_environment(self._devices)
+        self._environment = describe_environment(self._devices)
 
     def get(
         self, lowerings: Mapping[str, Lowering], on_each: Callable[[], None], *, in_a_hurry: bool
@@ -51,8 +53,7 @@ class Executables:
             program = cache(partial(link_or_compile, name, key, stored))
             return (lambda *arguments: program()(*arguments)) if stored and in_a_hurry else program()
 
-        # On a GPU, XLA times candidate kernels as it compiles, in whatever memory the weights have left.
-        most = 8 if self._devices[0].platform == "cpu" else 4
+        most = defaults_for(self._devices[0]).parallel_compiles
         with ThreadPoolExecutor(min(os.cpu_count() or 1, most)) as pool:
             executables = {}
             for name, compiled in zip(lowerings, pool.map(get_one, lowerings), strict=True):
@@ -93,14 +94,12 @@ class CompileCounter:
             self._count += event == "/jax/core/compile/backend_compile_duration"
 
 
-def _describe_environment(devices: list[jax.Device]) -> str:
+def describe_environment(devices: list[jax.Device]) -> str:
     source, package = hashlib.sha256(), Path(__file__).parent.parent
-    for folder in ("runtime", "models", "pallas_kernels"):
+    for folder in ("runtime", "models", "pallas_kernels", "cpu_kernels"):
         for path in sorted((package / folder).rglob("*.py")):
             source.update(path.read_bytes())
-    cpu_info = Path("/proc/cpuinfo")
-    lines = cpu_info.read_text().splitlines() if cpu_info.exists() else []
-    features = next((line for line in lines if line.startswith(("flags", "Features"))), platform.machine())
+    features = platform.machine(), processor_features()
     settings = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_FLAGS")))
     versions = jax.__version__, jaxlib.__version__, flax.__version__, devices[0].client.platform_version
     # XLA divides a CPU's work among the processors that this process may use, and a replica has only some.

@@ -7,7 +7,6 @@ from flax import nnx
 
 from jaxserve.models.census import weights_of
 from jaxserve.models.decoder import Decoder
-from jaxserve.pallas_kernels.attention import AttentionKernel
 from jaxserve.runtime import sizing
 from jaxserve.runtime.blueprint import Blueprint
 from jaxserve.runtime.programs import Programs, Shapes
@@ -16,10 +15,9 @@ from jaxserve.runtime.programs import Programs, Shapes
 class Member(NamedTuple):
     blueprint: Blueprint
     model: Decoder
-    kernel: AttentionKernel
 
     def programs(self, shapes: Shapes) -> Programs:
-        return Programs(self.model, self.kernel, shapes, self.blueprint.pool_dtype)
+        return Programs(self.model, shapes, self.blueprint.pool_dtype)
 
 
 class Lineup:

@@ -1,15 +1,20 @@
 """Takes new weights from a trainer in the same process. They go from device to device, and no program changes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
+from jaxserve.checkpoints.sinks import Arena, Sink, own_places
 from jaxserve.errors import InvalidRequestError
 from jaxserve.models.census import weights_of
 from jaxserve.models.decoder import Decoder
+from jaxserve.models.linear import Matrices
+from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
 from jaxserve.runtime.runner import Runner
 
 _ADAPTERS = "low_rank"
@@ -24,17 +29,24 @@ class LiveWeights:
 
     def stage(self, state: Any) -> None:
         """Check and copy, on the caller's thread, while the old weights still serve."""
-        found = {".".join(map(str, path)): node for path, node in nnx.iter_graph(self._models[0])}
-        ours = {name: node for name, node in found.items() if isinstance(node, nnx.Variable) and _ADAPTERS not in name}
+        nodes = {".".join(map(str, path)): node for path, node in nnx.iter_graph(self._models[0])}
+        ours = {name: node for name, node in nodes.items() if isinstance(node, nnx.Variable) and _ADAPTERS not in name}
+        expected = {name: variable.get_value() for name, variable in ours.items()}
+        # A trainer's matrices are in the plain form, whatever the layout of this engine's kernel.
+        owners = {name: node for name, node in nodes.items() if isinstance(node, Matrices)}
+        for name, matrices in owners.items():
+            expected |= {f"{name}.{part}": stack.get_value() for part, stack in matrices.declare(XlaMatmul()).items()}
         given = _by_name(state)
-        _check(given, {name: variable.get_value() for name, variable in ours.items()})
-        # A copy, since the trainer's next step may donate its own arrays.
-        self._staged = [
-            (variable, jax.device_put(given[name].astype(old.dtype), old.sharding, may_alias=False))
-            for name, variable in ours.items()
-            for old in [variable.get_value()]
-        ]
-        jax.block_until_ready([array for _, array in self._staged])
+        _check(given, expected)
+        kernel, staged = self._models[0].layout.backend.matmul, []
+        for name, variable in ours.items():
+            # A copy, since the trainer's next step may donate its own arrays.
+            array = jax.device_put(given[name].astype(expected[name].dtype), expected[name].sharding, may_alias=False)
+            owner, _, part = name.rpartition(".")
+            if not kernel.keeps_plain_form and owner in owners and part in owners[owner].form.parts():
+                array = _repack(partial(kernel.pack, owners[owner].form, part), array, variable.get_value())
+            staged.append((variable, jax.block_until_ready(array)))
+        self._staged = staged
 
     def commit(self) -> None:
         """Between steps, on the core's thread."""
@@ -44,6 +56,16 @@ class LiveWeights:
         if staged:
             for model, runner in zip(self._models, self._runners, strict=True):
                 runner.weights, runner.head_weights = weights_of(model), weights_of(model.head)
+
+
+def _repack(pack: Callable[[np.ndarray, np.ndarray], None], plain: jax.Array, like: jax.Array) -> jax.Array:
+    """Only a CPU's kernel has a layout of its own, so the arrays are in the host's memory already."""
+    sink = Sink(jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=like.sharding), Arena())
+    shares = {share.device: share.data for share in plain.addressable_shards}
+    for place, device in own_places(like.sharding.mesh).items():  # type: ignore[attr-defined]
+        with sink.piece(place, ()) as packed:
+            pack(np.asarray(shares[device]), packed)
+    return sink.finish()
 
 
 def _by_name(state: Any) -> dict[str, Any]:

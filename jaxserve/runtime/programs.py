@@ -13,11 +13,12 @@ from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Int
 
+from jaxserve.models.batch import Batch, Rows
 from jaxserve.models.caches import Cache
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.linear import Matrices
 from jaxserve.models.weights import find_modules
-from jaxserve.pallas_kernels.attention import AttentionKernel, PagedAttention, Placement
+from jaxserve.pallas_kernels.attention import PagedAttention, Placement
 from jaxserve.pallas_kernels.batch import RaggedBatch
 from jaxserve.pallas_kernels.delta_rule import RecurrentState
 from jaxserve.runtime import sampler
@@ -77,7 +78,7 @@ class _Flat[M: nnx.Module]:
         self._graph, state = nnx.split(module)
         weights, self._structure = jax.tree.flatten(state)
         self.abstract = [jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding) for array in weights]
-        schemes = [(stack.source.scope.layers, stack.scheme) for stack in find_modules(module, Matrices)]
+        schemes = [(stack.source.scope.layers, stack.scheme, stack.form) for stack in find_modules(module, Matrices)]
         self.description = repr((schemes, [(array.shape, array.dtype, array.sharding.spec) for array in weights]))
 
     def rebuild(self, weights: list[Array]) -> M:
@@ -85,14 +86,15 @@ class _Flat[M: nnx.Module]:
 
 
 class Programs:
-    def __init__(self, model: Decoder, kernel: AttentionKernel, shapes: Shapes, pool_dtype: Any) -> None:
+    def __init__(self, model: Decoder, shapes: Shapes, pool_dtype: Any) -> None:
         self.shapes, self._has_drafts = shapes, bool(shapes.limits.speculation) and not shapes.is_draft
-        self._family, self._layout, self._kernel, self._config = type(model), model.layout, kernel, model.config
+        self._family, self._layout, self._config = type(model), model.layout, model.config
         self._model, self._head = _Flat(model), _Flat(model.head)
         self._adapters = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for a in slots_of(model)]
 
         limits, config, layout = shapes.limits, model.config, model.layout
-        kv_heads, head_dim = model.heads_per_device[1] * layout.mesh.size, kernel.pool_head_dim(config.head_dim)
+        kv_heads = model.heads_per_device[1] * layout.mesh.size
+        head_dim = layout.backend.attention.pool_head_dim(config.head_dim)
         pool = jax.ShapeDtypeStruct(
             (model.cache_layout.layers_per_page, limits.num_pages, 2, kv_heads, limits.page_size, head_dim),
             pool_dtype,
@@ -117,8 +119,8 @@ class Programs:
 
     def lowerings(self) -> dict[str, Lowering]:
         limits, layout, config = self.shapes.limits, self._layout, self._config
-        common = layout.dtype, layout.matmul, _sizes((self._hidden, self._adjustments, self._last_tokens))
-        of_model = self._family, config, self._model.description, self._kernel, self.shapes.max_model_len
+        common = layout.dtype, layout.backend, _sizes((self._hidden, self._adjustments, self._last_tokens))
+        of_model = self._family, config, self._model.description, self.shapes.max_model_len
         of_forward = repr((common, of_model, _sizes(self.state)))
         of_sample = repr(
             (common, self._head.description, config.logit_cap, self.shapes.max_alternatives, self._has_drafts)
@@ -151,35 +153,38 @@ class Programs:
         def forward(
             weights: list[Array], cache: Cache, table: Array, last_tokens: Array, packed: Int[Array, " fields"]
         ) -> tuple[Cache, Array, Array, Array]:
-            batch = {name: packed[place] for name, place in fields.items()}
-            positions, slots, pages = batch["positions"], batch["token_slots"], batch["token_pages"].reshape(-1, bucket)
+            given = {name: packed[place] for name, place in fields.items()}
+            positions, slots, pages = given["positions"], given["token_slots"], given["token_pages"].reshape(-1, bucket)
             pending = last_tokens.at[slots].get(mode="clip")
-            token_ids = jnp.where(batch["token_ids"] == ON_DEVICE, pending, batch["token_ids"])
             # The table stays on the device and learns of each page from the tokens written to it.
             table = table.at[jnp.arange(len(table))[:, None], slots, positions // page_size].set(pages, mode="drop")
             attend = PagedAttention(
-                kernel=self._kernel,
+                kernel=layout.backend.attention,
                 batch=RaggedBatch(
-                    query_starts=batch["query_starts"],
-                    context_lengths=batch["context_lengths"],
-                    slots=batch["slots"],
+                    query_starts=given["query_starts"],
+                    context_lengths=given["context_lengths"],
+                    slots=given["slots"],
                     page_table=table.reshape(-1, table.shape[-1]),
-                    num_sequences=batch["num_sequences"][0],
-                    num_decodes=batch["num_decodes"][0],
+                    num_sequences=given["num_sequences"][0],
+                    num_decodes=given["num_decodes"][0],
                 ),
                 placement=Placement(pages=pages, offsets=positions % page_size),
-                dtype=layout.operand_dtype if self._kernel.name == "xla" else layout.dtype,
+                dtype=layout.dtype,
+            )
+            batch = Batch(
+                token_ids=jnp.where(given["token_ids"] == ON_DEVICE, pending, given["token_ids"]),
+                positions=positions,
+                rope_positions=positions,
+                rows=Rows(given["query_starts"][-1], given["token_adapters"]),
+                previous_hidden=cache.hidden[given["hidden_sources"]] if self.shapes.lag else None,  # type: ignore[index]
             )
             model = self._model.rebuild(weights)
-            model.choose_adapters(batch["token_adapters"])
-            if self.shapes.lag:
-                model.continue_from(cache.hidden[batch["hidden_sources"]])  # type: ignore[index]
-            hidden, cache = model.step(token_ids, positions, attend, cache, max_model_len=self.shapes.max_model_len)
+            hidden, cache = model.step(batch, attend, cache, max_model_len=self.shapes.max_model_len)
             if (kept := cache.hidden) is not None:
                 cache = cache._replace(
-                    hidden=kept.at[batch["hidden_targets"]].set(hidden.astype(kept.dtype), mode="drop")
+                    hidden=kept.at[given["hidden_targets"]].set(hidden.astype(kept.dtype), mode="drop")
                 )
-            rows = hidden[batch["row_tokens"]].astype(self._hidden.dtype)
+            rows = hidden[given["row_tokens"]].astype(self._hidden.dtype)
             return (
                 cache,
                 table,
@@ -191,32 +196,35 @@ class Programs:
         inputs = self._model.abstract, self.cache, self._table, self._last_tokens, packed
         outputs = _shardings(self.cache), *[layout.sharding()] * 3
         on_each = layout.on_each_device(forward, _shardings(inputs), outputs)
-        with jax.default_matmul_precision("highest" if layout.dtype == jnp.float32 and not layout.on_cpu else None):
+        with jax.default_matmul_precision(layout.matmul_precision):
             return jax.jit(on_each, donate_argnums=(1, 2), out_shardings=outputs).lower(*inputs)
 
     def sample(self, bucket: int, variant: Variant) -> jax.stages.Lowered:
         layout, everywhere = self._layout, self._layout.sharding()
 
-        def all_logits(weights: list[Array], hidden: Array) -> Array:
-            return layout.gather(self._head.rebuild(weights)(hidden), "vocab")[:, : self._config.vocab_size]
+        def all_logits(weights: list[Array], hidden: Array, num_rows: Array) -> Array:
+            own = self._head.rebuild(weights)(hidden, Rows(num_rows))
+            return layout.gather(own, "vocab")[:, : self._config.vocab_size]
 
         def sample(
             weights: list[Array], hidden: Array, last_tokens: Array, adjustments: Adjustments, masks: Array, rows: Array
         ) -> tuple[Array, Adjustments, Sampled]:
-            on_each = layout.on_each_device(all_logits, (_shardings(self._head.abstract), everywhere), everywhere)
+            num_rows = sampler.count_real_rows(rows, self.shapes.limits.num_slots)
             sampled, slots, adjustments = sampler.sample(
-                on_each(weights, hidden[:bucket]),
+                all_logits(weights, hidden[:bucket], num_rows),
                 rows,
                 adjustments,
                 masks,
                 max_alternatives=self.shapes.max_alternatives,
                 variant=variant,
+                kernel=layout.backend.sampler,
                 has_drafts=self._has_drafts,
             )
             return last_tokens.at[slots].set(sampled.tokens, mode="drop"), adjustments, sampled
 
         rows = self._everywhere(bucket, sampler.ROW.itemsize // 4)
-        program = jax.jit(sample, donate_argnums=(2, 3), out_shardings=everywhere)
+        on_each = layout.on_each_device(sample, (_shardings(self._head.abstract), *[everywhere] * 5), everywhere)
+        program = jax.jit(on_each, donate_argnums=(2, 3), out_shardings=everywhere)
         masks = self._everywhere(bucket, mask_words(self._config.vocab_size))
         return program.lower(self._head.abstract, self._hidden, self._last_tokens, self._adjustments, masks, rows)
 
@@ -226,7 +234,7 @@ class Programs:
 
         def unwritten(abstract: jax.ShapeDtypeStruct) -> Array:
             # An MTP head leaves the last place of a page empty until the next token comes, which it may never do.
-            if not self._layout.on_cpu or self.shapes.lag:
+            if not self._layout.backend.defaults.has_host_memory or self.shapes.lag:
                 return jnp.zeros_like(abstract)
             # Never read before it is written. Zeroing it would take a second, and commit memory that may never be used.
             sharding: Any = abstract.sharding

@@ -4,7 +4,6 @@ A row's token is the best of its allowed logits plus Gumbel noise, and the noise
 sequence's key and the position alone. Each costly part runs only in a step where some row needs it.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -14,15 +13,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxserve.cpu_kernels.sampler import NativeSampler
 from jaxserve.runtime.plan import NO_SCORES, SAMPLE, SlotLoad
 
 type Logits = Float[Array, "rows vocab"]
-type Variant = Literal["branching", "plain", "filtered", "full"]
-"""Who skips the costly parts. A CPU branches inside one program. A GPU would wait for the host at every branch,
-so there the host picks a program: plain has temperature and min_p, filtered adds top_k and top_p, and full has all.
+type Variant = Literal["native", "plain", "filtered", "full"]
+"""Who skips the costly parts. The CPU's kernel does so for each row. A GPU would wait for the host at every branch,
+so for XLA the host picks a program: plain has temperature and min_p, filtered adds top_k and top_p, and full has all.
 Each of those applies grammars' masks, which are a thirty-second the size of the logits.
 """
-GPU_VARIANTS: tuple[Variant, ...] = "plain", "filtered", "full"
+XLA_VARIANTS: tuple[Variant, ...] = "plain", "filtered", "full"
 
 _GREEDY_BELOW = 1e-5
 _HUGE = 1e30
@@ -93,11 +93,15 @@ def slot_adjustments(load: SlotLoad, vocab_size: int) -> tuple[np.ndarray, np.nd
 
 
 def cheapest_variant(rows: np.ndarray) -> Variant:
-    """The least of GPU_VARIANTS that serves these rows."""
+    """The least of XLA_VARIANTS that serves these rows."""
     if rows["adjusts"].any() or (rows["alternatives"] != NO_SCORES).any():
         return "full"
     is_filtered = (rows["temperature"] > 0) & ((rows["top_k"] > 0) | (rows["top_p"] < 1))
     return "filtered" if is_filtered.any() else "plain"
+
+
+def count_real_rows(packed_rows: Int[Array, "rows fields"], num_slots: int) -> Int[Array, ""]:
+    return (_unpack(packed_rows)["slot"] < num_slots).sum(dtype=jnp.int32)
 
 
 def sample(
@@ -108,47 +112,55 @@ def sample(
     *,
     max_alternatives: int,
     variant: Variant,
+    kernel: NativeSampler | None = None,
     has_drafts: bool = False,
 ) -> tuple[Sampled, Int[Array, " rows"], Adjustments]:
     """Choose or score each row's token. Also returns the slot that each token extends, if any."""
-    row = {name: lax.bitcast_convert_type(packed_rows[:, i], ROW[name]) for i, name in enumerate(ROW.names or ())}
-    finite = jnp.isfinite(logits).all(-1)
-    samples = finite & (row["target"] == SAMPLE)
-    adjusts, is_random = samples & (row["adjusts"] != 0), samples & (row["temperature"] > 0)
+    row = _unpack(packed_rows)
     # The rows whose drafts lead up to each row.
     leads = jnp.tril(row["slot"][:, None] == row["slot"]) & (row["draft"] != NO_DRAFT) if has_drafts else None
-
-    def if_needed[T](needed: Bool[Array, " rows"], costly: Callable[[], T], cheap: Callable[[], T]) -> T:
-        if variant == "branching":
-            return lax.cond(needed.any(), costly, cheap)
-        return costly() if variant == "full" else cheap()
-
-    def adjust() -> Logits:
-        return if_needed(adjusts, lambda: _adjust(logits, row, adjusts, adjustments, leads), lambda: logits)
-
-    is_masked = row["is_masked"] != 0
-    if variant == "branching":
-        # One branch for both, since even a branch that does nothing copies the logits.
-        adjusted = if_needed(adjusts | is_masked, lambda: _mask(adjust(), masks, is_masked), lambda: logits)
-        chosen = lax.cond(is_random.any(), lambda: _draw_adaptively(adjusted, row, is_random), lambda: _best(adjusted))
+    if variant == "native":
+        assert kernel
+        state = adjustments.history, adjustments.bias
+        sampled = Sampled(*kernel(logits, packed_rows, *state, masks, max_alternatives=max_alternatives))
     else:
-        chosen = _draw_in_fixed_time(_mask(adjust(), masks, is_masked), row, is_random, filters=variant != "plain")
+        sampled = _sample_in_xla(logits, row, adjustments, masks, leads, max_alternatives, variant)
+    tokens = sampled.tokens
+    samples = (tokens >= 0) & (row["target"] == SAMPLE)
+    counts = samples & (row["adjusts"] != 0)
+    if leads is not None:  # A token counts only if every draft before it came true.
+        counts &= ~(leads & (row["draft"] != jnp.roll(tokens, 1))).any(-1)
+    nowhere = np.iinfo(np.int32).max
+    history = adjustments.history.at[jnp.where(counts, row["slot"], nowhere), tokens].add(_GENERATED, mode="drop")
+    return sampled, jnp.where(samples, row["slot"], nowhere), Adjustments(history=history, bias=adjustments.bias)
+
+
+def _unpack(packed_rows: Int[Array, "rows fields"]) -> dict[str, Array]:
+    return {name: lax.bitcast_convert_type(packed_rows[:, i], ROW[name]) for i, name in enumerate(ROW.names or ())}
+
+
+def _sample_in_xla(
+    logits: Logits,
+    row: dict[str, Array],
+    adjustments: Adjustments,
+    masks: Int[Array, "rows words"],
+    leads: Array | None,
+    max_alternatives: int,
+    variant: Variant,
+) -> Sampled:
+    finite = jnp.isfinite(logits).all(-1)
+    samples = finite & (row["target"] == SAMPLE)
+    adjusted = logits
+    if variant == "full":
+        adjusted = _adjust(logits, row, samples & (row["adjusts"] != 0), adjustments, leads)
+    masked = _mask(adjusted, masks, row["is_masked"] != 0)
+    chosen = _draw(masked, row, samples & (row["temperature"] > 0), filters=variant != "plain")
     tokens = jnp.where(samples, chosen, jnp.maximum(row["target"], 0))
     shape = (len(logits), 1 + max_alternatives)
-    logprobs, ranking = if_needed(
-        row["alternatives"] != NO_SCORES,
-        lambda: _score(logits, tokens, max_alternatives),
-        lambda: (jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)),
-    )
-    nowhere = np.iinfo(np.int32).max
-    if leads is not None:  # A token counts only if every draft before it came true.
-        adjusts = adjusts & ~(leads & (row["draft"] != jnp.roll(tokens, 1))).any(-1)
-    history = adjustments.history.at[jnp.where(adjusts, row["slot"], nowhere), tokens].add(_GENERATED, mode="drop")
-    return (
-        Sampled(jnp.where(finite, tokens, -1), logprobs, ranking),
-        jnp.where(samples, row["slot"], nowhere),
-        Adjustments(history=history, bias=adjustments.bias),
-    )
+    scores = jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)
+    if variant == "full":
+        scores = _score(logits, tokens, max_alternatives)
+    return Sampled(jnp.where(finite, tokens, -1), *scores)
 
 
 def _best(values: Logits) -> Int[Array, " rows"]:
@@ -205,10 +217,10 @@ def _heat(logits: Logits, row: dict[str, Array], is_random: Bool[Array, " rows"]
     return scaled, jnp.where(is_random[:, None], scaled + _noise(row, logits.shape[1]), scaled)
 
 
-def _draw_in_fixed_time(
+def _draw(
     logits: Logits, row: dict[str, Array], is_random: Bool[Array, " rows"], *, filters: bool
 ) -> Int[Array, " rows"]:
-    """Draw the token that `_draw_adaptively` draws, without a branch or a loop whose length is data."""
+    """Apply temperature, min_p, top_k and top_p, in that order, with no branch and no loop whose length is data."""
     scaled, noisy = _heat(logits, row, is_random)
     allowed = scaled >= jnp.log(row["min_p"])[:, None]
     if filters:
@@ -232,62 +244,6 @@ def _leading(scaled: Logits, weights: Logits, needed: Array) -> Bool[Array, "row
         return edge + ((above < needed[:, None]).sum(-1, dtype=jnp.uint32) << shift)
 
     return depth <= lax.fori_loop(0, 8, next_digit, jnp.zeros(len(scaled), jnp.uint32))[:, None]
-
-
-def _draw_adaptively(logits: Logits, row: dict[str, Array], is_random: Bool[Array, " rows"]) -> Int[Array, " rows"]:
-    """Apply temperature, min_p, top_k and top_p, in that order, and draw."""
-    scaled, noisy = _heat(logits, row, is_random)
-    has_top_k, has_top_p = is_random & (row["top_k"] > 0), is_random & (row["top_p"] < 1)
-    floor = jnp.log(row["min_p"])
-    floor = lax.cond(
-        has_top_k.any(), lambda: jnp.maximum(floor, _top_k_floor(scaled, row["top_k"], has_top_k)), lambda: floor
-    )
-    allowed = scaled >= floor[:, None]
-    tokens = _best(jnp.where(allowed, noisy, -jnp.inf))
-    return lax.cond(
-        has_top_p.any(),
-        lambda: _within_nucleus(tokens, scaled, noisy, allowed, row["top_p"], has_top_p),
-        lambda: tokens,
-    )
-
-
-def _top_k_floor(scaled: Logits, k: Int[Array, " rows"], wanted: Bool[Array, " rows"]) -> Float[Array, " rows"]:
-    """Bisect for a value that the k best reach and the rest do not. Tokens that tie with the k-th stay in."""
-
-    def narrow(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        low, high, unsettled = state
-        middle = (low + high) / 2
-        reached = (scaled >= middle[:, None]).astype(jnp.float32).sum(-1)
-        goes_on = unsettled & (reached != k) & (low < middle) & (middle < high)
-        return jnp.where(unsettled & (reached >= k), middle, low), jnp.where(reached < k, middle, high), goes_on
-
-    # No noise can lift a token from further down than this, so nothing below it needs telling apart.
-    lowest = jnp.full(len(scaled), -64.0)
-    low, _, _ = lax.while_loop(lambda state: state[2].any(), narrow, (lowest, jnp.zeros_like(lowest), wanted))
-    return jnp.where(wanted, low, -jnp.inf)
-
-
-def _within_nucleus(
-    tokens: Int[Array, " rows"], scaled: Logits, noisy: Logits, allowed: Array, top_p: Array, wanted: Array
-) -> Int[Array, " rows"]:
-    """While a row's token lies outside the nucleus, take the best noisy one among those likelier than it.
-
-    The nucleus survives every such cut, so this ends on its best noisy token: an exact draw from it. Each
-    turn discards a random share of the remaining mass, so there are few turns.
-    """
-    weights = jnp.where(allowed, jnp.exp(scaled), 0)
-    nucleus = top_p * weights.sum(-1)
-
-    def is_outside(tokens: Array) -> Array:
-        likelier = jnp.where(scaled > _at(scaled, tokens), weights, 0).sum(-1)
-        return wanted & (likelier >= nucleus) & (likelier > 0)
-
-    def retry(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        tokens, outside = state
-        tokens = jnp.where(outside, _best(jnp.where(scaled > _at(scaled, tokens), noisy, -jnp.inf)), tokens)
-        return tokens, is_outside(tokens)
-
-    return lax.while_loop(lambda state: state[1].any(), retry, (tokens, is_outside(tokens)))[0]
 
 
 def _score(logits: Logits, tokens: Int[Array, " rows"], max_alternatives: int) -> tuple[Array, Array]:

@@ -16,7 +16,7 @@ from jaxserve.runtime.devices import host_memory
 from jaxserve.runtime.drafts import Speculation
 from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.programs import Shapes
-from jaxserve.runtime.sampler import GPU_VARIANTS
+from jaxserve.runtime.sampler import XLA_VARIANTS
 
 logger = logging.getLogger(__name__)
 
@@ -26,17 +26,16 @@ CPU_POOL_BYTES = 2 * GIB
 
 def initial_shapes(args: EngineArgs, model: Decoder, memory: int | None = None) -> Shapes:
     """Everything but the pool's size, which stands at one page. `memory` is what a GPU may use."""
-    config, on_cpu = model.config, model.layout.on_cpu
+    config, defaults = model.config, model.layout.backend.defaults
     if args.max_model_len and args.max_model_len > config.context_length:
         raise StartupError(
             f"max_model_len is {args.max_model_len:,} and the model's context is {config.context_length:,}. Lower it."
         )
     slots = args.max_num_seqs or _default_slots(model, memory)
-    budget = args.max_num_batched_tokens or (512 if on_cpu else 4096)
+    budget = args.max_num_batched_tokens or defaults.step_tokens
     # Scoring a prompt takes a row of logits for each token, so even a few slots get a fair number of rows.
     rows = min(max(slots, 32), budget)
-    # A GPU computes 8 rows in the time of 1, and a small batch in the time that it takes to read the weights.
-    smallest, halves_from, tolerated_padding = (1, 8, 8) if on_cpu else (8, 128, 64)
+    smallest, halves_from = defaults.smallest_bucket, defaults.halves_from
     census = Census.of(model)
     limits = Limits(
         num_pages=1,
@@ -44,21 +43,21 @@ def initial_shapes(args: EngineArgs, model: Decoder, memory: int | None = None) 
         num_slots=slots,
         token_buckets=Ladder.up_to(budget, smallest=smallest, halves_from=halves_from),
         row_buckets=Ladder.up_to(rows, smallest=smallest, halves_from=max(halves_from, 64)),
-        tolerated_padding=tolerated_padding,
+        tolerated_padding=defaults.tolerated_padding,
         prefix_caching=args.enable_prefix_caching,
         # Attention runs at about half the speed of a matmul.
         keys_per_token=census.flops_per_token / census.flops_per_pair / 2 if census.flops_per_pair else math.inf,
         windows=model.cache_layout.windows,
         num_snapshots=_snapshots_for(slots) if model.cache_layout.num_recurrent_layers else 0,
         num_adapter_slots=model.layout.adapter_slots,
-        speculation=_speculation(args, room=2 * tolerated_padding),
+        speculation=_speculation(args, room=2 * defaults.tolerated_padding),
     )
     max_model_len = args.max_model_len or config.context_length
     return Shapes(
         limits=limits,
         max_model_len=max_model_len,
         max_alternatives=min(args.max_logprobs, config.vocab_size),
-        sampler_variants=("branching",) if on_cpu else GPU_VARIANTS,
+        sampler_variants=("native",) if model.layout.backend.sampler else XLA_VARIANTS,
     )
 
 
@@ -104,9 +103,10 @@ def _snapshots_for(slots: int) -> int:
 def _default_slots(model: Decoder, memory: int | None) -> int:
     """Fewer than usual if their recurrent state and their logits would crowd out the pool."""
     devices, state = model.layout.mesh.size, bytes_per_device(model.recurrent_state(1))
-    slots, logits, room = 256, 0, math.inf
-    if model.layout.on_cpu:
-        slots, room = 64, CPU_POOL_BYTES / devices
+    defaults = model.layout.backend.defaults
+    slots, logits, room = defaults.most_sequences, 0, math.inf
+    if defaults.has_host_memory:
+        room = CPU_POOL_BYTES / devices
     elif memory is not None:
         logits = model.config.vocab_size * (8 + 2 * sampler_bytes_per_logit(devices))
         room = (memory - bytes_per_device(weights_of(model))) / 3

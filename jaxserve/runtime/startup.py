@@ -19,6 +19,7 @@ from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError
 from jaxserve.logs import is_json
 from jaxserve.messages import Add, Alive, CoreInfo, Ready, Sampling, SequenceState, Start, ToFront
+from jaxserve.models.backend import Backend, defaults_for
 from jaxserve.models.census import Census, weights_of
 from jaxserve.models.sharding import make_mesh
 from jaxserve.pallas_kernels.attention import AttentionKernel
@@ -31,7 +32,7 @@ from jaxserve.runtime.devices import host_memory, least_memory, open_devices, ow
 from jaxserve.runtime.draft_runner import DraftingRunner
 from jaxserve.runtime.executables import CompileCounter, Executables
 from jaxserve.runtime.hosts.distributed import of_every_host
-from jaxserve.runtime.kernel_choice import KernelChooser
+from jaxserve.runtime.kernels.choice import KernelChooser
 from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.lineup import Lineup, Member
 from jaxserve.runtime.live_weights import LiveWeights
@@ -50,7 +51,7 @@ def start(
     """`borrowed` are devices that a trainer uses too."""
     on_progress, args, files = partial(send, Alive()), EngineArgs(**message.args), message.files
     blueprint, devices = Blueprint.read(args, files), borrowed or open_devices(args)
-    mesh, on_cpu = make_mesh(devices), devices[0].platform == "cpu"
+    mesh, defaults = make_mesh(devices), defaults_for(devices[0])
     memory = least_memory(args, devices)
     if memory and borrowed:
         memory = int(memory * args.gpu_memory_utilization)
@@ -58,25 +59,24 @@ def start(
         blueprint.log_what_is_not_used(files)
         host_share = host_memory() * args.nnodes // args.data_parallel_size
         whole = int(memory / args.gpu_memory_utilization) if memory else host_share
-        refuse_unless_it_fits(blueprint, files, Machine(memory=whole, on_cpu=on_cpu))
+        refuse_unless_it_fits(blueprint, files, Machine(memory=whole, defaults=defaults))
 
     def load(blueprint: Blueprint, chooser_args: EngineArgs, *, is_checked: bool, title: str) -> Member:
         tensors = None if args.load_format == "dummy" else open_tensors(blueprint.files, blueprint.family, on_progress)
         if blueprint.is_mtp_head and tensors == {}:
             raise StartupError("This checkpoint has no mtp tensors. Use ngram or draft_model in speculative_config.")
         blueprint = blueprint if tensors is None else blueprint.knowing(tensors)
-        model = blueprint.build(mesh, on_cpu=on_cpu)
-        chooser = KernelChooser(chooser_args, model, own_devices(devices)[0], send, is_checked=is_checked)
-        attention = kernel or chooser.attention(blueprint.pool_dtype)
-        if (matmul := chooser.matmul()) != model.layout.matmul:
-            model = blueprint.build(mesh, on_cpu=on_cpu, matmul=matmul)
+        plain = blueprint.build(mesh, Backend.of(defaults))
+        chooser = KernelChooser(chooser_args, plain, own_devices(devices)[0], send, is_checked=is_checked)
+        backend = chooser.backend(blueprint.pool_dtype)
+        model = blueprint.build(mesh, replace(backend, attention=kernel or backend.attention))
         if tensors is None:
             randomise_weights(model)
         else:
             with _progress_bar(title, sizing.total_bytes(weights_of(model)), message, on_progress) as advance:
                 load_weights(model, tensors, advance)
         empty_the_slots(model)
-        return Member(blueprint, model, attention)
+        return Member(blueprint, model)
 
     members = [load(blueprint, args, is_checked=not message.is_first, title="Loading weights")]
     if draft := blueprint.draft:
@@ -157,8 +157,8 @@ def _describe(lineup: Lineup, programs: list[Programs], devices: list[jax.Device
         page_size=limits.page_size,
         dtype=jnp.dtype(model.layout.dtype).name,
         device=f"{len(devices)} x {devices[0].device_kind}",
-        attention_backend=lineup.target.kernel.name,
-        matmul_backend=model.layout.matmul.name,
+        attention_backend=model.layout.backend.attention.name,
+        matmul_backend=model.layout.backend.matmul.name,
         weight_bytes=sizing.total_bytes(lineup.weights),
         pool_bytes=sizing.total_bytes([each.cache.pool for each in programs]),
         hidden_size=model.config.hidden_size,

@@ -19,6 +19,7 @@ from jaxserve.checkpoints.tensors import Tensor
 from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError
 from jaxserve.model_files import ModelFiles
+from jaxserve.models.backend import Backend, defaults_for
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.linear import Matrices
 from jaxserve.models.sharding import make_mesh
@@ -52,8 +53,9 @@ def load_model(model: str, **options: Any) -> Decoder:
     if rope := blueprint.config.rope:
         rope = rope.up_to(args.max_model_len or blueprint.config.context_length)
         blueprint = replace(blueprint, config=replace(blueprint.config, rope=rope))
-    tensors, on_cpu = open_tensors(files, blueprint.family, lambda: None), devices[0].platform == "cpu"
-    loaded = blueprint.knowing(tensors).build(make_mesh(devices), on_cpu=on_cpu, matmul=PlainMatmul(on_cpu=on_cpu))
+    tensors = open_tensors(files, blueprint.family, lambda: None)
+    backend = Backend.of(defaults_for(devices[0]), matmul=PlainMatmul())  # XLA's operations have gradients.
+    loaded = blueprint.knowing(tensors).build(make_mesh(devices), backend)
     if not loaded.config.has_head:
         raise StartupError(f"{args.model} is an embedding model. It has no head, and so no logits to train.")
     load_weights(loaded, tensors, lambda _: None)

@@ -29,7 +29,7 @@ from jaxserve.runtime import sizing
 from jaxserve.runtime.blueprint import Blueprint
 from jaxserve.runtime.budget import Budget, Machine
 from jaxserve.runtime.lineup import Lineup, Member
-from jaxserve.runtime.sampler import GPU_VARIANTS
+from jaxserve.runtime.sampler import XLA_VARIANTS
 from tests.gpu_support import absent_gpus, compiling_for
 
 
@@ -64,7 +64,7 @@ def main(args, sm, memory, bucket, names):
         for name in names:
             own, program = (drafting[0], "forward") if name == "draft" else (programs, name)
             full_name = {"forward": f"forward_{bucket}"}.get(program, program)
-            compiled = own.lowerings()[f"sample_{name}_{rows}" if name in GPU_VARIANTS else full_name].lower().compile()
+            compiled = own.lowerings()[f"sample_{name}_{rows}" if name in XLA_VARIANTS else full_name].lower().compile()
             executables.append(compiled)
             report[name] = _describe(compiled, weight_sizes)
     print(json.dumps(report | {"working_bytes": sizing.working_bytes(executables)}))

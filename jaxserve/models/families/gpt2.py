@@ -2,9 +2,8 @@
 
 import re
 
-from jaxtyping import Array, Int
-
 from jaxserve.models.attention import SelfAttention
+from jaxserve.models.batch import Batch
 from jaxserve.models.config import Activation, Fields, LayerKind, ModelConfig
 from jaxserve.models.decoder import Block, Decoder
 from jaxserve.models.layers import MLP, Embedding, Hidden, LayerNorm
@@ -49,8 +48,8 @@ class Gpt2(Decoder):
         super().__init__(config, layout, schemes)
         self.positions = Embedding(Scope(config=config, layout=layout, schemes=schemes), "wpe", config.context_length)
 
-    def embed(self, token_ids: Int[Array, " tokens"], positions: Int[Array, " tokens"]) -> Hidden:
-        return self.embedding(token_ids) + self.positions(positions)
+    def embed(self, batch: Batch) -> Hidden:
+        return self.embedding(batch.token_ids) + self.positions(batch.positions)
 
     def make_block(self, scope: Scope, kind: LayerKind) -> Block:
         attention = SelfAttention(scope / "attn", kind.mixer, ("c_attn",), "c_proj")

@@ -3,10 +3,6 @@
 import re
 from functools import partial
 
-import jax
-import jax.numpy as jnp
-from jaxtyping import Array
-
 from jaxserve.models.attention import SelfAttention
 from jaxserve.models.config import ExpertsConfig, Fields, LayerKind, ModelConfig
 from jaxserve.models.decoder import Block, Decoder
@@ -16,13 +12,6 @@ from jaxserve.models.tensor_names import View
 from jaxserve.models.weights import Scope
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
-_LIMIT, _SHARPNESS = 7.0, 1.702
-
-
-class _ClampedMLP(MLP):
-    def activate(self, gate: Array, up: Array | float = 1.0) -> Array:
-        gate = jnp.minimum(gate, _LIMIT)
-        return gate * jax.nn.sigmoid(_SHARPNESS * gate) * (jnp.clip(up, -_LIMIT, _LIMIT) + 1)
 
 
 class GptOss(Decoder):
@@ -52,7 +41,7 @@ class GptOss(Decoder):
         )
 
     def make_block(self, scope: Scope, kind: LayerKind) -> Block:
-        expert = partial(_ClampedMLP, inner=("gate_up_proj",) * 2, interleaved=True)
+        expert = partial(MLP, inner=("gate_up_proj",) * 2, interleaved=True, gate="clamped_swiglu")
         experts = Experts(scope / "mlp", expert, router="router", router_bias=True)
         return Block(scope, SelfAttention(scope / "self_attn", kind.mixer, sinks=True), experts)
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int
 
 from jaxserve.models.attention import SelfAttention
+from jaxserve.models.batch import Batch
 from jaxserve.models.config import DeltaNetConfig, Fields, LayerKind, ModelConfig
 from jaxserve.models.decoder import Block, Decoder
 from jaxserve.models.delta_net import GatedDeltaNet
@@ -100,7 +100,9 @@ class QwenMtp(Qwen35):
     def draft_for(self, target: Decoder) -> None:
         self.embedding, self.head = target.embedding, target.head
 
-    def embed(self, token_ids: Int[Array, " tokens"], positions: Int[Array, " tokens"]) -> Hidden:
-        tokens = self.token_norm(self.layout.total(self.embedding(token_ids)))
-        [joined] = self.join(jnp.concatenate([tokens, self.hidden_norm(self.previous.astype(jnp.float32))], -1))
+    def embed(self, batch: Batch) -> Hidden:
+        assert batch.previous_hidden is not None
+        tokens = self.token_norm(self.layout.total(self.embedding(batch.token_ids)))
+        previous = self.hidden_norm(batch.previous_hidden.astype(jnp.float32))
+        joined = self.join.fused(jnp.concatenate([tokens, previous], -1), 0, batch.rows)
         return jnp.where(self.layout.share_index("vocab") == 0, joined, 0)

@@ -32,7 +32,7 @@ _SILENCE_SECONDS = 5.0
 _REJOIN_SECONDS, _REMINDER_SECONDS = 100.0, 30.0
 _MOST_HANDSHAKES = 64
 _STATUSES = {cause: status for status, cause in EXIT_CAUSES.items()}
-_KERNELS = "attention_backend", "matmul_backend"
+_KERNELS = "attention_backend", "matmul_backend", "cpu_kernels"
 _PINNED = (
     *_KERNELS,
     "load_format",

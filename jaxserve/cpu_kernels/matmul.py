@@ -1,0 +1,129 @@
+"""Products with matrices that are laid out for the CPU kernel, in *panels* of 32 outputs.
+
+A panel is read in a straight line, a *step* at a time. A step holds a *run* of neighbouring inputs for each output:
+
+    values[panel, step]    | output 0: inputs 0 1 | output 1: inputs 0 1 | ... | output 31: inputs 0 1 |
+    scales[panel, group]   | output 0 | output 1 | ... | output 31 |                 and likewise zeros
+
+A run fills 32 bits, except where the processor widens whole vectors of single elements. Outputs are padded to whole
+panels and groups to whole runs, with zeros. The layout is the same for every instruction set.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxserve.cpu_kernels.library import Library
+from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
+from jaxserve.pallas_kernels.matrix import Declared, Matrix, MatrixForm, RowTiles
+
+PANEL = 32
+_RUN_BYTES = {"float32": 4, "bfloat16": 4, "float16": 2, "fp8": 1, "int8": 4, "int4": 4, "fp4": 4}
+_BFLOAT16_STEPS = 16  # One of AMX's tiles.
+
+
+@dataclass(frozen=True, kw_only=True)
+class NativeMatmul(XlaMatmul):
+    library: Library
+    is_precise: bool = False
+    """Integer weights meet activations of 30 bits, as a float32 model needs, and not of 15."""
+    name = "native"
+    keeps_plain_form = False
+
+    def declare(self, form: MatrixForm) -> dict[str, Declared]:
+        panels = -(-form.outputs // PANEL)
+        declared = {}
+        for part, plain in form.parts().items():
+            shape = panels, form.groups, PANEL
+            if part == "values":
+                shape = panels, form.groups * _steps_per_group(form), PANEL * _run_elements(form)
+            declared[part] = Declared(shape, plain.dtype, ("outputs", "inputs", None))
+        return declared
+
+    def pack(self, form: MatrixForm, part: str, plain: np.ndarray, packed: np.ndarray) -> None:
+        """Fills `packed`, which holds zeros. Both have the same leading axes."""
+        for entry in np.ndindex(plain.shape[:-2]):
+            if part == "values":
+                runs = _in_runs(form, plain[entry])
+                _cut_into_panels(runs, packed[entry].view(runs.dtype))
+            else:
+                _cut_into_panels(plain[entry].T, packed[entry])
+
+    def take_rows(self, matrix: Matrix, rows: Int[Array, " rows"], inputs: int) -> Float[Array, "rows inputs"]:
+        by_output = matrix.values.reshape(*matrix.values.shape[1:3], PANEL, -1)
+        taken = by_output.at[rows // PANEL, :, rows % PANEL].get(mode="clip", wrap_negative_indices=False)
+        return taken.reshape(len(rows), -1)[:, :inputs]
+
+    def tile_height(self, rows_per_matrix: float) -> int:
+        """The kernel takes neighbouring rows of one matrix together by itself, so no padding is needed."""
+        return 1
+
+    def __call__(
+        self,
+        inputs: Float[Array, "rows inputs"],
+        matrix: Matrix,
+        index: Int[Array, " *rows"] | int,
+        *,
+        result_dtype: Any,
+        num_rows: Int[Array, ""] | None = None,
+    ) -> Float[Array, "rows outputs"]:
+        assert matrix.unpadded_outputs
+        absent = jnp.zeros(0)
+        groups = 1 if matrix.scales is None else matrix.scales.shape[-2]
+        outputs = self.library.call(
+            "matmul",
+            jax.ShapeDtypeStruct((len(inputs), matrix.unpadded_outputs), jnp.float32),
+            inputs.astype(jnp.float32),
+            jnp.asarray(index, jnp.int32),
+            jnp.int32(len(inputs) if num_rows is None else num_rows),
+            matrix.values,
+            absent if matrix.scales is None else matrix.scales,
+            absent if matrix.zeros is None else matrix.zeros,
+            code=matrix.code or matrix.values.dtype.name,
+            group_size=inputs.shape[1] // groups,
+            is_precise=int(self.is_precise),
+        )
+        return outputs.astype(result_dtype)
+
+    def grouped(
+        self, inputs: Float[Array, "tiles height inputs"], matrix: Matrix, tiles: RowTiles, *, result_dtype: Any
+    ) -> Float[Array, "tiles height outputs"]:
+        count, height, size = inputs.shape
+        indices = jnp.repeat(tiles.matrices, height)
+        rows = inputs.reshape(-1, size)
+        outputs = self(rows, matrix, indices, result_dtype=result_dtype, num_rows=tiles.num_used * height)
+        return outputs.reshape(count, height, -1)
+
+
+def _kind(form: MatrixForm) -> str:
+    return form.code or jnp.dtype(form.dtype).name
+
+
+def _run_elements(form: MatrixForm) -> int:
+    return _RUN_BYTES[_kind(form)] // jnp.dtype(form.parts()["values"].dtype).itemsize
+
+
+def _steps_per_group(form: MatrixForm) -> int:
+    elements = form.parts()["values"].shape[1] // form.groups
+    steps = -(-elements // _run_elements(form))
+    return steps + -steps % _BFLOAT16_STEPS if _kind(form) == "bfloat16" else steps
+
+
+def _in_runs(form: MatrixForm, values: np.ndarray) -> np.ndarray:
+    """[outputs, steps], with each run as one element."""
+    by_group = values.reshape(form.outputs, form.groups, -1)
+    padding = _steps_per_group(form) * _run_elements(form) - by_group.shape[-1]
+    if padding:
+        by_group = np.pad(by_group, ((0, 0), (0, 0), (0, padding)))
+    return np.ascontiguousarray(by_group).reshape(form.outputs, -1).view(f"u{_RUN_BYTES[_kind(form)]}")
+
+
+def _cut_into_panels(rows: np.ndarray, panels: np.ndarray) -> None:
+    """From [outputs, columns] to [panels, columns, PANEL]."""
+    whole, rest = divmod(len(rows), PANEL)
+    panels[:whole] = rows[: whole * PANEL].reshape(whole, PANEL, rows.shape[1]).swapaxes(1, 2)
+    panels[whole:, :, :rest] = rows[whole * PANEL :].T

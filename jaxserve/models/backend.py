@@ -1,0 +1,90 @@
+"""What a model runs on: a kernel for each operation, and a table of what suits each kind of device.
+
+Layers call the kernels, and never ask which device they are on. runtime/kernel_choice.py picks them at start-up.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxserve.cpu_kernels.recurrence import NativeDeltaRule
+from jaxserve.cpu_kernels.sampler import NativeSampler
+from jaxserve.pallas_kernels.attention import AttentionKernel, XlaAttention
+from jaxserve.pallas_kernels.attention_xla import CPU_BLOCKING, GPU_BLOCKING, Blocking
+from jaxserve.pallas_kernels.delta_rule import XlaDeltaRule
+from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
+from jaxserve.pallas_kernels.rowwise_xla import XlaRowwise
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceDefaults:
+    has_host_memory: bool
+    """Its arrays lie in the host's memory, which all such devices share, and which is committed as it is written."""
+    has_narrow_operands: bool
+    """What goes into a matmul, and what travels between devices, has the weights' type, and not float32."""
+    step_tokens: int
+    most_sequences: int
+    smallest_bucket: int
+    halves_from: int
+    """From this bucket on, there is another between each two powers of two."""
+    tolerated_padding: int
+    parallel_compiles: int
+    attention_blocking: Blocking
+    delta_rule: XlaDeltaRule
+
+
+CPU = DeviceDefaults(
+    has_host_memory=True,
+    has_narrow_operands=False,
+    step_tokens=512,
+    most_sequences=64,
+    smallest_bucket=1,
+    halves_from=8,
+    tolerated_padding=8,
+    parallel_compiles=8,
+    attention_blocking=CPU_BLOCKING,
+    delta_rule=XlaDeltaRule(decodes_per_turn=1, tiles_per_turn=1),
+)
+GPU = DeviceDefaults(
+    has_host_memory=False,
+    has_narrow_operands=True,
+    step_tokens=4096,
+    most_sequences=256,
+    # It computes 8 rows in the time of 1, and a small batch in the time that it takes to read the weights.
+    smallest_bucket=8,
+    halves_from=128,
+    tolerated_padding=64,
+    # XLA times candidate kernels as it compiles, in whatever memory the weights have left.
+    parallel_compiles=4,
+    # It pays for every turn of a loop with kernel launches, so it takes few and large ones.
+    attention_blocking=GPU_BLOCKING,
+    delta_rule=XlaDeltaRule(decodes_per_turn=64, tiles_per_turn=8),
+)
+
+
+def defaults_for(device: jax.Device) -> DeviceDefaults:
+    return CPU if device.platform == "cpu" else GPU
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    defaults: DeviceDefaults
+    attention: AttentionKernel
+    matmul: XlaMatmul
+    rowwise: XlaRowwise
+    delta_rule: XlaDeltaRule | NativeDeltaRule
+    sampler: NativeSampler | None
+    """Without one, XLA samples."""
+
+    @classmethod
+    def of(cls, defaults: DeviceDefaults, **kernels: Any) -> "Backend":
+        """With the XLA fallback for every operation that `kernels` leaves out."""
+        fallbacks: dict[str, Any] = {
+            "attention": XlaAttention(blocking=defaults.attention_blocking),
+            "matmul": XlaMatmul(),
+            "rowwise": XlaRowwise(),
+            "delta_rule": defaults.delta_rule,
+            "sampler": None,
+        }
+        return cls(defaults=defaults, **fallbacks | kernels)

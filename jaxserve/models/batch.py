@@ -1,0 +1,49 @@
+"""Everything about a step that reaches the layers. It is one pytree, which is passed down to each of them."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxserve.cpu_kernels.recurrence import NativeRecurrence
+from jaxserve.models.config import Mixer
+from jaxserve.pallas_kernels.attention import PagedAttention
+from jaxserve.pallas_kernels.attention_plain import PlainAttention
+from jaxserve.pallas_kernels.delta_rule import PlainRecurrence, Recurrence
+from jaxserve.pallas_kernels.rowwise_xla import Rotation
+
+
+class Rows(NamedTuple):
+    """What a linear layer knows of its rows."""
+
+    num_real: Int[Array, ""] | None = None
+    """Later rows are padding, which a kernel may skip. None stands for all."""
+    adapters: Int[Array, " tokens"] | None = None
+    """Each row's adapter slot, or -1."""
+
+
+ALL_ROWS = Rows()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    token_ids: Int[Array, " tokens"]
+    positions: Int[Array, " tokens"]
+    """Each token's place in its sequence, and so in the cache."""
+    rope_positions: Int[Array, " tokens"]
+    rows: Rows = ALL_ROWS
+    previous_hidden: Float[Array, "tokens hidden"] | None = None
+    """For an MTP head: the hidden state that came before each token."""
+
+    # The model works these out once, before its first layer.
+    attention: dict[Mixer, PagedAttention | PlainAttention] = field(default_factory=dict)
+    rotations: dict[Mixer, Rotation] = field(default_factory=dict)
+    recurrence: Recurrence | NativeRecurrence | PlainRecurrence | None = None
+
+    @property
+    def is_real(self) -> Bool[Array, " tokens"]:
+        tokens = len(self.token_ids)
+        return jnp.arange(tokens) < (tokens if self.rows.num_real is None else self.rows.num_real)

@@ -1,0 +1,1 @@
+"""Picks a kernel for each operation, and trusts one only once it has matched its XLA fallback."""
