@@ -1,12 +1,12 @@
-"""Products with matrices that are laid out for the CPU kernel, in *panels* of 32 outputs.
+"""Products with matrices that are laid out for the CPU kernel, in *panels* of 16 outputs.
 
 A panel is read in a straight line, a *step* at a time. A step holds a *run* of neighbouring inputs for each output:
 
-    values[panel, step]    | output 0: inputs 0 1 | output 1: inputs 0 1 | ... | output 31: inputs 0 1 |
-    scales[panel, group]   | output 0 | output 1 | ... | output 31 |                 and likewise zeros
+    values[panel, step]    | output 0: inputs 0 1 | output 1: inputs 0 1 | ... | output 15: inputs 0 1 |
+    scales[panel, group]   | output 0 | output 1 | ... | output 15 |                 and likewise zeros
 
-A run fills 32 bits, except where the processor widens whole vectors of single elements. Outputs are padded to whole
-panels and groups to whole runs, with zeros. The layout is the same for every instruction set.
+A run fills 32 bits, except where the processor widens whole vectors of single elements. Outputs are padded to pairs of
+panels, and groups to whole turns of the kernel's loop, with zeros. The layout is the same for every instruction set.
 """
 
 from dataclasses import dataclass
@@ -18,12 +18,14 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxserve.cpu_kernels.library import Library
+from jaxserve.errors import StartupError
+from jaxserve.pallas_kernels.pool_types import FP8_NAN
 from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
-from jaxserve.pallas_kernels.matrix import Declared, Matrix, MatrixForm, RowTiles
+from jaxserve.pallas_kernels.matrix import CODES_PER_BYTE, Declared, Matrix, MatrixForm, RowTiles
 
-PANEL = 32
+PANEL = 16
 _RUN_BYTES = {"float32": 4, "bfloat16": 4, "float16": 2, "fp8": 1, "int8": 4, "int4": 4, "fp4": 4}
-_BFLOAT16_STEPS = 16  # One of AMX's tiles.
+_INPUTS_AT_ONCE = {"bfloat16": 32}  # One of AMX's tiles. The others take 8.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +37,7 @@ class NativeMatmul(XlaMatmul):
     keeps_plain_form = False
 
     def declare(self, form: MatrixForm) -> dict[str, Declared]:
-        panels = -(-form.outputs // PANEL)
+        panels = 2 * -(-form.outputs // (2 * PANEL))
         declared = {}
         for part, plain in form.parts().items():
             shape = panels, form.groups, PANEL
@@ -47,6 +49,8 @@ class NativeMatmul(XlaMatmul):
     def pack(self, form: MatrixForm, part: str, plain: np.ndarray, packed: np.ndarray) -> None:
         """Fills `packed`, which holds zeros. Both have the same leading axes."""
         for entry in np.ndindex(plain.shape[:-2]):
+            if part == "values" and form.code == "fp8" and ((plain[entry] & FP8_NAN) == FP8_NAN).any():
+                raise StartupError("Some of the checkpoint's FP8 weights are NaN. Fetch it again.")  # The kernel would not see it.
             if part == "values":
                 runs = _in_runs(form, plain[entry])
                 _cut_into_panels(runs, packed[entry].view(runs.dtype))
@@ -108,9 +112,9 @@ def _run_elements(form: MatrixForm) -> int:
 
 
 def _steps_per_group(form: MatrixForm) -> int:
-    elements = form.parts()["values"].shape[1] // form.groups
-    steps = -(-elements // _run_elements(form))
-    return steps + -steps % _BFLOAT16_STEPS if _kind(form) == "bfloat16" else steps
+    inputs = form.inputs // form.groups
+    inputs += -inputs % _INPUTS_AT_ONCE.get(_kind(form), 8)
+    return inputs // (CODES_PER_BYTE[form.code] if form.code else 1) // _run_elements(form)
 
 
 def _in_runs(form: MatrixForm, values: np.ndarray) -> np.ndarray:
@@ -126,4 +130,4 @@ def _cut_into_panels(rows: np.ndarray, panels: np.ndarray) -> None:
     """From [outputs, columns] to [panels, columns, PANEL]."""
     whole, rest = divmod(len(rows), PANEL)
     panels[:whole] = rows[: whole * PANEL].reshape(whole, PANEL, rows.shape[1]).swapaxes(1, 2)
-    panels[whole:, :, :rest] = rows[whole * PANEL :].T
+    panels[whole : whole + 1, :, :rest] = rows[whole * PANEL :].T

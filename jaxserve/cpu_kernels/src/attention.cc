@@ -64,9 +64,17 @@ struct Softmaxes {
 template <class T>
 struct Segment {
   int64_t start, begin, end;
+  bool is_contiguous;
   const T* keys[kSegmentStrips];
   const T* values[kSegmentStrips];
+  const T* next_keys[kSegmentStrips];  // Of the segment that will probably be read next.
 };
+
+// A decode waits for memory. So scoring fetches the segment's values, and weighing fetches the next one's keys.
+template <class T>
+INLINE void fetch(const T* address) {
+  if constexpr (sizeof(T) < sizeof(float)) __builtin_prefetch(address, 0, 2);
+}
 
 template <class T, int Height>
 void score(const Segment<T>& segment, const float* queries, int64_t size, float (*scores)[kSegment]) {
@@ -74,19 +82,22 @@ void score(const Segment<T>& segment, const float* queries, int64_t size, float 
   int64_t last_strip = (segment.end - 1) / kStrip;
   int64_t first_strip = segment.begin / kStrip;
   for (int64_t first = segment.begin / (kVectors * kLanes) * kVectors; first * kLanes < segment.end; first += kVectors) {
-    const T* keys[kVectors];
+    const T *keys[kVectors], *values[kVectors];
     UNROLL for (int v = 0; v < kVectors; v++) {  // Scores of strips that are out of range get masked.
       int64_t strip = std::clamp((first + v) / kStripVectors, first_strip, last_strip);
       keys[v] = segment.keys[strip] + (first + v) % kStripVectors * kLanes;
+      values[v] = segment.values[strip];
     }
     Floats sums[Height][kVectors] = {};
-#pragma clang loop unroll_count(2)
-    for (int64_t at = 0; at < size; at++) {
-      Floats widened[kVectors];
-      UNROLL for (int v = 0; v < kVectors; v++) widened[v] = widen(keys[v] + at * kStrip);
-      UNROLL for (int r = 0; r < Height; r++) {
-        Floats query = queries[r * size + at];
-        UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = multiply_add(widened[v], query, sums[r][v]);
+    for (int64_t pair = 0; pair < size; pair += 2) {
+      UNROLL for (int v = 0; v < kVectors; v += kStripVectors) fetch(values[v] + pair * kStrip);
+      UNROLL for (int64_t at : {pair, pair + 1}) {
+        Floats widened[kVectors];
+        UNROLL for (int v = 0; v < kVectors; v++) widened[v] = widen(keys[v] + at * kStrip);
+        UNROLL for (int r = 0; r < Height; r++) {
+          Floats query = queries[r * size + at];
+          UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = multiply_add(widened[v], query, sums[r][v]);
+        }
       }
     }
     UNROLL for (int r = 0; r < Height; r++) {
@@ -101,7 +112,10 @@ void weigh(const Segment<T>& segment, const float (*weights)[kSegment], int64_t 
     Floats sums[Height][Vectors] = {};
     for (int64_t key = segment.begin; key < segment.end;) {
       const T* values = segment.values[key / kStrip] + key % kStrip * size + at;
-      for (int64_t end = std::min(segment.end, round_up(key + 1, kStrip)); key < end; key++, values += size) {
+      const T* next_keys = segment.next_keys[key / kStrip] + at * kStrip;
+      int64_t end = segment.is_contiguous ? segment.end : std::min(segment.end, round_up(key + 1, kStrip));
+      for (; key < end; key++, values += size, next_keys += Vectors * kLanes) {
+        UNROLL for (int line = 0; line < Vectors * kLanes; line += kCacheLine / sizeof(T)) fetch(next_keys + line);
         Floats widened[Vectors];
         UNROLL for (int v = 0; v < Vectors; v++) widened[v] = widen(values + v * kLanes);
         UNROLL for (int r = 0; r < Height; r++) {
@@ -120,19 +134,17 @@ void weigh(const Segment<T>& segment, const float (*weights)[kSegment], int64_t 
 // Turns a row's scores, from `begin` to `end`, into weights. It sees only the keys from `first` to `last`.
 void soften(float* scores, int begin, int end, int first, int last, float softcap, Softmaxes out) {
   begin -= begin % kLanes;
-  Floats peaks = kMasked;
-  for (int at = begin; at < end; at += kLanes) {
-    Floats some = load<Floats>(scores + at);
-    if (softcap) some = softcap * hyperbolic_tangent(some / softcap);
-    if (at < first || at + kLanes - 1 > last) {
-      Ints places = lane_numbers() + at;
-      some = places >= first && places <= last ? some : Floats(-kInfinity);
-    }
-    store(scores + at, some);
-    peaks = at_least(peaks, some);
+  for (int at = begin; softcap && at < end; at += kLanes) {
+    store(scores + at, softcap * hyperbolic_tangent(load<Floats>(scores + at) / softcap));
   }
+  std::fill(scores + begin, scores + std::max(first, begin), -kInfinity);
+  std::fill(scores + std::max(last + 1, begin), scores + round_up(end, kLanes), -kInfinity);
+  Floats peaks = kMasked;
+#pragma clang loop unroll_count(4)
+  for (int at = begin; at < end; at += kLanes) peaks = at_least(peaks, load<Floats>(scores + at));
   float peak = greatest(peaks);
   Floats sums = 0;
+#pragma clang loop unroll_count(2)
   for (int at = begin; at < end; at += kLanes) {
     Floats weights = exponential(load<Floats>(scores + at) - peak);
     store(scores + at, weights);
@@ -172,7 +184,7 @@ class Attention : Operands {
     if (count < 4 * num_threads() && num_threads() > 1 && real <= 8 * num_sequences * heads_ * head_dim_) {
       return attend_by_segment(all, count);
     }
-    in_parallel(count, [&](int64_t number, int thread) { attend(all[number], thread); });
+    in_parallel(count, [&](int64_t number, int thread) { attend(all[number], all[(number + 1) % count], thread); });
     return nullptr;
   }
 
@@ -264,7 +276,7 @@ class Attention : Operands {
   }
 
   template <class Stored>
-  void attend_rows(const Queries& some, Segment<Stored> segment, const float* gathered, Softmaxes out) const {
+  void attend_rows(const Queries& some, Segment<Stored>& segment, const float* gathered, Softmaxes out) const {
     for_each_tile(some.tokens * group_, [&]<int Height>(int64_t row) {
       auto position_of = [&](int64_t r) { return some.first_position + (row + r) / group_; };
       auto place_of = [&](int64_t position) { return std::clamp<int64_t>(position - segment.start, 0, kSegment); };
@@ -280,7 +292,7 @@ class Attention : Operands {
     });
   }
 
-  void attend_segment(const Queries& some, int64_t number, const Workspace& own, Softmaxes out) const {
+  void attend_segment(const Queries& some, const Queries& following, int64_t number, const Workspace& own, Softmaxes out) const {
     Segment<T> segment = {.start = number * kSegment};
     int64_t begin = std::max<int64_t>(first_visible(some.first_position) - segment.start, 0) / kStrip;
     int64_t end = divide_up(std::min<int64_t>(some.first_position + some.tokens - segment.start, kSegment), kStrip);
@@ -288,13 +300,23 @@ class Attention : Operands {
       segment.keys[strip] = strip_at(some, segment.start + strip * kStrip);
       segment.values[strip] = segment.keys[strip] + values_offset_;
     }
-    if (some.tokens * group_ <= 2 * kTileRows) return attend_rows(some, segment, own.queries, out);
+    if (some.tokens * group_ <= 2 * kTileRows) {
+      bool goes_on = number + 1 < end_segment(some);
+      const Queries& next = goes_on ? some : following;
+      int64_t start = (goes_on ? number + 1 : first_segment(next)) * kSegment;
+      for (int64_t strip = begin; strip < end; strip++) {
+        segment.next_keys[strip] = strip_at(next, std::min<int64_t>(start + strip * kStrip, next.first_position));
+      }
+      return attend_rows(some, segment, own.queries, out);
+    }
     // Many rows share the work of widening.
-    Segment<float> widened = {.start = segment.start};
+    Segment<float> widened = {.start = segment.start, .is_contiguous = true};
     for (int64_t strip = begin; strip < end; strip++) {
       float* keys = own.widened + strip * kStrip * size_;
       float* values = keys + kSegment * size_;
       for (int64_t at = 0; at < kStrip * size_; at += kLanes) {
+        fetch(segment.keys[std::min(strip + 1, end - 1)] + at);
+        fetch(segment.values[std::min(strip + 1, end - 1)] + at);
         store(keys + at, widen(segment.keys[strip] + at));
         store(values + at, widen(segment.values[strip] + at));
       }
@@ -304,12 +326,12 @@ class Attention : Operands {
     attend_rows(some, widened, own.queries, out);
   }
 
-  void attend(const Queries& some, int thread) const {
+  void attend(const Queries& some, const Queries& following, int thread) const {
     Workspace own = workspace(thread);
     gather_queries(some, own.queries);
     start(some, own.whole);
     for (int64_t number = first_segment(some); number < end_segment(some); number++) {
-      attend_segment(some, number, own, own.part);
+      attend_segment(some, following, number, own, own.part);
       merge(own.whole, own.part, some.tokens * group_, size_);
     }
     finish(some, own.whole);
@@ -332,7 +354,7 @@ class Attention : Operands {
       int64_t number = std::upper_bound(&first_tasks[0], &first_tasks[count], task) - first_tasks - 1;
       Workspace own = workspace(thread);
       gather_queries(all[number], own.queries);
-      attend_segment(all[number], first_segment(all[number]) + task - first_tasks[number], own, parts.from(task * rows));
+      attend_segment(all[number], all[(number + 1) % count], first_segment(all[number]) + task - first_tasks[number], own, parts.from(task * rows));
     });
     in_parallel(1, [&](int64_t, int thread) {
       Softmaxes whole = workspace(thread).whole;

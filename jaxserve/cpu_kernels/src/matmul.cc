@@ -12,11 +12,9 @@
 
 namespace {
 
-// A decoded block takes half of the L1 cache. And 256 products of 32,767 and 255 just fit in 32 bits.
-constexpr int kBlockWords = 128;
-constexpr int kTaskRows = 96;
-constexpr int kDirectRows = kTileRows;
-constexpr int kPrefetchBytes = 1024;
+constexpr int kTaskRows = 192;
+constexpr int kPrefetchDistance = 1024;
+constexpr int kTurnWords = 4;  // Of an inner loop. Every group is padded to a multiple of this.
 
 struct Operands {
   Array inputs, matrices;  // Either one index for all rows, or one for each.
@@ -35,41 +33,46 @@ struct Block {
   int64_t group, first_input, inputs, first_step, steps;
 };
 
-// One block's operands for some rows, with pointers to the first of those rows.
+// One block of a task's two panels, and of its rows.
 struct Tile {
   const char* weights;
-  int64_t steps;
-  const Shorts* zeros;
-  const Floats* weight_scales;
+  int64_t panel_bytes, steps;
+  Shorts zeros[kTaskVectors];
+  Floats weight_scales[kTaskVectors];
   const uint32_t* words;
   int64_t stride;
   const float* row_scales;
-  float (*sums)[kPanel];
+  float (*sums)[kTaskOutputs];
 };
 
-// Walks through memory that is about to be needed, a little at each step of a product.
+// Walks through both panels where they are about to be needed, a little at each step of a product.
 struct Prefetcher {
   const char* next;
-  int64_t pace;
+  int64_t panel_bytes, pace;
+
+  INLINE void advance(int bytes) {
+    UNROLL for (int offset = 0; offset < bytes; offset += kCacheLine) {
+      __builtin_prefetch(next + offset);
+      __builtin_prefetch(next + panel_bytes + offset);
+    }
+    next += pace;
+  }
 };
 
-template <class F, int Height, int Vectors>
-INLINE void multiply_tile(const Tile& tile, int64_t row, int vector, Prefetcher& prefetcher) {
+template <class F, int Height, int Vectors, int PrefetchBytes>
+INLINE void multiply_tile(const Tile& tile, int64_t row, int first_vector, Prefetcher& prefetcher) {
+  static_assert(Vectors % kPanelVectors == 0);
+  constexpr int kStepsPerTurn = kTurnWords / F::kParts;
   typename F::Math::Sum sums[Height][Vectors] = {};
-  const char* weights = tile.weights + vector * F::kVectorBytes;
+  const char* weights = tile.weights + first_vector / kPanelVectors * tile.panel_bytes;
   const uint32_t* words = tile.words + row * tile.stride;
-  const char* ahead = prefetcher.next;
-  Shorts zeros[Vectors];
-  UNROLL for (int v = 0; v < Vectors; v++) zeros[v] = tile.zeros[vector + v];
-#pragma clang loop unroll_count(F::kParts > 1 ? 1 : 2)
-  for (int64_t step = 0; step < tile.steps; step++) {
-    UNROLL for (int offset = 0; offset < Vectors * F::kVectorBytes; offset += kCacheLine) {
-      __builtin_prefetch(ahead + offset);
-    }
-    ahead += prefetcher.pace;
+  auto take_step = [&]() __attribute__((always_inline)) {
     UNROLL for (int part = 0; part < F::kParts; part++) {
       Words decoded[Vectors];
-      UNROLL for (int v = 0; v < Vectors; v++) decoded[v] = F::read(weights + v * F::kVectorBytes, part, zeros[v]);
+      UNROLL for (int v = 0; v < Vectors; v++) {
+        const char* step = weights + v / kPanelVectors * tile.panel_bytes;
+        decoded[v] = F::read(step, v % kPanelVectors, part, tile.zeros[first_vector + v]);
+      }
       UNROLL for (int r = 0; r < Height; r++) {
         Words input = words[r * tile.stride + part];
         UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = F::Math::add_product(decoded[v], input, sums[r][v]);
@@ -77,24 +80,39 @@ INLINE void multiply_tile(const Tile& tile, int64_t row, int vector, Prefetcher&
     }
     weights += F::kStepBytes;
     words += F::kParts;
+  };
+#pragma clang loop unroll(disable)
+  for (int64_t step = 0; step < tile.steps; step += kStepsPerTurn) {
+    prefetcher.advance(PrefetchBytes);
+    UNROLL for (int turn = 0; turn < kStepsPerTurn; turn++) take_step();
   }
-  prefetcher.next = ahead;
+  float (*targets)[kTaskOutputs] = tile.sums + row;
+  const float* row_scales = tile.row_scales + row;
   UNROLL for (int r = 0; r < Height; r++) {
     UNROLL for (int v = 0; v < Vectors; v++) {
-      float* target = tile.sums[row + r] + (vector + v) * kLanes;
-      Floats scale = tile.weight_scales[vector + v] * tile.row_scales[row + r];
+      float* target = targets[r] + (first_vector + v) * kLanes;
+      Floats scale = tile.weight_scales[first_vector + v] * row_scales[r];
       store(target, multiply_add(convert<Floats>(sums[r][v]), scale, load<Floats>(target)));
     }
   }
 }
 
-template <class F>
-[[gnu::noinline]] void multiply_block(const Tile& tile, int64_t rows, Prefetcher prefetcher) {
+// How often a tile of this height goes through a block's steps.
+constexpr int passes_for(int height) { return kTaskVectors / tile_vectors(height, kTaskVectors); }
+
+template <class F, int Height, int PrefetchBytes>
+INLINE void multiply_rows(const Tile& tile, int64_t row, Prefetcher& prefetcher) {
+  constexpr int kVectors = tile_vectors(Height, kTaskVectors);
+#pragma clang loop unroll(disable)
+  for (int vector = 0; vector < kTaskVectors; vector += kVectors) {
+    multiply_tile<F, Height, kVectors, PrefetchBytes>(tile, row, vector, prefetcher);
+  }
+}
+
+template <class Math>
+[[gnu::noinline]] void multiply_decoded(const Tile& tile, int64_t rows, Prefetcher prefetcher) {
   for_each_tile(rows, [&]<int Height>(int64_t row) {
-    constexpr int kVectors = tile_vectors(Height, kPanelVectors);
-    for (int vector = 0; vector < kPanelVectors; vector += kVectors) {
-      multiply_tile<F, Height, kVectors>(tile, row, vector, prefetcher);
-    }
+    multiply_rows<Decoded<Math>, Height, kCacheLine>(tile, row, prefetcher);
   });
 }
 
@@ -108,7 +126,7 @@ float quantise(float* inputs, int64_t words, uint32_t* target) {
     zero_if_finite = multiply_add(load<Floats>(inputs + at), 0.0f, zero_if_finite);
   }
   float scale = greatest(largest) / 32767 + total(zero_if_finite);
-  alignas(kCacheLine) int16_t rounded[2 * kBlockWords];
+  alignas(kCacheLine) int16_t rounded[2 * IntegerMath::kBlockWords];
   for (int64_t at = 0; at < 2 * words; at += kLanes) {
     constexpr float kRounder = 0x1.8p23f;  // Adding it leaves an integer in the low bits.
     Floats shifted = multiply_add(load<Floats>(inputs + at), 1 / scale, kRounder);
@@ -127,7 +145,8 @@ template <class F>
 class Product : Operands {
   using Math = typename F::Math;
   static constexpr bool kIsInteger = std::is_same_v<Math, IntegerMath>;
-  static constexpr int kBlockSteps = kBlockWords / F::kParts;
+  static constexpr int kTurnBytes = kTurnWords / F::kParts * F::kStepBytes;
+  using Sums = float (*)[kTaskOutputs];
 
  public:
   explicit Product(const Operands& operands) : Operands(operands) {}
@@ -135,9 +154,9 @@ class Product : Operands {
   Problem run() {
     Scratch<Rows> runs(rows);
     if (!runs || !words_ || !row_scales_) return kOutOfMemory;
-    int64_t num_runs = cut_into_runs(runs);
+    int64_t num_runs = cut_into_runs(runs), pairs = panels_ / 2;
     for_each_row(rows, inputs.dim(1), [&](int64_t row) { prepare(row); });
-    in_parallel(num_runs * panels_, [&](int64_t task, int) { multiply_panel(runs[task / panels_], task % panels_); });
+    in_parallel(num_runs * pairs, [&](int64_t task, int) { multiply_panels(runs[task / pairs], task % pairs * 2); });
     memset(outputs.as<float>() + rows * width_, 0, (outputs.dim(0) - rows) * width_ * sizeof(float));
     return nullptr;
   }
@@ -161,8 +180,8 @@ class Product : Operands {
   INLINE void for_each_block(Visit visit) const {
     int64_t number = 0;
     for (int64_t group = 0; group < groups_; group++) {
-      for (int64_t step = 0; step < group_steps_; step += kBlockSteps) {
-        int64_t steps = std::min<int64_t>(kBlockSteps, group_steps_ - step);
+      for (int64_t step = 0; step < group_steps_; step += block_steps_) {
+        int64_t steps = std::min(block_steps_, group_steps_ - step);
         int64_t count = std::clamp<int64_t>(group_size - step * F::kRun, 0, steps * F::kRun);
         visit(number++, Block{group, group * group_size + step * F::kRun, count, group * group_steps_ + step, steps});
       }
@@ -181,7 +200,7 @@ class Product : Operands {
     for_each_block([&](int64_t number, const Block& block) {
       const float* source = inputs.as<float>() + row * inputs.dim(1) + block.first_input;
       int64_t words = block.steps * F::kParts;
-      alignas(kCacheLine) float padded[2 * kBlockWords];
+      alignas(kCacheLine) float padded[Math::kInputsPerWord * Math::kBlockWords];
       for (int64_t at = 0; at < block.steps * F::kRun; at += kLanes) {
         store(padded + at, load_up_to(source + at, block.inputs - at));
       }
@@ -200,83 +219,113 @@ class Product : Operands {
     });
   }
 
-  INLINE void read_group(int64_t index, Floats* own_scales, Shorts* own_zeros) const {
-    UNROLL for (int vector = 0; vector < kPanelVectors; vector++) {
-      int64_t at = index * kPanel + vector * kLanes;
-      if (!has_scales_) {
-        own_scales[vector] = 1;
-      } else if (scales.type() == XLA_FFI_DataType_U8) {
-        own_scales[vector] = bit_cast<Floats>(convert<Words>(load<Vector<uint8_t>>(scales.as<uint8_t>() + at)) << 23);
+  // `panel` counts through the whole stack.
+  INLINE Tile tile_of(const Rows& run, int64_t panel, int64_t number, const Block& block, int plane, Sums sums) const {
+    Tile tile;
+    tile.weights = values.as<char>() + panel * panel_bytes_ + block.first_step * F::kStepBytes;
+    tile.panel_bytes = panel_bytes_;
+    tile.steps = block.steps;
+    tile.words = words_of(plane, run.first, block);
+    tile.stride = stride_;
+    tile.row_scales = scale_of(plane, run.first, number);
+    tile.sums = sums;
+    UNROLL for (int v = 0; v < kTaskVectors; v++) {
+      int64_t at = ((panel + v / kPanelVectors) * groups_ + block.group) * kPanel + v % kPanelVectors * kLanes;
+      if constexpr (std::is_same_v<F, Float4Weights>) {
+        tile.weight_scales[v] = bit_cast<Floats>(convert<Words>(load<Vector<uint8_t>>(scales_ + at)) << 23);
+      } else if constexpr (kIsInteger || std::is_same_v<F, Float8Weights>) {
+        tile.weight_scales[v] = with_float_type(scale_type_, [&]<class T>() { return widen((const T*)scales_ + at); });
       } else {
-        own_scales[vector] = with_float_type(scales.type(), [&]<class T>() { return widen(scales.as<T>() + at); });
+        tile.weight_scales[v] = 1;
       }
-      Ints zero = has_zeros_ ? convert<Ints>(load<Vector<int8_t>>(zeros.as<int8_t>() + at)) : Ints(usual_zero);
-      own_zeros[vector] = bit_cast<Shorts>((zero & 0xFFFF) | zero << 16);
+      Ints zero = kIsInteger && zeros_ ? convert<Ints>(load<Vector<int8_t>>(zeros_ + at)) : Ints(usual_zero);
+      tile.zeros[v] = bit_cast<Shorts>((zero & 0xFFFF) | zero << 16);
     }
+    return tile;
   }
 
-  static void decode(const Tile& tile, Words* target) {
-    for (int64_t step = 0; step < tile.steps; step++) {
-      UNROLL for (int part = 0; part < F::kParts; part++) {
-        UNROLL for (int vector = 0; vector < kPanelVectors; vector++) {
-          *target++ = F::read(tile.weights + step * F::kStepBytes + vector * F::kVectorBytes, part, tile.zeros[vector]);
-        }
-      }
-    }
-  }
-
-  void add_up_blocks(const Rows& run, int64_t index, const char* panel, float (*sums)[kPanel]) const {
-    memset(sums, 0, run.count * sizeof *sums);
-    for_each_block([&](int64_t number, const Block& block) {
-      Floats own_scales[kPanelVectors];
-      Shorts own_zeros[kPanelVectors];
-      read_group(index * groups_ + block.group, own_scales, own_zeros);
-      const char* weights = panel + block.first_step * F::kStepBytes;
+  // The rows fit in one tile, so each weight is decoded as it is multiplied.
+  template <int Height>
+  [[gnu::noinline]] void add_up_for_few_rows(const Rows& run, int64_t panel, Sums sums) const {
+    constexpr int kPasses = passes_for(Height);
+    for_each_block([&](int64_t number, const Block& block) __attribute__((always_inline)) {
       for (int plane = 0; plane < planes_; plane++) {
-        Tile tile = {weights, block.steps, own_zeros, own_scales, words_of(plane, run.first, block),
-                     stride_, scale_of(plane, run.first, number), sums};
-        if (run.count <= kDirectRows) {
-          int passes = kPanelVectors / tile_vectors(run.count, kPanelVectors);
-          int64_t distance = passes > 1 ? block.steps * F::kStepBytes : kPrefetchBytes;
-          multiply_block<F>(tile, run.count, {weights + distance, F::kStepBytes / passes});
-          continue;
-        }
-        // Many rows share the work of decoding, and meanwhile the next block comes from memory.
-        Words decoded[kBlockWords * kPanelVectors];
-        if constexpr (!std::is_same_v<F, Decoded<Math>>) {
-          decode(tile, decoded);
-          tile.weights = reinterpret_cast<const char*>(decoded);
-          tile.steps *= F::kParts;
-        }
-        int64_t turns = run.count / kTileRows * (kPanelVectors / tile_vectors(kTileRows, kPanelVectors)) * F::kParts;
-        Prefetcher prefetcher = {weights + block.steps * F::kStepBytes, divide_up(F::kStepBytes, turns)};
-        multiply_block<Decoded<Math>>(tile, run.count, prefetcher);
+        Tile tile = tile_of(run, panel, number, block, plane, sums);
+        int64_t distance = std::max<int64_t>(kPrefetchDistance, kPasses > 1 ? block.steps * F::kStepBytes : 0);
+        Prefetcher prefetcher = {further_on(block, tile, distance), panel_bytes_, kTurnBytes / kPasses};
+        multiply_rows<F, Height, kTurnBytes / kPasses>(tile, 0, prefetcher);
       }
     });
   }
 
-  void multiply_panel(const Rows& run, int64_t panel) const {
-    int64_t index = run.matrix * panels_ + panel;
-    const char* weights = values.as<char>() + index * values.dim(2) * F::kStepBytes;
-    alignas(kCacheLine) float sums[kTaskRows][kPanel];
-#if AMX
-    if constexpr (std::is_same_v<F, BFloat16Weights>) {
-      multiply_on_tiles(weights, group_steps_, words_ + run.first * stride_, stride_, run.count, sums);
-    } else
-#endif
-      add_up_blocks(run, index, weights, sums);
-    for (int64_t row = 0; row < run.count; row++) {
-      float* target = outputs.as<float>() + (run.first + row) * width_ + panel * kPanel;
-      for (int64_t at = 0, left = width_ - panel * kPanel; at < kPanel && at < left; at += kLanes) {
-        store_up_to(target + at, load<Floats>(sums[row] + at), left - at);
+  // The rows share the work of decoding a block, and meanwhile the next block comes from memory.
+  void add_up_for_many_rows(const Rows& run, int64_t panel, Sums sums) const {
+    int64_t passes = run.count / kTileRows * passes_for(kTileRows) + (run.count % kTileRows > 0);
+    for_each_block([&](int64_t number, const Block& block) {
+      for (int plane = 0; plane < planes_; plane++) {
+        Tile tile = tile_of(run, panel, number, block, plane, sums);
+        const char* next = further_on(block, tile, block.steps * F::kStepBytes);
+        Words decoded[2][Math::kBlockWords * kPanelVectors];
+        if constexpr (!std::is_same_v<F, Decoded<Math>>) {
+          decode(tile, 0, decoded[0]);
+          decode(tile, 1, decoded[1]);
+          tile.weights = reinterpret_cast<const char*>(decoded);
+          tile.panel_bytes = sizeof decoded[0];
+          tile.steps *= F::kParts;
+        }
+        multiply_decoded<Math>(tile, run.count, {next, panel_bytes_, divide_up(kTurnBytes, passes)});
+      }
+    });
+  }
+
+  // Past the end of a panel lies its neighbour. What comes next is the panel after that.
+  INLINE const char* further_on(const Block& block, const Tile& tile, int64_t distance) const {
+    bool is_past_the_end = block.first_step * F::kStepBytes + distance >= panel_bytes_;
+    return tile.weights + distance + (is_past_the_end ? panel_bytes_ : 0);
+  }
+
+  static INLINE void decode(const Tile& tile, int panel, Words* __restrict target) {
+    const char* step = tile.weights + panel * tile.panel_bytes;
+    for (const char* end = step + tile.steps * F::kStepBytes; step < end; step += F::kStepBytes) {
+      UNROLL for (int part = 0; part < F::kParts; part++) {
+        UNROLL for (int v = 0; v < kPanelVectors; v++) *target++ = F::read(step, v, part, tile.zeros[panel * kPanelVectors + v]);
       }
     }
   }
 
-  const bool has_scales_ = scales.size(), has_zeros_ = zeros.size();
+  void add_up(const Rows& run, int64_t panel, Sums sums) const {
+#if AMX
+    if constexpr (std::is_same_v<F, BFloat16Weights>) {
+      const char* weights = values.as<char>() + panel * panel_bytes_;
+      return multiply_on_tiles(weights, group_steps_, words_ + run.first * stride_, stride_, run.count, sums);
+    }
+#endif
+    memset(sums, 0, run.count * sizeof *sums);
+    if (run.count > kTileRows) return add_up_for_many_rows(run, panel, sums);
+    for_each_tile(run.count, [&]<int Height>(int64_t) { add_up_for_few_rows<Height>(run, panel, sums); });
+  }
+
+  void multiply_panels(const Rows& run, int64_t panel) const {
+    alignas(kCacheLine) float sums[kTaskRows][kTaskOutputs];
+    add_up(run, run.matrix * panels_ + panel, sums);
+    int64_t left = width_ - panel * kPanel;
+    float* target = outputs.as<float>() + run.first * width_ + panel * kPanel;
+    for (int64_t row = 0; row < run.count; row++, target += width_) {
+      UNROLL for (int at = 0; at < kTaskOutputs; at += kLanes) {
+        if (at < left) store_up_to(target + at, load<Floats>(sums[row] + at), left - at);
+      }
+    }
+  }
+
+  const char* const scales_ = scales.as<char>();
+  const XLA_FFI_DataType scale_type_ = scales.type();
+  const int8_t* const zeros_ = zeros.size() ? zeros.as<int8_t>() : nullptr;
   const int64_t panels_ = values.dim(1), width_ = outputs.dim(1);
   const int64_t groups_ = inputs.dim(1) / group_size, group_steps_ = values.dim(2) / groups_;
-  const int64_t blocks_ = groups_ * divide_up(group_steps_, kBlockSteps);
+  const int64_t group_words_ = group_steps_ * F::kParts, panel_bytes_ = values.dim(2) * F::kStepBytes;
+  // A group's blocks are about equal.
+  const int64_t block_steps_ = round_up(divide_up(group_words_, divide_up(group_words_, Math::kBlockWords)), 16) / F::kParts;
+  const int64_t blocks_ = groups_ * divide_up(group_steps_, block_steps_);
   // A second plane of integers holds what the first one's rounding lost, which makes 30 bits in all.
   const int planes_ = kIsInteger && is_precise ? 2 : 1;
   // An odd number of cache lines, so that a tile's rows do not compete for one set of the cache.

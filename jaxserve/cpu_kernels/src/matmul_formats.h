@@ -6,12 +6,16 @@
 
 #include "simd.h"
 
-constexpr int kPanel = 32;
+constexpr int kPanel = 16;
 constexpr int kPanelVectors = kPanel / kLanes;
+// A task takes two panels side by side. Memory delivers two streams a tenth faster than one.
+constexpr int kTaskOutputs = 2 * kPanel;
+constexpr int kTaskVectors = 2 * kPanelVectors;
 
 struct FloatMath {
   using Sum = Floats;
   static constexpr int kInputsPerWord = 1;
+  static constexpr int kBlockWords = 192;  // Decoded, a block of both panels stays in the L1 cache.
   static INLINE Sum add_product(Words weights, Words inputs, Sum sum) {
     return multiply_add(bit_cast<Floats>(weights), bit_cast<Floats>(inputs), sum);
   }
@@ -21,6 +25,7 @@ struct FloatMath {
 struct IntegerMath {
   using Sum = Ints;
   static constexpr int kInputsPerWord = 2;
+  static constexpr int kBlockWords = 128;  // 256 products of 32,767 and 255 just fit in 32 bits.
   static INLINE Sum add_product(Words weights, Words inputs, Sum sum) {
     return dot_pairs(bit_cast<Ints>(weights), bit_cast<Ints>(inputs), sum);
   }
@@ -31,15 +36,16 @@ struct Format {
   using Math = MathType;
   static constexpr int kRun = Run;
   static constexpr int kParts = Run / Math::kInputsPerWord;
-  static constexpr int kVectorBytes = kLanes * Run * Bits / 8;
-  static constexpr int kStepBytes = kPanelVectors * kVectorBytes;
+  static constexpr int kStepBytes = kPanel * Run * Bits / 8;
   static constexpr float kUnit = 1;  // What a 1 that is read stands for.
 };
+
+INLINE Words words_at(const char* step, int vector) { return load<Words>(step + vector * sizeof(Words)); }
 
 // Words that are ready to be multiplied.
 template <class Math>
 struct Decoded : Format<Math, Math::kInputsPerWord, 32 / Math::kInputsPerWord> {
-  static INLINE Words read(const char* source, int, Shorts) { return load<Words>(source); }
+  static INLINE Words read(const char* step, int vector, int, Shorts) { return words_at(step, vector); }
 };
 
 #if BF16
@@ -47,6 +53,7 @@ struct Decoded : Format<Math, Math::kInputsPerWord, 32 / Math::kInputsPerWord> {
 struct BFloat16Math {
   using Sum = Floats;
   static constexpr int kInputsPerWord = 2;
+  static constexpr int kBlockWords = 192;  // Decoded, a block of both panels stays in the L1 cache.
   static INLINE Sum add_product(Words weights, Words inputs, Sum sum) {
     return (Floats)_mm512_dpbf16_ps((__m512)sum, (__m512bh)weights, (__m512bh)inputs);
   }
@@ -54,22 +61,23 @@ struct BFloat16Math {
 using BFloat16Weights = Decoded<BFloat16Math>;
 #else
 struct BFloat16Weights : Format<FloatMath, 2, 16> {
-  static INLINE Words read(const char* source, int part, Shorts) {
-    return part ? load<Words>(source) & 0xFFFF0000 : load<Words>(source) << 16;
+  static INLINE Words read(const char* step, int vector, int part, Shorts) {
+    return part ? words_at(step, vector) & 0xFFFF0000 : words_at(step, vector) << 16;
   }
 };
 #endif
 
 struct Float16Weights : Format<FloatMath, 1, 16> {
-  static INLINE Words read(const char* source, int, Shorts) {
-    return bit_cast<Words>(widen(reinterpret_cast<const Float16*>(source)));
+  static INLINE Words read(const char* step, int vector, int, Shorts) {
+    return bit_cast<Words>(widen(reinterpret_cast<const Float16*>(step) + vector * kLanes));
   }
 };
 
 struct Float8Weights : Format<FloatMath, 1, 8> {
   static constexpr float kUnit = 256;
-  static INLINE Words read(const char* source, int, Shorts) {
-    return bit_cast<Words>(widen_over_256(reinterpret_cast<const Float8*>(source)));
+  static INLINE Words read(const char* step, int vector, int, Shorts) {
+    auto all = as_float16_over_256<kPanel>(reinterpret_cast<const Float8*>(step));  // Once for all the vectors.
+    return bit_cast<Words>(widen(reinterpret_cast<const Float16*>(&all) + vector * kLanes));
   }
 };
 
@@ -77,14 +85,14 @@ struct Float8Weights : Format<FloatMath, 1, 8> {
 INLINE Shorts signed_byte(Shorts halves, int which) { return (which ? halves : halves << 8) >> 8; }
 
 struct Int8Weights : Format<IntegerMath, 4, 8> {
-  static INLINE Words read(const char* source, int part, Shorts zeros) {
-    return bit_cast<Words>(signed_byte(load<Shorts>(source), part) - zeros);
+  static INLINE Words read(const char* step, int vector, int part, Shorts zeros) {
+    return bit_cast<Words>(signed_byte(bit_cast<Shorts>(words_at(step, vector)), part) - zeros);
   }
 };
 
 struct Int4Weights : Format<IntegerMath, 8, 4> {
-  static INLINE Words read(const char* source, int part, Shorts zeros) {
-    return bit_cast<Words>(bit_cast<Shorts>((load<Words>(source) >> 4 * part) & 0x000F000F) - zeros);
+  static INLINE Words read(const char* step, int vector, int part, Shorts zeros) {
+    return bit_cast<Words>(bit_cast<Shorts>((words_at(step, vector) >> 4 * part) & 0x000F000F) - zeros);
   }
 };
 
@@ -92,8 +100,8 @@ struct Int4Weights : Format<IntegerMath, 8, 4> {
 struct Float4Weights : Format<IntegerMath, 8, 4> {
   static constexpr float kUnit = 0.5;
   static constexpr int8_t kDoubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-  static INLINE Words read(const char* source, int part, Shorts) {
-    Words codes = (load<Words>(source) >> 4 * (part % 2)) & 0x0F0F0F0F;
+  static INLINE Words read(const char* step, int vector, int part, Shorts) {
+    Words codes = (words_at(step, vector) >> 4 * (part % 2)) & 0x0F0F0F0F;
     return bit_cast<Words>(signed_byte(bit_cast<Shorts>(look_up(kDoubled, bit_cast<Bytes>(codes))), part / 2));
   }
 };

@@ -131,13 +131,17 @@ INLINE Floats widen(const BFloat16* source) {
   return bit_cast<Floats>(convert<Words>(load<Vector<uint16_t>>(source)) << 16);
 }
 
-// An E4M3 float's fields, moved to where a float16 has them, spell the same number over 256.
-INLINE Floats widen_over_256(const Float8* source) {
-  auto bits = (convert<Vector<int16_t>>(load<Vector<int8_t>>(source)) << 7) & int16_t{~0x4000};
-  bits |= (bits + int16_t{0x80}) & int16_t{0x4000};  // Only NaN's seven ones carry this far.
-  return convert<Floats>(bit_cast<Vector<Float16>>(bits));
+// An E4M3 float's fields, moved to where a float16 has them, spell the same number over 256. NaN becomes finite.
+template <int Count>
+INLINE Vector<int16_t, Count> as_float16_over_256(const Float8* source) {
+  return (convert<Vector<int16_t, Count>>(load<Vector<int8_t, Count>>(source)) << 7) & int16_t{~0x4000};
 }
-INLINE Floats widen(const Float8* source) { return widen_over_256(source) * 256.0f; }
+
+INLINE Floats widen(const Float8* source) {
+  auto bits = as_float16_over_256<kLanes>(source);
+  bits |= (bits + int16_t{0x80}) & int16_t{0x4000};  // Only NaN's seven ones carry this far.
+  return convert<Floats>(bit_cast<Vector<Float16>>(bits)) * 256.0f;
+}
 
 // Rounds to nearest even. Each result is in the low half of its lane.
 INLINE Words to_bfloat16(Floats x) {
@@ -152,7 +156,9 @@ INLINE Ints dot_pairs(Ints pairs, Ints repeated, Ints sum) {
 #elif AVX512
   return sum + (Ints)_mm512_madd_epi16((__m512i)pairs, (__m512i)repeated);
 #elif AVX2
-  return sum + (Ints)_mm256_madd_epi16((__m256i)pairs, (__m256i)repeated);
+  sum += (Ints)_mm256_madd_epi16((__m256i)pairs, (__m256i)repeated);
+  asm("" : "+x"(sum));  // Or the compiler would regroup these sums, and run out of registers.
+  return sum;
 #elif NEON
   int16x8_t apart = (int16x8_t)bit_cast<Shorts>(pairs).s02461357;
   int32x4_t firsts = vmlal_laneq_s16((int32x4_t)sum, vget_low_s16(apart), (int16x8_t)repeated, 0);
