@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 from functools import cache
+from itertools import count
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import lax
 
+from jaxserve.checkpoints.packing import in_kernel_layout, plain_stacks
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.linear import Matrices
 from jaxserve.models.weights import Vector, find_modules
@@ -18,23 +19,28 @@ _LARGEST_CODE = {"int4": 8, "fp4": 6, "int8": 128, "fp8": 240}
 
 
 def randomise_weights(model: Decoder) -> None:
-    ranges: list[tuple[object, float, float]] = [(vector.stack, 0.9, 1.1) for vector in find_modules(model, Vector)]
+    seeds = count()
+
+    def draw(abstract: jax.ShapeDtypeStruct, lowest: float, highest: float) -> jax.Array:
+        return _maker(abstract)(next(seeds) * 1_000_003 % 2**31, float(lowest), float(highest))
+
+    for vector in find_modules(model, Vector):
+        vector.stack.set_value(draw(vector.stack.get_value(), 0.9, 1.1))
     for matrices in find_modules(model, Matrices):
-        size, code = matrices.num_inputs**-0.5, matrices.scheme.code if matrices.scheme else None
-        if code is None:
-            ranges.append((matrices.values, -size, size))
-            continue
-        scale = 127 + math.log2(size / _LARGEST_CODE[code]) if code == "fp4" else size / _LARGEST_CODE[code]
-        zero = 8 if code == "int4" else 0
-        ranges += [
-            (matrices.values, -128, 127) if code == "int8" else (matrices.values, 0, 255),
-            (matrices.scales, scale, scale),
-            (matrices.zeros, zero, zero),
-            (matrices.permutation, 0, matrices.num_inputs - 1),
-        ]
-    for seed, (variable, lowest, highest) in enumerate(ranges):
-        if isinstance(variable, nnx.Param):
-            variable.set_value(_maker(variable.get_value())(seed * 1_000_003 % 2**31, float(lowest), float(highest)))
+        for part, abstract in plain_stacks(matrices).items():
+            plain = draw(abstract, *_ranges(matrices)[part])
+            getattr(matrices, part).set_value(in_kernel_layout(matrices, part, plain))
+        if matrices.permutation is not None:
+            matrices.permutation.set_value(draw(matrices.permutation.get_value(), 0, matrices.num_inputs - 1))
+
+
+def _ranges(matrices: Matrices) -> dict[str, tuple[float, float]]:
+    size, code = matrices.num_inputs**-0.5, matrices.form.code
+    if code is None:
+        return {"values": (-size, size)}
+    scale = 127 + math.log2(size / _LARGEST_CODE[code]) if code == "fp4" else size / _LARGEST_CODE[code]
+    zero = 8 if code == "int4" else 0
+    return {"values": (-128, 127) if code == "int8" else (0, 255), "scales": (scale, scale), "zeros": (zero, zero)}
 
 
 @cache

@@ -23,7 +23,10 @@ def build(targets: Sequence[Target], folder: Path, flags: Sequence[str] = ()) ->
     """One library for each target. `flags` go to the compiler after its usual ones."""
     bases = {target.name: target for target in TARGETS}
     units = {
-        target: [(source, target if source.stem == "matmul" else bases[target.base]) for source in SOURCES.glob("*.cc")]
+        target: [
+            (source, target if source.stem.startswith("matmul") else bases[target.base])
+            for source in SOURCES.glob("*.cc")
+        ]
         for target in targets
     }
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:

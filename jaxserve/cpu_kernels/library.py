@@ -6,18 +6,19 @@ import math
 import os
 import platform
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxserve.cpu_kernels.targets import LIBRARY_PACKAGE, Target, library_name, targets_for
 
 _KERNELS = (
-    *("matmul", "attention", "convolve", "delta_rule", "sample"),
+    *("matmul", "take_rows", "attention", "convolve", "delta_rule", "sample"),
     *("norm", "rope_angles", "rotate", "activate", "route", "weighted_sum", "low_rank"),
 )
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
@@ -28,6 +29,11 @@ class Library:
     """The kernels for one instruction set. Its name, which holds a digest of their source, is in programs' keys."""
 
     name: str
+    _loaded: ctypes.CDLL = field(repr=False, compare=False)
+
+    def finish_panels(self, panels: np.ndarray, *, groups: int, is_fp8: bool) -> None:
+        assert panels.flags.c_contiguous
+        self._loaded.finish_panels(ctypes.c_void_p(panels.ctypes.data), *panels.shape[:2], groups, is_fp8)
 
     def call(
         self, kernel: str, results: Any, *arguments: ArrayLike, in_place: int | None = None, **options: Any
@@ -44,7 +50,7 @@ def load_library(path: Path) -> Library:
     loaded.set_num_threads(usable_processors())
     for kernel in _KERNELS:
         jax.ffi.register_ffi_target(f"{path.stem}:{kernel}", jax.ffi.pycapsule(loaded[f"jaxserve_{kernel}"]))
-    return Library(path.stem)
+    return Library(path.stem, loaded)
 
 
 def open_library(target: Target) -> Library:

@@ -5,8 +5,9 @@ A panel is read in a straight line, a *step* at a time. A step holds a *run* of 
     values[panel, step]    | output 0: inputs 0 1 | output 1: inputs 0 1 | ... | output 15: inputs 0 1 |
     scales[panel, group]   | output 0 | output 1 | ... | output 15 |                 and likewise zeros
 
-A run fills 32 bits, except where the processor widens whole vectors of single elements. Outputs are padded to pairs of
-panels, and groups to whole turns of the kernel's loop, with zeros. The layout is the same for every instruction set.
+A run fills 32 bits, except in float16, which processors widen a whole vector at a time. Outputs are padded to pairs of
+panels, and groups to whole turns of the kernel's loop, with zeros. A panel of bfloat16 or FP8 ends with one
+more step, for the units that src/matmul_formats.h explains.
 """
 
 from dataclasses import dataclass
@@ -18,13 +19,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxserve.cpu_kernels.library import Library
-from jaxserve.errors import StartupError
-from jaxserve.pallas_kernels.pool_types import FP8_NAN
 from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
 from jaxserve.pallas_kernels.matrix import CODES_PER_BYTE, Declared, Matrix, MatrixForm, RowTiles
 
 PANEL = 16
-_RUN_BYTES = {"float32": 4, "bfloat16": 4, "float16": 2, "fp8": 1, "int8": 4, "int4": 4, "fp4": 4}
+_RUN_BYTES = {"float32": 4, "bfloat16": 4, "float16": 2, "fp8": 4, "int8": 4, "int4": 4, "fp4": 4}
+_WITH_UNITS = "bfloat16", "fp8"
 _INPUTS_AT_ONCE = {"bfloat16": 32}  # One of AMX's tiles. The others take 8.
 
 
@@ -42,25 +42,26 @@ class NativeMatmul(XlaMatmul):
         for part, plain in form.parts().items():
             shape = panels, form.groups, PANEL
             if part == "values":
-                shape = panels, form.groups * _steps_per_group(form), PANEL * _run_elements(form)
+                steps = form.groups * _steps_per_group(form) + (_kind(form) in _WITH_UNITS)
+                shape = panels, steps, PANEL * _run_elements(form)
             declared[part] = Declared(shape, plain.dtype, ("outputs", "inputs", None))
         return declared
 
     def pack(self, form: MatrixForm, part: str, plain: np.ndarray, packed: np.ndarray) -> None:
         """Fills `packed`, which holds zeros. Both have the same leading axes."""
         for entry in np.ndindex(plain.shape[:-2]):
-            if part == "values" and form.code == "fp8" and ((plain[entry] & FP8_NAN) == FP8_NAN).any():
-                raise StartupError("Some of the checkpoint's FP8 weights are NaN. Fetch it again.")  # The kernel would not see it.
             if part == "values":
                 runs = _in_runs(form, plain[entry])
-                _cut_into_panels(runs, packed[entry].view(runs.dtype))
+                _cut_into_panels(runs, packed[entry].view(runs.dtype)[:, : runs.shape[1]])
+                if _kind(form) in _WITH_UNITS:
+                    self.library.finish_panels(packed[entry], groups=form.groups, is_fp8=form.code == "fp8")
             else:
                 _cut_into_panels(plain[entry].T, packed[entry])
 
     def take_rows(self, matrix: Matrix, rows: Int[Array, " rows"], inputs: int) -> Float[Array, "rows inputs"]:
-        by_output = matrix.values.reshape(*matrix.values.shape[1:3], PANEL, -1)
-        taken = by_output.at[rows // PANEL, :, rows % PANEL].get(mode="clip", wrap_negative_indices=False)
-        return taken.reshape(len(rows), -1)[:, :inputs]
+        return self.library.call(
+            "take_rows", jax.ShapeDtypeStruct((len(rows), inputs), jnp.float32), matrix.values, rows
+        )
 
     def tile_height(self, rows_per_matrix: float) -> int:
         """The kernel takes neighbouring rows of one matrix together by itself, so no padding is needed."""

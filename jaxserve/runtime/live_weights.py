@@ -1,20 +1,17 @@
 """Takes new weights from a trainer in the same process. They go from device to device, and no program changes."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
-from jaxserve.checkpoints.sinks import Arena, Sink, own_places
+from jaxserve.checkpoints.packing import in_kernel_layout, plain_stacks
 from jaxserve.errors import InvalidRequestError
 from jaxserve.models.census import weights_of
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.linear import Matrices
-from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
 from jaxserve.runtime.runner import Runner
 
 _ADAPTERS = "low_rank"
@@ -35,16 +32,16 @@ class LiveWeights:
         # A trainer's matrices are in the plain form, whatever the layout of this engine's kernel.
         owners = {name: node for name, node in nodes.items() if isinstance(node, Matrices)}
         for name, matrices in owners.items():
-            expected |= {f"{name}.{part}": stack.get_value() for part, stack in matrices.declare(XlaMatmul()).items()}
+            expected |= {f"{name}.{part}": stack for part, stack in plain_stacks(matrices).items()}
         given = _by_name(state)
         _check(given, expected)
-        kernel, staged = self._models[0].layout.backend.matmul, []
+        staged = []
         for name, variable in ours.items():
             # A copy, since the trainer's next step may donate its own arrays.
             array = jax.device_put(given[name].astype(expected[name].dtype), expected[name].sharding, may_alias=False)
             owner, _, part = name.rpartition(".")
-            if not kernel.keeps_plain_form and owner in owners and part in owners[owner].form.parts():
-                array = _repack(partial(kernel.pack, owners[owner].form, part), array, variable.get_value())
+            if owner in owners and part in owners[owner].form.parts():
+                array = in_kernel_layout(owners[owner], part, array)
             staged.append((variable, jax.block_until_ready(array)))
         self._staged = staged
 
@@ -56,16 +53,6 @@ class LiveWeights:
         if staged:
             for model, runner in zip(self._models, self._runners, strict=True):
                 runner.weights, runner.head_weights = weights_of(model), weights_of(model.head)
-
-
-def _repack(pack: Callable[[np.ndarray, np.ndarray], None], plain: jax.Array, like: jax.Array) -> jax.Array:
-    """Only a CPU's kernel has a layout of its own, so the arrays are in the host's memory already."""
-    sink = Sink(jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=like.sharding), Arena())
-    shares = {share.device: share.data for share in plain.addressable_shards}
-    for place, device in own_places(like.sharding.mesh).items():  # type: ignore[attr-defined]
-        with sink.piece(place, ()) as packed:
-            pack(np.asarray(shares[device]), packed)
-    return sink.finish()
 
 
 def _by_name(state: Any) -> dict[str, Any]:

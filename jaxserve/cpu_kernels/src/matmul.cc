@@ -3,6 +3,8 @@
 // Inputs are cut into *blocks*, which depend on the matrix alone. An output is the sum, block after block, of each
 // block's own chain of products, so its bits are the same whichever rows are multiplied beside it.
 
+#include <cmath>
+
 #include "call.h"
 #include "matmul_formats.h"
 #include "threads.h"
@@ -36,8 +38,9 @@ struct Block {
 // One block of a task's two panels, and of its rows.
 struct Tile {
   const char* weights;
-  int64_t panel_bytes, steps;
-  Shorts zeros[kTaskVectors];
+  int64_t gap;  // From the first panel to the second.
+  int64_t steps;
+  Shorts offsets[kTaskVectors];  // Zero points, or FP8's rounders.
   Floats weight_scales[kTaskVectors];
   const uint32_t* words;
   int64_t stride;
@@ -48,12 +51,12 @@ struct Tile {
 // Walks through both panels where they are about to be needed, a little at each step of a product.
 struct Prefetcher {
   const char* next;
-  int64_t panel_bytes, pace;
+  int64_t gap, pace;
 
   INLINE void advance(int bytes) {
     UNROLL for (int offset = 0; offset < bytes; offset += kCacheLine) {
       __builtin_prefetch(next + offset);
-      __builtin_prefetch(next + panel_bytes + offset);
+      __builtin_prefetch(next + gap + offset);
     }
     next += pace;
   }
@@ -64,14 +67,14 @@ INLINE void multiply_tile(const Tile& tile, int64_t row, int first_vector, Prefe
   static_assert(Vectors % kPanelVectors == 0);
   constexpr int kStepsPerTurn = kTurnWords / F::kParts;
   typename F::Math::Sum sums[Height][Vectors] = {};
-  const char* weights = tile.weights + first_vector / kPanelVectors * tile.panel_bytes;
+  const char* weights = tile.weights + first_vector / kPanelVectors * tile.gap;
   const uint32_t* words = tile.words + row * tile.stride;
   auto take_step = [&]() __attribute__((always_inline)) {
     UNROLL for (int part = 0; part < F::kParts; part++) {
       Words decoded[Vectors];
       UNROLL for (int v = 0; v < Vectors; v++) {
-        const char* step = weights + v / kPanelVectors * tile.panel_bytes;
-        decoded[v] = F::read(step, v % kPanelVectors, part, tile.zeros[first_vector + v]);
+        const char* step = weights + v / kPanelVectors * tile.gap;
+        decoded[v] = F::read(step, v % kPanelVectors, part, tile.offsets[first_vector + v]);
       }
       UNROLL for (int r = 0; r < Height; r++) {
         Words input = words[r * tile.stride + part];
@@ -118,14 +121,15 @@ template <class Math>
 
 // Rounds a block of a row to 16-bit integers, paired as the weights are, and returns their scale. What the rounding
 // lost is left in `inputs`. An input that is not finite makes the scale NaN.
-template <int Parts>
+template <class F>
 float quantise(float* inputs, int64_t words, uint32_t* target) {
-  Floats largest = 1e-30f, zero_if_finite = 0;
+  Floats largest = 1e-30f, squares = 0;
   for (int64_t at = 0; at < 2 * words; at += kLanes) {
     largest = at_least(largest, absolute(load<Floats>(inputs + at)));
-    zero_if_finite = multiply_add(load<Floats>(inputs + at), 0.0f, zero_if_finite);
+    squares = multiply_add(load<Floats>(inputs + at), load<Floats>(inputs + at), squares);
   }
-  float scale = greatest(largest) / 32767 + total(zero_if_finite);
+  float length = sqrtf(total(squares));
+  float scale = std::max(greatest(largest) / 32767, F::kIsRounded ? length / kLongestInputs : 0) + length * 0;
   alignas(kCacheLine) int16_t rounded[2 * IntegerMath::kBlockWords];
   for (int64_t at = 0; at < 2 * words; at += kLanes) {
     constexpr float kRounder = 0x1.8p23f;  // Adding it leaves an integer in the low bits.
@@ -133,10 +137,9 @@ float quantise(float* inputs, int64_t words, uint32_t* target) {
     store(rounded + at, convert<Vector<int16_t>>(bit_cast<Ints>(shifted)));
     store(inputs + at, multiply_add(shifted - kRounder, -scale, load<Floats>(inputs + at)));
   }
-  for (int64_t word = 0; word < words; word += Parts) {
-    auto run = load<Vector<int16_t, 2 * Parts>>(rounded + 2 * word);
-    if constexpr (Parts == 2) store(target + word, run.s0213);
-    if constexpr (Parts == 4) store(target + word, run.s04152637);
+  for (int64_t word = 0; word < words; word += kTurnWords) {
+    auto turn = load<Vector<int16_t, 2 * kTurnWords>>(rounded + 2 * word);
+    store(target + word, F::kParts == 1 ? turn : F::kParts == 2 ? turn.s02134657 : turn.s04152637);
   }
   return scale;
 }
@@ -146,6 +149,7 @@ class Product : Operands {
   using Math = typename F::Math;
   static constexpr bool kIsInteger = std::is_same_v<Math, IntegerMath>;
   static constexpr int kTurnBytes = kTurnWords / F::kParts * F::kStepBytes;
+  static constexpr int kBlockSteps = Math::kBlockWords / F::kParts;
   using Sums = float (*)[kTaskOutputs];
 
  public:
@@ -154,9 +158,9 @@ class Product : Operands {
   Problem run() {
     Scratch<Rows> runs(rows);
     if (!runs || !words_ || !row_scales_) return kOutOfMemory;
-    int64_t num_runs = cut_into_runs(runs), pairs = panels_ / 2;
+    int64_t num_runs = cut_into_runs(runs);
     for_each_row(rows, inputs.dim(1), [&](int64_t row) { prepare(row); });
-    in_parallel(num_runs * pairs, [&](int64_t task, int) { multiply_panels(runs[task / pairs], task % pairs * 2); });
+    in_parallel(num_runs * pairs_, [&](int64_t task, int) { multiply_panels(runs[task / pairs_], task % pairs_); });
     memset(outputs.as<float>() + rows * width_, 0, (outputs.dim(0) - rows) * width_ * sizeof(float));
     return nullptr;
   }
@@ -180,8 +184,8 @@ class Product : Operands {
   INLINE void for_each_block(Visit visit) const {
     int64_t number = 0;
     for (int64_t group = 0; group < groups_; group++) {
-      for (int64_t step = 0; step < group_steps_; step += block_steps_) {
-        int64_t steps = std::min(block_steps_, group_steps_ - step);
+      for (int64_t step = 0; step < group_steps_; step += kBlockSteps) {
+        int64_t steps = std::min<int64_t>(kBlockSteps, group_steps_ - step);
         int64_t count = std::clamp<int64_t>(group_size - step * F::kRun, 0, steps * F::kRun);
         visit(number++, Block{group, group * group_size + step * F::kRun, count, group * group_steps_ + step, steps});
       }
@@ -207,7 +211,7 @@ class Product : Operands {
       *scale_of(0, row, number) = F::kUnit;
       if constexpr (kIsInteger) {
         for (int plane = 0; plane < planes_; plane++) {
-          *scale_of(plane, row, number) = F::kUnit * quantise<F::kParts>(padded, words, words_of(plane, row, block));
+          *scale_of(plane, row, number) = F::kUnit * quantise<F>(padded, words, words_of(plane, row, block));
         }
       } else if constexpr (Math::kInputsPerWord == 2) {  // Such a matrix is padded to whole vectors.
         for (int64_t at = 0; at < 2 * words; at += kLanes) {
@@ -223,23 +227,32 @@ class Product : Operands {
   INLINE Tile tile_of(const Rows& run, int64_t panel, int64_t number, const Block& block, int plane, Sums sums) const {
     Tile tile;
     tile.weights = values.as<char>() + panel * panel_bytes_ + block.first_step * F::kStepBytes;
-    tile.panel_bytes = panel_bytes_;
+    tile.gap = pairs_ * panel_bytes_;
     tile.steps = block.steps;
     tile.words = words_of(plane, run.first, block);
     tile.stride = stride_;
     tile.row_scales = scale_of(plane, run.first, number);
     tile.sums = sums;
     UNROLL for (int v = 0; v < kTaskVectors; v++) {
-      int64_t at = ((panel + v / kPanelVectors) * groups_ + block.group) * kPanel + v % kPanelVectors * kLanes;
+      int64_t own_panel = panel + v / kPanelVectors * pairs_;
+      int64_t at = (own_panel * groups_ + block.group) * kPanel + v % kPanelVectors * kLanes;
       if constexpr (std::is_same_v<F, Float4Weights>) {
         tile.weight_scales[v] = bit_cast<Floats>(convert<Words>(load<Vector<uint8_t>>(scales_ + at)) << 23);
-      } else if constexpr (kIsInteger || std::is_same_v<F, Float8Weights>) {
+      } else if constexpr (F::kHasScales) {
         tile.weight_scales[v] = with_float_type(scale_type_, [&]<class T>() { return widen((const T*)scales_ + at); });
       } else {
         tile.weight_scales[v] = 1;
       }
-      Ints zero = kIsInteger && zeros_ ? convert<Ints>(load<Vector<int8_t>>(zeros_ + at)) : Ints(usual_zero);
-      tile.zeros[v] = bit_cast<Shorts>((zero & 0xFFFF) | zero << 16);
+      if constexpr (F::kIsRounded) {
+        const char* last_step = values.as<char>() + (own_panel + 1) * panel_bytes_ - F::kStepBytes;
+        __builtin_prefetch(last_step + panel_bytes_);
+        Floats units = bit_cast<Floats>(words_at(last_step, v % kPanelVectors));
+        tile.weight_scales[v] *= units;
+        tile.offsets[v] = bit_cast<Shorts>(rounder_for(units) * 0x1p-120f);  // Only FP8 needs it.
+      } else {
+        Ints zero = kIsInteger && zeros_ ? convert<Ints>(load<Vector<int8_t>>(zeros_ + at)) : Ints(usual_zero);
+        tile.offsets[v] = bit_cast<Shorts>((zero & 0xFFFF) | zero << 16);
+      }
     }
     return tile;
   }
@@ -252,7 +265,7 @@ class Product : Operands {
       for (int plane = 0; plane < planes_; plane++) {
         Tile tile = tile_of(run, panel, number, block, plane, sums);
         int64_t distance = std::max<int64_t>(kPrefetchDistance, kPasses > 1 ? block.steps * F::kStepBytes : 0);
-        Prefetcher prefetcher = {further_on(block, tile, distance), panel_bytes_, kTurnBytes / kPasses};
+        Prefetcher prefetcher = {tile.weights + distance, tile.gap, kTurnBytes / kPasses};
         multiply_rows<F, Height, kTurnBytes / kPasses>(tile, 0, prefetcher);
       }
     });
@@ -264,31 +277,25 @@ class Product : Operands {
     for_each_block([&](int64_t number, const Block& block) {
       for (int plane = 0; plane < planes_; plane++) {
         Tile tile = tile_of(run, panel, number, block, plane, sums);
-        const char* next = further_on(block, tile, block.steps * F::kStepBytes);
+        const char* next = tile.weights + block.steps * F::kStepBytes;
         Words decoded[2][Math::kBlockWords * kPanelVectors];
-        if constexpr (!std::is_same_v<F, Decoded<Math>>) {
+        if constexpr (!std::is_base_of_v<Decoded<Math>, F>) {
           decode(tile, 0, decoded[0]);
           decode(tile, 1, decoded[1]);
           tile.weights = reinterpret_cast<const char*>(decoded);
-          tile.panel_bytes = sizeof decoded[0];
+          tile.gap = sizeof decoded[0];
           tile.steps *= F::kParts;
         }
-        multiply_decoded<Math>(tile, run.count, {next, panel_bytes_, divide_up(kTurnBytes, passes)});
+        multiply_decoded<Math>(tile, run.count, {next, pairs_ * panel_bytes_, divide_up(kTurnBytes, passes)});
       }
     });
   }
 
-  // Past the end of a panel lies its neighbour. What comes next is the panel after that.
-  INLINE const char* further_on(const Block& block, const Tile& tile, int64_t distance) const {
-    bool is_past_the_end = block.first_step * F::kStepBytes + distance >= panel_bytes_;
-    return tile.weights + distance + (is_past_the_end ? panel_bytes_ : 0);
-  }
-
   static INLINE void decode(const Tile& tile, int panel, Words* __restrict target) {
-    const char* step = tile.weights + panel * tile.panel_bytes;
+    const char* step = tile.weights + panel * tile.gap;
     for (const char* end = step + tile.steps * F::kStepBytes; step < end; step += F::kStepBytes) {
       UNROLL for (int part = 0; part < F::kParts; part++) {
-        UNROLL for (int v = 0; v < kPanelVectors; v++) *target++ = F::read(step, v, part, tile.zeros[panel * kPanelVectors + v]);
+        UNROLL for (int v = 0; v < kPanelVectors; v++) *target++ = F::read(step, v, part, tile.offsets[panel * kPanelVectors + v]);
       }
     }
   }
@@ -297,7 +304,7 @@ class Product : Operands {
 #if AMX
     if constexpr (std::is_same_v<F, BFloat16Weights>) {
       const char* weights = values.as<char>() + panel * panel_bytes_;
-      return multiply_on_tiles(weights, group_steps_, words_ + run.first * stride_, stride_, run.count, sums);
+      return multiply_on_tiles(weights, pairs_ * panel_bytes_, group_steps_, words_ + run.first * stride_, stride_, run.count, sums);
     }
 #endif
     memset(sums, 0, run.count * sizeof *sums);
@@ -308,11 +315,13 @@ class Product : Operands {
   void multiply_panels(const Rows& run, int64_t panel) const {
     alignas(kCacheLine) float sums[kTaskRows][kTaskOutputs];
     add_up(run, run.matrix * panels_ + panel, sums);
-    int64_t left = width_ - panel * kPanel;
-    float* target = outputs.as<float>() + run.first * width_ + panel * kPanel;
-    for (int64_t row = 0; row < run.count; row++, target += width_) {
-      UNROLL for (int at = 0; at < kTaskOutputs; at += kLanes) {
-        if (at < left) store_up_to(target + at, load<Floats>(sums[row] + at), left - at);
+    for (int half = 0; half < 2; half++) {
+      int64_t first = (panel + half * pairs_) * kPanel, left = width_ - first;
+      float* target = outputs.as<float>() + run.first * width_ + first;
+      for (int64_t row = 0; row < run.count; row++, target += width_) {
+        UNROLL for (int at = 0; at < kPanel; at += kLanes) {
+          if (at < left) store_up_to(target + at, load<Floats>(sums[row] + half * kPanel + at), left - at);
+        }
       }
     }
   }
@@ -320,12 +329,10 @@ class Product : Operands {
   const char* const scales_ = scales.as<char>();
   const XLA_FFI_DataType scale_type_ = scales.type();
   const int8_t* const zeros_ = zeros.size() ? zeros.as<int8_t>() : nullptr;
-  const int64_t panels_ = values.dim(1), width_ = outputs.dim(1);
-  const int64_t groups_ = inputs.dim(1) / group_size, group_steps_ = values.dim(2) / groups_;
-  const int64_t group_words_ = group_steps_ * F::kParts, panel_bytes_ = values.dim(2) * F::kStepBytes;
-  // A group's blocks are about equal.
-  const int64_t block_steps_ = round_up(divide_up(group_words_, divide_up(group_words_, Math::kBlockWords)), 16) / F::kParts;
-  const int64_t blocks_ = groups_ * divide_up(group_steps_, block_steps_);
+  const int64_t panels_ = values.dim(1), pairs_ = panels_ / 2, width_ = outputs.dim(1);
+  const int64_t groups_ = inputs.dim(1) / group_size, group_steps_ = (values.dim(2) - kUnitSteps<F>) / groups_;
+  const int64_t panel_bytes_ = values.dim(2) * F::kStepBytes;
+  const int64_t blocks_ = groups_ * divide_up(group_steps_, kBlockSteps);
   // A second plane of integers holds what the first one's rounding lost, which makes 30 bits in all.
   const int planes_ = kIsInteger && is_precise ? 2 : 1;
   // An odd number of cache lines, so that a tile's rows do not compete for one set of the cache.
@@ -343,7 +350,8 @@ Problem matmul(Call call) {
   if (code == "bfloat16") return Product<BFloat16Weights>(operands).run();
   if (code == "float16") return Product<Float16Weights>(operands).run();
   if (code == "float32") return Product<Decoded<FloatMath>>(operands).run();
-  if (code == "fp8") return Product<Float8Weights>(operands).run();
+  if (code == "fp8" && operands.is_precise) return Product<ExactFloat8Weights>(operands).run();
+  if (code == "fp8") return Product<RoundedFloat8Weights>(operands).run();
   if (code == "int8") return Product<Int8Weights>(operands).run();
   if (code == "int4") return Product<Int4Weights>(operands).run();
   if (code == "fp4") return Product<Float4Weights>(operands).run();

@@ -7,7 +7,7 @@ constexpr int kAmxRows = 16;
 
 // `inputs` and `sums` have room for whole pairs of tiles. A row's sums depend on no other row, written or not.
 inline void multiply_on_tiles(
-    const char* panel, int64_t steps, const uint32_t* inputs, int64_t stride, int64_t rows, float (*sums)[kTaskOutputs]) {
+    const char* panel, int64_t gap, int64_t steps, const uint32_t* inputs, int64_t stride, int64_t rows, float (*sums)[kTaskOutputs]) {
   struct alignas(64) {
     uint8_t palette = 1, start_row = 0, reserved[14] = {};
     uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
@@ -24,7 +24,7 @@ inline void multiply_on_tiles(
     _tile_zero(3);
     for (int64_t step = 0; step < steps; step += 16) {
       _tile_loadd(4, panel + step * kStepBytes, kStepBytes);
-      _tile_loadd(5, panel + (steps + step) * kStepBytes, kStepBytes);
+      _tile_loadd(5, panel + gap + step * kStepBytes, kStepBytes);
       _tile_loadd(6, inputs + row * stride + step, stride * sizeof(uint32_t));
       _tile_dpbf16ps(0, 6, 4);
       _tile_dpbf16ps(1, 6, 5);

@@ -8,7 +8,7 @@
 
 constexpr int kPanel = 16;
 constexpr int kPanelVectors = kPanel / kLanes;
-// A task takes two panels side by side. Memory delivers two streams a tenth faster than one.
+// A task takes a panel from each half of the matrix, since memory delivers two streams a tenth faster than one.
 constexpr int kTaskOutputs = 2 * kPanel;
 constexpr int kTaskVectors = 2 * kPanelVectors;
 
@@ -21,7 +21,7 @@ struct FloatMath {
   }
 };
 
-// Exact sums of 16-bit integers, at twice the rate of floats. Each block of a row is scaled to fill the 16 bits.
+// Exact sums of 16-bit integers, which x86 multiplies at twice the rate of floats. Each block of a row gets a scale.
 struct IntegerMath {
   using Sum = Ints;
   static constexpr int kInputsPerWord = 2;
@@ -38,6 +38,8 @@ struct Format {
   static constexpr int kParts = Run / Math::kInputsPerWord;
   static constexpr int kStepBytes = kPanel * Run * Bits / 8;
   static constexpr float kUnit = 1;  // What a 1 that is read stands for.
+  static constexpr bool kHasScales = Bits < 16;
+  static constexpr bool kIsRounded = false;
 };
 
 INLINE Words words_at(const char* step, int vector) { return load<Words>(step + vector * sizeof(Words)); }
@@ -48,23 +50,47 @@ struct Decoded : Format<Math, Math::kInputsPerWord, 32 / Math::kInputsPerWord> {
   static INLINE Words read(const char* step, int vector, int, Shorts) { return words_at(step, vector); }
 };
 
+// Floats that are multiplied as integers. Each output has a *unit*: the least power of two in which no block of its
+// weights is longer, as a vector, than kLongestWeights. Activations are scaled to kLongestInputs, so no sum can pass
+// 2^31. A weight is exact down to about a tenth of the typical one, and smaller ones are rounded to the unit.
+constexpr float kLongestWeights = 32'760, kLongestInputs = 65'400;
+
+// Adding this to a float leaves it in the low bits, as a whole number of units.
+INLINE Floats rounder_for(Floats units) { return units * 0x1.8p23f; }
+
+// From pairs of bfloat16 to pairs of integers.
+INLINE Words round_pairs(Words pairs, Floats rounder) {
+  Words first = bit_cast<Words>(bit_cast<Floats>(pairs << 16) + rounder);
+  Words second = bit_cast<Words>(bit_cast<Floats>(pairs & 0xFFFF0000) + rounder);
+  return (first & 0xFFFF) | second << 16;
+}
+
+// These are rounded once, as they are packed.
+struct RoundedBFloat16Weights : Decoded<IntegerMath> {
+  static constexpr bool kIsRounded = true;
+};
+
+struct ExactBFloat16Weights : Format<FloatMath, 2, 16> {
+  static INLINE Words read(const char* step, int vector, int part, Shorts) {
+    return part ? words_at(step, vector) & 0xFFFF0000 : words_at(step, vector) << 16;
+  }
+};
+
 #if BF16
 // The processor multiplies pairs as they are, so activations are rounded to bfloat16, as on a GPU.
 struct BFloat16Math {
   using Sum = Floats;
   static constexpr int kInputsPerWord = 2;
-  static constexpr int kBlockWords = 192;  // Decoded, a block of both panels stays in the L1 cache.
+  static constexpr int kBlockWords = FloatMath::kBlockWords;
   static INLINE Sum add_product(Words weights, Words inputs, Sum sum) {
     return (Floats)_mm512_dpbf16_ps((__m512)sum, (__m512bh)weights, (__m512bh)inputs);
   }
 };
 using BFloat16Weights = Decoded<BFloat16Math>;
+#elif AVX2 || VNNI
+using BFloat16Weights = RoundedBFloat16Weights;
 #else
-struct BFloat16Weights : Format<FloatMath, 2, 16> {
-  static INLINE Words read(const char* step, int vector, int part, Shorts) {
-    return part ? words_at(step, vector) & 0xFFFF0000 : words_at(step, vector) << 16;
-  }
-};
+using BFloat16Weights = ExactBFloat16Weights;  // Here integers are no faster than floats.
 #endif
 
 struct Float16Weights : Format<FloatMath, 1, 16> {
@@ -73,13 +99,26 @@ struct Float16Weights : Format<FloatMath, 1, 16> {
   }
 };
 
-struct Float8Weights : Format<FloatMath, 1, 8> {
-  static constexpr float kUnit = 256;
-  static INLINE Words read(const char* step, int vector, int, Shorts) {
-    auto all = as_float16_over_256<kPanel>(reinterpret_cast<const Float8*>(step));  // Once for all the vectors.
-    return bit_cast<Words>(widen(reinterpret_cast<const Float16*>(&all) + vector * kLanes));
+struct ExactFloat8Weights : Format<FloatMath, 4, 8> {
+  static INLINE Words read(const char* step, int vector, int part, Shorts) {
+    auto codes = convert<Vector<uint8_t>>(words_at(step, vector) >> 8 * part);
+    return bit_cast<Words>(widen(reinterpret_cast<const Float8*>(&codes)));
   }
 };
+
+// An E4M3 float's fields, moved to where a bfloat16 has them, spell the same number times 2^-120. Its subnormals,
+// which are under a 28,000th of the largest code, count as zero.
+struct RoundedFloat8Weights : Format<IntegerMath, 4, 8> {
+  static constexpr bool kIsRounded = true;
+  static INLINE Words read(const char* step, int vector, int part, Shorts rounder) {
+    Shorts halves = bit_cast<Shorts>(words_at(step, vector));
+    return round_pairs(bit_cast<Words>((part ? halves : halves << 8) >> 4) & 0x87F087F0, bit_cast<Floats>(rounder));
+  }
+};
+
+// A panel of bfloat16 or FP8 weights ends with one more step, which holds its outputs' units.
+template <class F>
+constexpr int kUnitSteps = std::is_same_v<F, BFloat16Weights> || F::kIsRounded || std::is_same_v<F, ExactFloat8Weights>;
 
 // In the integer formats, part p pairs a run's inputs p and p + kParts, which lie alike in the halves of a word.
 INLINE Shorts signed_byte(Shorts halves, int which) { return (which ? halves : halves << 8) >> 8; }

@@ -131,14 +131,9 @@ INLINE Floats widen(const BFloat16* source) {
   return bit_cast<Floats>(convert<Words>(load<Vector<uint16_t>>(source)) << 16);
 }
 
-// An E4M3 float's fields, moved to where a float16 has them, spell the same number over 256. NaN becomes finite.
-template <int Count>
-INLINE Vector<int16_t, Count> as_float16_over_256(const Float8* source) {
-  return (convert<Vector<int16_t, Count>>(load<Vector<int8_t, Count>>(source)) << 7) & int16_t{~0x4000};
-}
-
+// An E4M3 float's fields, moved to where a float16 has them, spell the same number over 256.
 INLINE Floats widen(const Float8* source) {
-  auto bits = as_float16_over_256<kLanes>(source);
+  auto bits = (convert<Vector<int16_t>>(load<Vector<int8_t>>(source)) << 7) & int16_t{~0x4000};
   bits |= (bits + int16_t{0x80}) & int16_t{0x4000};  // Only NaN's seven ones carry this far.
   return convert<Floats>(bit_cast<Vector<Float16>>(bits)) * 256.0f;
 }

@@ -35,6 +35,7 @@ type Steps = Sequence[Sequence[int]]
 
 _STEPS: Steps = (270, 2, 23), (1, 40, 3), (1, 1, 1), (1, 0, 0)
 _TOLERANCE = 1e-4
+_ROUNDED_TOLERANCE = 2e-3  # For products in 16-bit integers.
 # These programs run once or twice, so compiling them well would not pay.
 _jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
@@ -52,20 +53,29 @@ def packed(kernel: XlaMatmul, form: MatrixForm, plain: Matrix) -> Matrix:
     return Matrix(**parts, code=form.code, unpadded_outputs=form.outputs)
 
 
-def check_matmul(kernel: NativeMatmul, form: MatrixForm, runs: Sequence[int] = (101, 1, 2, 3, 5, 7, 19)) -> str | None:
+def check_matmul(
+    kernel: NativeMatmul, form: MatrixForm, runs: Sequence[int] = (197, 1, 2, 3, 4, 5, 6, 7, 8, 19)
+) -> str | None:
     """Each run of rows takes the other matrix of two. Padding follows them."""
     plain = _jit(partial(random_stack, form, 2))()
     rows, indices = sum(runs), np.repeat(np.arange(len(runs) + 1) % 2, [*runs, 3])
     # Some processors round activations to bfloat16, which changes nothing in these.
     inputs = _normal(len(indices), form.inputs).astype(jnp.bfloat16).astype(np.float32)
 
-    def fall_back(inputs: jax.Array, plain: Matrix) -> jax.Array:
-        first, second = (XlaMatmul()(inputs, plain, index, result_dtype=jnp.float32) for index in (0, 1))
-        return jnp.where(indices[:, None], second, first).at[rows:].set(0)
+    def unpacked_rows(kernel: XlaMatmul, matrix: Matrix) -> jax.Array | None:
+        first = jax.tree.map(lambda stack: stack[:1], matrix)
+        return None if form.code else kernel.take_rows(first, jnp.arange(form.outputs), form.inputs)
 
-    multiply = _jit(partial(kernel, result_dtype=jnp.float32))
-    got = multiply(inputs, packed(kernel, form, plain), indices, num_rows=rows)
-    return difference(got, _jit(fall_back)(inputs, plain), _TOLERANCE if kernel.is_precise else 10 * _TOLERANCE)
+    def multiply(inputs: jax.Array, matrix: Matrix) -> Any:
+        product = kernel(inputs, matrix, jnp.asarray(indices), result_dtype=jnp.float32, num_rows=jnp.int32(rows))
+        return product, unpacked_rows(kernel, matrix)
+
+    def fall_back(inputs: jax.Array, matrix: Matrix) -> Any:
+        first, second = (XlaMatmul()(inputs, matrix, index, result_dtype=jnp.float32) for index in (0, 1))
+        return jnp.where(indices[:, None], second, first).at[rows:].set(0), unpacked_rows(XlaMatmul(), matrix)
+
+    got, expected = _jit(multiply)(inputs, packed(kernel, form, plain)), _jit(fall_back)(inputs, plain)
+    return difference(got, expected, _TOLERANCE if kernel.is_precise else _ROUNDED_TOLERANCE)
 
 
 def small_form(form: MatrixForm) -> MatrixForm:
