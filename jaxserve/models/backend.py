@@ -77,6 +77,16 @@ class Backend:
     sampler: NativeSampler | None
     """Without one, XLA samples."""
 
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        """XLA's own threads would only take turns with those of the CPU's kernels, so it is left with one."""
+        if self.matmul.name != "native" or self.attention.name != "native":
+            return {}
+        return {
+            "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+            "xla_cpu_enable_concurrency_optimized_scheduler": False,
+        }
+
     @classmethod
     def of(cls, defaults: DeviceDefaults, **kernels: Any) -> "Backend":
         """With the XLA fallback for every operation that `kernels` leaves out."""

@@ -197,7 +197,10 @@ class Programs:
         outputs = _shardings(self.cache), *[layout.sharding()] * 3
         on_each = layout.on_each_device(forward, _shardings(inputs), outputs)
         with jax.default_matmul_precision(layout.matmul_precision):
-            return jax.jit(on_each, donate_argnums=(1, 2), out_shardings=outputs).lower(*inputs)
+            options = layout.backend.compiler_options
+            return jax.jit(on_each, donate_argnums=(1, 2), out_shardings=outputs, compiler_options=options).lower(
+                *inputs
+            )
 
     def sample(self, bucket: int, variant: Variant) -> jax.stages.Lowered:
         layout, everywhere = self._layout, self._layout.sharding()
@@ -224,7 +227,9 @@ class Programs:
 
         rows = self._everywhere(bucket, sampler.ROW.itemsize // 4)
         on_each = layout.on_each_device(sample, (_shardings(self._head.abstract), *[everywhere] * 5), everywhere)
-        program = jax.jit(on_each, donate_argnums=(2, 3), out_shardings=everywhere)
+        program = jax.jit(
+            on_each, donate_argnums=(2, 3), out_shardings=everywhere, compiler_options=layout.backend.compiler_options
+        )
         masks = self._everywhere(bucket, mask_words(self._config.vocab_size))
         return program.lower(self._head.abstract, self._hidden, self._last_tokens, self._adjustments, masks, rows)
 

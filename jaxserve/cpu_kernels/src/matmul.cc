@@ -14,7 +14,7 @@
 
 namespace {
 
-constexpr int kTaskRows = 192;
+constexpr int kTaskRows = 96;
 constexpr int kPrefetchDistance = 1024;
 constexpr int kTurnWords = 4;  // Of an inner loop. Every group is padded to a multiple of this.
 
@@ -112,9 +112,19 @@ INLINE void multiply_rows(const Tile& tile, int64_t row, Prefetcher& prefetcher)
   }
 }
 
+// Where a task's results are about to go, if they are. Its rows lie far apart, so no processor would foresee that.
+struct Outputs {
+  const float* first;
+  int64_t gap, stride;
+};
+
 template <class Math>
-[[gnu::noinline]] void multiply_decoded(const Tile& tile, int64_t rows, Prefetcher prefetcher) {
+[[gnu::noinline]] void multiply_decoded(const Tile& tile, int64_t rows, Prefetcher prefetcher, Outputs soon) {
   for_each_tile(rows, [&]<int Height>(int64_t row) {
+    for (int r = 0; soon.first && r < Height; r++) {
+      __builtin_prefetch(soon.first + (row + r) * soon.stride, 1, 2);
+      __builtin_prefetch(soon.first + (row + r) * soon.stride + soon.gap, 1, 2);
+    }
     multiply_rows<Decoded<Math>, Height, kCacheLine>(tile, row, prefetcher);
   });
 }
@@ -195,6 +205,8 @@ class Product : Operands {
   uint32_t* words_of(int plane, int64_t row, const Block& block) const {
     return words_ + (plane * rows + row) * stride_ + block.first_step * F::kParts;
   }
+
+  float* output_of(const Rows& run, int64_t panel) const { return outputs.as<float>() + run.first * width_ + panel * kPanel; }
 
   float* scale_of(int plane, int64_t row, int64_t block) const {
     return row_scales_ + (plane * blocks_ + block) * rows + row;
@@ -286,7 +298,9 @@ class Product : Operands {
           tile.gap = sizeof decoded[0];
           tile.steps *= F::kParts;
         }
-        multiply_decoded<Math>(tile, run.count, {next, pairs_ * panel_bytes_, divide_up(kTurnBytes, passes)});
+        Prefetcher later = {next, pairs_ * panel_bytes_, divide_up(kTurnBytes, passes)};
+        const float* outputs_soon = number == blocks_ - 1 ? output_of(run, panel % panels_) : nullptr;
+        multiply_decoded<Math>(tile, run.count, later, {outputs_soon, pairs_ * kPanel, width_});
       }
     });
   }
@@ -316,8 +330,8 @@ class Product : Operands {
     alignas(kCacheLine) float sums[kTaskRows][kTaskOutputs];
     add_up(run, run.matrix * panels_ + panel, sums);
     for (int half = 0; half < 2; half++) {
-      int64_t first = (panel + half * pairs_) * kPanel, left = width_ - first;
-      float* target = outputs.as<float>() + run.first * width_ + first;
+      int64_t left = width_ - (panel + half * pairs_) * kPanel;
+      float* target = output_of(run, panel + half * pairs_);
       for (int64_t row = 0; row < run.count; row++, target += width_) {
         UNROLL for (int at = 0; at < kPanel; at += kLanes) {
           if (at < left) store_up_to(target + at, load<Floats>(sums[row] + half * kPanel + at), left - at);
