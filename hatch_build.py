@@ -20,8 +20,11 @@ class CpuKernels(BuildHookInterface):
 
         self._folder = tempfile.TemporaryDirectory()
         machine = platform.machine()
-        included = build_data["force_include_editable" if version == "editable" else "force_include"]
-        for library in compiler.build(targets.targets_for(machine), Path(self._folder.name)):
+        # A wheel may go anywhere. A checkout stays on this machine, and its first start should not wait for the rest.
+        is_checkout = version == "editable"
+        wanted = targets.runnable_targets() if is_checkout else targets.targets_for(machine)
+        included = build_data["force_include_editable" if is_checkout else "force_include"]
+        for library in compiler.build(wanted, Path(self._folder.name)):
             included[str(library)] = f"{targets.LIBRARY_PACKAGE}/{library.name}"
         system = "macosx_13_0" if sys.platform == "darwin" else f"manylinux_{compiler.GLIBC.replace('.', '_')}"
         build_data["tag"] = f"py3-none-{system}_{machine}"

@@ -61,7 +61,8 @@ def probe() -> Iterator[Finding]:
 
 
 def _cpu_kernels() -> Finding:
-    from jaxserve.cpu_kernels.library import open_library, runnable_targets, usable_processors
+    from jaxserve.cpu_kernels.library import open_library, usable_processors
+    from jaxserve.cpu_kernels.targets import runnable_targets
 
     problem = "they need AVX2 or NEON"
     for target in runnable_targets():

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .targets import SOURCES, TARGETS, Target, library_name
+from .targets import SOURCES, Target, library_name
 
 GLIBC = "2.27"  # As for jaxlib's own wheels.
 _FLAGS = (
@@ -21,14 +21,7 @@ _FLAGS = (
 
 def build(targets: Sequence[Target], folder: Path, flags: Sequence[str] = ()) -> list[Path]:
     """One library for each target. `flags` go to the compiler after its usual ones."""
-    bases = {target.name: target for target in TARGETS}
-    units = {
-        target: [
-            (source, target if source.stem.startswith("matmul") else bases[target.base])
-            for source in SOURCES.glob("*.cc")
-        ]
-        for target in targets
-    }
+    units = {target: [(source, _compiled_for(source, target)) for source in SOURCES.glob("*.cc")] for target in targets}
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
 
         def object_of(source: Path, target: Target) -> str:
@@ -40,13 +33,17 @@ def build(targets: Sequence[Target], folder: Path, flags: Sequence[str] = ()) ->
             options = [*_FLAGS, *_platform(target), *macros, "-isystem", _xla_headers(), *flags]
             _zig("c++", *options, "-c", str(source), "-o", object_of(source, target))
 
-        list(pool.map(compile_one, sorted({unit for some in units.values() for unit in some})))
+        list(pool.map(compile_one, {unit for some in units.values() for unit in some}))
         libraries = [folder / library_name(target) for target in targets]
         for target, library in zip(targets, libraries, strict=True):
             objects = sorted(object_of(*unit) for unit in units[target])
             # Linking as C leaves out the C++ runtime, of which the kernels use only headers.
-            _zig("cc", "-O2", "-shared", *_platform(bases[target.base])[:2], *objects, "-lm", "-o", str(library))
+            _zig("cc", "-O2", "-shared", *_platform(target), *objects, "-lm", "-o", str(library))
     return libraries
+
+
+def _compiled_for(source: Path, target: Target) -> Target:
+    return target.base if target.base and not source.stem.startswith("matmul") else target
 
 
 def _platform(target: Target) -> list[str]:

@@ -4,8 +4,6 @@ import ctypes
 import importlib.util
 import math
 import os
-import platform
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -15,7 +13,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxserve.cpu_kernels.targets import LIBRARY_PACKAGE, Target, library_name, targets_for
+from jaxserve.cpu_kernels.targets import LIBRARY_PACKAGE, Target, library_name
 
 _KERNELS = (
     *("matmul", "take_rows", "attention", "convolve", "delta_rule", "sample"),
@@ -59,24 +57,12 @@ def open_library(target: Target) -> Library:
     folders = (spec and spec.submodule_search_locations) or []
     paths = [path for folder in folders for path in Path(folder).glob(library_name(target))]
     if not paths:
-        raise OSError("they have not been built from this source. Install jaxserve again")
+        raise OSError("they have not been built from this source for this processor. Install jaxserve again")
     if "AMX" in target.macros:  # Linux gives a process room for the tile registers only if it asks.
         arguments = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
         if ctypes.CDLL(None).syscall(*arguments):
             raise OSError("the operating system does not allow the tile registers")
     return load_library(paths[0])
-
-
-def runnable_targets(root: Path = Path("/")) -> list[Target]:
-    """The fastest first."""
-    features = set(processor_features(root))
-    return [target for target in targets_for(platform.machine()) if features.issuperset(target.features)]
-
-
-def processor_features(root: Path = Path("/")) -> Sequence[str]:
-    description = root / "proc/cpuinfo"
-    lines = description.read_text().splitlines() if description.exists() else []
-    return next((line.split()[2:] for line in lines if line.startswith(("flags", "Features"))), [])
 
 
 def usable_processors(root: Path = Path("/")) -> int:

@@ -1,6 +1,7 @@
 """The instruction sets that the kernels are built for. The build reads this file too, so it imports nothing of ours."""
 
 import hashlib
+import platform
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,8 +16,8 @@ class Target(NamedTuple):
     features: tuple[str, ...]
     """As Linux lists them. The compiler's names differ only in their punctuation."""
     macros: tuple[str, ...]
-    base: str
-    """The target whose code it shares in all but the matmul."""
+    base: "Target | None" = None
+    """A target whose code it shares in all but the matmul."""
 
 
 _AVX2 = "avx2", "fma", "f16c", "bmi2"
@@ -24,20 +25,34 @@ _AVX512 = *_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"
 _VNNI = *_AVX512, "avx512_vnni"
 _BF16 = *_VNNI, "avx512_bf16"
 
+_PLAIN_AVX512 = Target("avx512", "x86_64", _AVX512, ("AVX512",))
+
 # The fastest first.
 TARGETS = (
-    Target("amx", "x86_64", (*_BF16, "amx_tile", "amx_bf16"), ("AVX512", "VNNI", "BF16", "AMX"), "avx512"),
-    Target("avx512_bf16", "x86_64", _BF16, ("AVX512", "VNNI", "BF16"), "avx512"),
-    Target("avx512_vnni", "x86_64", _VNNI, ("AVX512", "VNNI"), "avx512"),
-    Target("avx512", "x86_64", _AVX512, ("AVX512",), "avx512"),
-    Target("avx2", "x86_64", _AVX2, ("AVX2",), "avx2"),
-    Target("neon", "aarch64", (), ("NEON",), "neon"),
+    Target("amx", "x86_64", (*_BF16, "amx_tile", "amx_bf16"), ("AVX512", "VNNI", "BF16", "AMX"), _PLAIN_AVX512),
+    Target("avx512_bf16", "x86_64", _BF16, ("AVX512", "VNNI", "BF16"), _PLAIN_AVX512),
+    Target("avx512_vnni", "x86_64", _VNNI, ("AVX512", "VNNI"), _PLAIN_AVX512),
+    _PLAIN_AVX512,
+    Target("avx2", "x86_64", _AVX2, ("AVX2",)),
+    Target("neon", "aarch64", (), ("NEON",)),
 )
 
 
 def targets_for(machine: str) -> list[Target]:
     """`machine` is as `platform.machine` gives it."""
     return [target for target in TARGETS if target.machine == machine.replace("arm64", "aarch64")]
+
+
+def runnable_targets(root: Path = Path("/")) -> list[Target]:
+    """The fastest first."""
+    features = set(processor_features(root))
+    return [target for target in targets_for(platform.machine()) if features.issuperset(target.features)]
+
+
+def processor_features(root: Path = Path("/")) -> list[str]:
+    description = root / "proc/cpuinfo"
+    lines = description.read_text().splitlines() if description.exists() else []
+    return next((line.split()[2:] for line in lines if line.startswith(("flags", "Features"))), [])
 
 
 def source_digest() -> str:

@@ -17,7 +17,7 @@ import jax
 import jaxlib
 from jax.experimental import serialize_executable
 
-from jaxserve.cpu_kernels.library import processor_features
+from jaxserve.cpu_kernels.targets import processor_features
 from jaxserve.disk_cache import DiskCache
 from jaxserve.models.backend import defaults_for
 from jaxserve.runtime.programs import Lowering

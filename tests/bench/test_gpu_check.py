@@ -38,6 +38,6 @@ def test_a_wrong_matmul_is_reported_and_not_timed():
         def __call__(self, *arguments, **options):
             return -super().__call__(*arguments, **options)
 
-    finding = matmul_check.measure(matmul_check.REHEARSAL, Negated(on_cpu=True), XlaMatmul(on_cpu=True))
+    finding = matmul_check.measure(matmul_check.REHEARSAL, Negated(), XlaMatmul())
     assert list(finding) == ["problem"]
     assert "differs from its twin" in finding["problem"]

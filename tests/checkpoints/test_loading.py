@@ -11,6 +11,7 @@ from jaxserve import LLM, EngineArgs, StartupError
 from jaxserve.checkpoints import loading
 from jaxserve.checkpoints.tensor_files import open_tensors
 from jaxserve.model_files import ModelFiles
+from jaxserve.models.backend import CPU, GPU, Backend
 from jaxserve.models.census import weights_of
 from jaxserve.models.sharding import make_mesh
 from jaxserve.runtime.blueprint import Blueprint
@@ -29,11 +30,13 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def load(folder, *, on_cpu=True, **options):
+def load(folder, *, defaults=CPU, **options):
     files, args = ModelFiles.find(str(folder)), EngineArgs(str(folder), dtype="float32", **options)
     blueprint = Blueprint.read(args, files)
     tensors = open_tensors(files, blueprint.family, lambda: None)
-    model = blueprint.knowing(tensors).build(make_mesh(jax.devices()[: args.tensor_parallel_size]), on_cpu=on_cpu)
+    model = blueprint.knowing(tensors).build(
+        make_mesh(jax.devices()[: args.tensor_parallel_size]), Backend.of(defaults)
+    )
     loading.load_weights(model, tensors, lambda _: None)
     return model
 
@@ -44,7 +47,7 @@ def test_weights_that_are_sent_piece_by_piece_as_to_a_gpu_arrive_the_same(whole_
     options = {"tensor_parallel_size": 2, "enable_expert_parallel": whole_experts}
     in_place = load(folder, **options)
     monkeypatch.setattr(loading, "_TASK_BYTES", 1)
-    sent = load(folder, on_cpu=False, **options)
+    sent = load(folder, defaults=GPU, **options)
     got, expected = (np.concatenate([np.ravel(array) for array in weights_of(model)]) for model in (sent, in_place))
     np.testing.assert_array_equal(got, expected)
 

@@ -9,7 +9,8 @@ import pytest
 
 from jaxserve.bench import device_probe, diagnosis
 from jaxserve.cli import main
-from jaxserve.runtime import devices, kernel_choice
+from jaxserve.runtime import devices
+from jaxserve.runtime.kernels import gpu_checks
 
 
 def test_a_sound_machine_has_its_devices_kernels_and_versions_listed(tmp_path, monkeypatch, capsys):
@@ -18,7 +19,7 @@ def test_a_sound_machine_has_its_devices_kernels_and_versions_listed(tmp_path, m
     monkeypatch.setattr(diagnosis, "LEAST_ROOM", 1)
     status, printed = main(["doctor"]), capsys.readouterr().out
     assert status == 0, printed
-    for expected in f"jax {jax.__version__}", "1 x cpu", "XLA for attention", "with a token", "Nothing to fix.":
+    for expected in f"jax {jax.__version__}", "1 x cpu", "native, for", "with a token", "Nothing to fix.":
         assert expected in printed
     assert "secret" not in printed and not os.listdir(tmp_path)
 
@@ -59,8 +60,8 @@ def test_a_gpu_too_old_for_the_kernels_is_told_so_and_a_sound_kernel_passes(monk
         return [finding for finding in device_probe._kernels(gpu) if not finding.is_pending]
 
     assert ["sm_80" in finding.state and bool(finding.fix) for finding in kernels("7.5")] == [True, True]
-    monkeypatch.setattr(kernel_choice, "example_step", lambda *_, **__: ())
-    monkeypatch.setattr(kernel_choice, "_compare", lambda *_: None)
+    monkeypatch.setattr(gpu_checks, "example_step", lambda *_, **__: ())
+    monkeypatch.setattr(gpu_checks, "_compare", lambda *_: None)
     assert [(finding.state[:6], finding.fix) for finding in kernels("9.0")] == [("Pallas", "")] * 2
 
 

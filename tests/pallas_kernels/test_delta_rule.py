@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxserve.models.backend import CPU, GPU
 from jaxserve.pallas_kernels.batch import RaggedBatch
-from jaxserve.pallas_kernels.delta_rule import Recurrence
 
 TOKENS, SLOTS, HEADS, SIZE, WIDTH = 256, 70, 2, 4, 4
 # Each sequence's tokens in the step, and those before them.
@@ -33,15 +33,15 @@ def one_at_a_time(tokens):
     return np.array(outputs), states
 
 
-@jax.jit(static_argnames="on_cpu")
-def run(batch, positions, tokens, taps, matrices, recent, on_cpu):
-    recurrence = Recurrence.of(batch, positions, on_cpu=on_cpu)
+@jax.jit(static_argnames="rule")
+def run(batch, positions, tokens, taps, matrices, recent, rule):
+    recurrence = rule.for_step(batch, positions)
     return *recurrence.delta_rule(*tokens, matrices, 1), *recurrence.convolve(tokens[2][:, 0], taps, recent, 1)
 
 
-@pytest.mark.parametrize("on_cpu", [True, False], ids=["small turns", "large turns"])
+@pytest.mark.parametrize("rule", [CPU.delta_rule, GPU.delta_rule], ids=["small turns", "large turns"])
 @pytest.mark.parametrize("step", STEPS)
-def test_a_ragged_step_carries_each_sequence_on_from_its_own_slot_whatever_the_rest_hold(step, on_cpu):
+def test_a_ragged_step_carries_each_sequence_on_from_its_own_slot_whatever_the_rest_hold(step, rule):
     rng, (counts, pasts) = np.random.default_rng(0), np.array(STEPS[step]).T
     slots, taps = rng.permutation(SLOTS)[: len(counts)], rng.normal(size=(WIDTH, SIZE))
     matrices, recent = np.full((2, SLOTS, HEADS, SIZE, SIZE), np.nan), np.full((2, SLOTS, WIDTH - 1, SIZE), np.nan)
@@ -71,7 +71,7 @@ def test_a_ragged_step_carries_each_sequence_on_from_its_own_slot_whatever_the_r
     )
     positions = padded_to(TOKENS, np.concatenate([past + np.arange(count) for count, past in STEPS[step]]))
     tokens = [padded_to(TOKENS, np.concatenate(parts), np.nan) for parts in zip(*inputs, strict=True)]
-    got = run(batch, positions, tokens, taps, matrices, recent, on_cpu)
+    got = run(batch, positions, tokens, taps, matrices, recent, rule)
     np.testing.assert_allclose(got[0], padded_to(TOKENS, np.concatenate(outputs)), atol=1e-4)
     np.testing.assert_allclose(got[1], final_matrices, atol=1e-4)
     np.testing.assert_allclose(got[2][: counts.sum()], convolved, atol=1e-4)

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.timeout(120, method="thread")
 
 CP_ASYNC, TMA = 86, 90
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
-TWIN = XlaMatmul(on_cpu=False)
+TWIN = XlaMatmul()
 COMPILE_QUICKLY = {"xla_backend_optimization_level": 0}
 
 

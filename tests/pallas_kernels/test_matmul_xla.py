@@ -1,4 +1,4 @@
-"""The XLA matmul against NumPy, in the CPU's spelling and in the GPU's."""
+"""The XLA matmul against NumPy."""
 
 from functools import partial
 
@@ -12,8 +12,6 @@ from jaxserve.pallas_kernels.matmul_xla import XlaMatmul, unpack
 from jaxserve.pallas_kernels.matrix import RowTiles
 from tests.pallas_kernels.matmul_cases import decode, every_code, random_rows
 
-both_spellings = pytest.mark.parametrize("on_cpu", [True, False])
-
 
 @pytest.mark.parametrize(
     ("code", "zeros"),
@@ -25,7 +23,6 @@ def test_every_code_unpacks_to_exactly_its_number(code, zeros):
     np.testing.assert_array_equal(jax.jit(unpack)(jax.tree.map(lambda part: part[0], matrix)), decode(matrix)[0])
 
 
-@both_spellings
 @pytest.mark.parametrize(
     ("form", "rows", "dtype", "tolerance"),
     [
@@ -39,18 +36,17 @@ def test_every_code_unpacks_to_exactly_its_number(code, zeros):
         ({"code": "fp4", "group_size": 32}, 60, jnp.float16, 0.003),
     ],
 )
-def test_a_product_takes_the_indexed_matrix(on_cpu, form, rows, dtype, tolerance):
+def test_a_product_takes_the_indexed_matrix(form, rows, dtype, tolerance):
     matrix, inputs = random_matrix(**form, stack=3, outputs=24, inputs=96), random_rows(rows, 96, dtype=dtype)
-    result = jax.jit(partial(XlaMatmul(on_cpu=on_cpu), result_dtype=jnp.float32))(inputs, matrix, 2)
+    result = jax.jit(partial(XlaMatmul(), result_dtype=jnp.float32))(inputs, matrix, 2)
     assert result.dtype == jnp.float32
     np.testing.assert_allclose(result, inputs.astype(np.float64) @ decode(matrix)[2].T, atol=tolerance)
 
 
-@both_spellings
-def test_each_used_tile_takes_its_own_matrix(on_cpu):
+def test_each_used_tile_takes_its_own_matrix():
     matrix, inputs = random_matrix(None, stack=3, outputs=24, inputs=96), random_rows(4, 5, 96)
     tiles = RowTiles(matrices=np.array([2, 0, 0, 1]), num_used=np.int32(3))
-    result = jax.jit(partial(XlaMatmul(on_cpu=on_cpu).grouped, result_dtype=jnp.bfloat16))(inputs, matrix, tiles)
+    result = jax.jit(partial(XlaMatmul().grouped, result_dtype=jnp.bfloat16))(inputs, matrix, tiles)
     assert (result.shape, result.dtype) == ((4, 5, 24), jnp.bfloat16)
     expected = inputs[:3].astype(np.float64) @ decode(matrix)[[2, 0, 0]].swapaxes(1, 2)
     np.testing.assert_allclose(np.asarray(result, np.float64)[:3], expected, atol=0.02)

@@ -20,10 +20,10 @@ from jaxserve import EngineArgs
 from jaxserve.cli.flags import add_flags, engine_args
 from jaxserve.cli.plan import gpu_memory
 from jaxserve.model_files import ModelFiles
+from jaxserve.models.backend import GPU, Backend
 from jaxserve.models.census import weights_of
 from jaxserve.models.sharding import make_mesh
-from jaxserve.pallas_kernels.attention import PallasAttention, XlaAttention
-from jaxserve.pallas_kernels.attention_xla import GPU_BLOCKING
+from jaxserve.pallas_kernels.attention import PallasAttention
 from jaxserve.pallas_kernels.matmul import PallasMatmul
 from jaxserve.runtime import sizing
 from jaxserve.runtime.blueprint import Blueprint
@@ -36,15 +36,12 @@ from tests.gpu_support import absent_gpus, compiling_for
 def main(args, sm, memory, bucket, names):
     blueprint = Blueprint.read(args, ModelFiles.find(args.model))
     budget, mesh = Budget.of(blueprint, Machine(memory=memory)), make_mesh(absent_gpus(sm, args.tensor_parallel_size))
-    is_twin = args.attention_backend == "xla"
-    kernel = XlaAttention(blocking=GPU_BLOCKING) if is_twin else PallasAttention(compute_capability=sm)
-    matmul = None if args.matmul_backend == "xla" else PallasMatmul(compute_capability=sm)
-    model = blueprint.build(mesh, on_cpu=False, matmul=matmul)
-    draft = blueprint.draft and Member(
-        blueprint.draft, blueprint.draft.build(mesh, on_cpu=False, matmul=matmul), kernel
-    )
+    kernels = {"attention": PallasAttention(compute_capability=sm), "matmul": PallasMatmul(compute_capability=sm)}
+    backend = Backend.of(GPU, **{name: k for name, k in kernels.items() if getattr(args, f"{name}_backend") != "xla"})
+    model = blueprint.build(mesh, backend)
+    draft = blueprint.draft and Member(blueprint.draft, blueprint.draft.build(mesh, backend))
     shapes = replace(budget.shapes, limits=replace(budget.shapes.limits, num_host_pages=1))
-    programs, *drafting = Lineup(Member(blueprint, model, kernel), draft).programs(shapes)
+    programs, *drafting = Lineup(Member(blueprint, model), draft).programs(shapes)
     shards = [array.sharding.shard_shape(array.shape) for array in weights_of(model)]
     # A whole stack, or one layer of it. Smaller weights could be mistaken for activations.
     weight_sizes = {math.prod(part) for shard in shards for part in (shard, shard[1:]) if math.prod(part) > 2**23}

@@ -7,6 +7,7 @@ from jax.sharding import AbstractMesh
 
 from jaxserve import EngineArgs
 from jaxserve.model_files import ModelFiles
+from jaxserve.models.backend import GPU, Backend
 from jaxserve.models.linear import Matrices
 from jaxserve.models.sharding import TENSOR
 from jaxserve.models.weights import find_modules
@@ -15,7 +16,7 @@ from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
 from jaxserve.runtime import devices
 from jaxserve.runtime.blueprint import Blueprint
 from jaxserve.runtime.executables import CompileCounter
-from jaxserve.runtime.kernel_choice import find_matmul_problem, find_problem
+from jaxserve.runtime.kernels.gpu_checks import find_matmul_problem, find_problem
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,7 @@ def test_a_matmul_kernel_is_checked_at_the_shapes_of_the_models_own_experts(fact
             return factor * super().grouped(inputs, matrix, tiles, **options)
 
     args = EngineArgs(str(Path(__file__).parents[1] / "checkpoints/quantised/mxfp4-gpt-oss"))
-    model = Blueprint.read(args, ModelFiles.find(args.model)).build(AbstractMesh((2,), (TENSOR,)), on_cpu=False)
+    model = Blueprint.read(args, ModelFiles.find(args.model)).build(AbstractMesh((2,), (TENSOR,)), Backend.of(GPU))
     stacks = find_modules(model.blocks[0].mlp.experts.down, Matrices)
-    found = find_matmul_problem(Kernel(on_cpu=False), XlaMatmul(on_cpu=False), stacks)
+    found = find_matmul_problem(Kernel(), XlaMatmul(), stacks)
     assert found is None if problem is None else problem in found

@@ -7,6 +7,9 @@ import torch
 from scipy import special, stats
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from jaxserve.cpu_kernels.library import open_library
+from jaxserve.cpu_kernels.sampler import NativeSampler
+from jaxserve.cpu_kernels.targets import runnable_targets
 from jaxserve.messages import Sampling
 from jaxserve.runtime import sampler
 from jaxserve.runtime.plan import SlotLoad
@@ -15,7 +18,10 @@ VOCAB, DRAWS = 300, 20_000
 FEW = range(600)
 LOGITS = np.random.default_rng(0).normal(0, 2, VOCAB).astype(np.float32)
 OPTIMISED = {"xla_backend_optimization_level": 3}  # These tests run for longer than they compile.
-run = jax.jit(partial(sampler.sample, max_alternatives=5), static_argnames="variant", compiler_options=OPTIMISED)
+KERNEL = NativeSampler(library=open_library(runnable_targets()[0]))
+run = jax.jit(
+    partial(sampler.sample, max_alternatives=5, kernel=KERNEL), static_argnames="variant", compiler_options=OPTIMISED
+)
 
 
 def draw(
@@ -43,7 +49,7 @@ def draw(
     )
     on_cpu, on_gpu = (
         jax.tree.map(np.asarray, run(logits, packed, state, masks, variant=variant)[0])
-        for variant in ("branching", sampler.cheapest_variant(rows))
+        for variant in ("native", sampler.cheapest_variant(rows))
     )
     np.testing.assert_array_equal(on_cpu.tokens, on_gpu.tokens)  # So each test here holds for both.
     if alternatives >= 0:

@@ -12,12 +12,12 @@ import jaxlib
 
 from jaxserve.config import EngineArgs
 from jaxserve.cpu_kernels.attention import NativeAttention
-from jaxserve.cpu_kernels.library import open_library, processor_features, runnable_targets
+from jaxserve.cpu_kernels.library import open_library
 from jaxserve.cpu_kernels.matmul import NativeMatmul
 from jaxserve.cpu_kernels.recurrence import NativeDeltaRule
 from jaxserve.cpu_kernels.rowwise import NativeRowwise
 from jaxserve.cpu_kernels.sampler import NativeSampler
-from jaxserve.cpu_kernels.targets import Target
+from jaxserve.cpu_kernels.targets import Target, processor_features, runnable_targets
 from jaxserve.disk_cache import DiskCache
 from jaxserve.errors import StartupError
 from jaxserve.messages import Alive, CheckingKernel, ToFront

@@ -83,7 +83,7 @@ def small_form(form: MatrixForm) -> MatrixForm:
     return replace(form, outputs=45, inputs=330, groups=3 if form.groups > 1 else 1)
 
 
-def _batches(steps: Steps, page_size: int) -> list[tuple[RaggedBatch, np.ndarray, np.ndarray]]:
+def example_batches(steps: Steps, page_size: int) -> list[tuple[RaggedBatch, np.ndarray, np.ndarray]]:
     """Each step's batch, and its tokens' positions and pages. All have the same shapes, and some padding."""
     sequences, tokens = len(steps[0]), max(map(sum, steps)) + 2
     width = max(map(sum, zip(*steps, strict=True))) // page_size + 1
@@ -124,7 +124,7 @@ def check_attention(
     sinks: bool = True,
 ) -> str | None:
     """Each kernel fills a pool of its own, which starts as NaN."""
-    batches = _batches(steps, page_size)
+    batches = example_batches(steps, page_size)
     options = {"scale": head_dim**-0.5, "softcap": softcap, "sinks": _normal(kv_heads * group) if sinks else None}
 
     def run(kernel: AttentionKernel) -> list[jax.Array]:
@@ -146,7 +146,7 @@ def check_attention(
 def check_delta_rule(
     kernel: NativeDeltaRule, steps: Steps = _STEPS, *, key_heads: int = 2, key_dim: int = 9, value_dim: int = 70
 ) -> str | None:
-    batches, heads, width = _batches(steps, 16), 2 * key_heads, 4
+    batches, heads, width = example_batches(steps, 16), 2 * key_heads, 4
 
     def step(rule: Any, batch: RaggedBatch, positions: Any, states: Any, *tokens: Any) -> tuple[Any, Any]:
         recurrence = rule.for_step(batch, positions)
