@@ -21,7 +21,8 @@ def in_kernel_layout(matrices: Matrices, part: str, plain: jax.Array) -> jax.Arr
     # Only a CPU's kernel has a layout of its own, so the arrays are in the host's memory already.
     sink = Sink(matrices.declare(kernel)[part].get_value(), Arena())
     shares = {share.device: share.data for share in plain.addressable_shards}
-    for place, device in own_places(layout.mesh).items():
-        with sink.piece(place, ()) as packed:
-            kernel.pack(matrices.form, part, np.asarray(shares[device]), packed)
-    return sink.finish()
+    with jax.transfer_guard("allow"):
+        for place, device in own_places(layout.mesh).items():
+            with sink.piece(place, ()) as packed:
+                kernel.pack(matrices.form, part, np.asarray(shares[device]), packed)
+        return sink.finish()

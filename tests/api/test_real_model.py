@@ -1,6 +1,7 @@
 """What a newcomer does: serve the real model in its own type, and talk to it with the openai client."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
@@ -15,8 +16,7 @@ pytestmark = pytest.mark.usefixtures("optimised")
 
 @pytest.fixture(scope="module")
 def client():
-    # 64 is the smallest step that takes the last of a CPU's three kinds of matmul.
-    with ServerProcess(REAL_MODEL, ["--max-num-batched-tokens=16", "--max-num-seqs=4", "--no-standby-core"]) as server:
+    with ServerProcess(REAL_MODEL, ["--no-standby-core"]) as server:
         assert server.url.startswith("http://127.0.0.1:")
         assert server.metrics().labels("jaxserve:core_info")["dtype"] == "bfloat16"
         yield openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
@@ -29,6 +29,20 @@ def test_the_openai_client_streams_a_sensible_answer(client):
         [choice] = stream.get_final_completion().choices
     assert "Paris" in choice.message.content
     assert choice.finish_reason == "stop"
+
+
+def test_requests_get_the_same_bits_together_as_alone_and_from_the_prefix_cache(client):
+    def ask(number, salt):
+        prompt = " ".join(f"Boat {number} made {day * number % 17} trips on day {day}." for day in range(4 * number))
+        options = {"max_tokens": 24, "logprobs": 3, "seed": number, "temperature": number % 2, "top_p": 0.9}
+        reply = client.completions.create(model=REAL_MODEL, prompt=prompt, **options, extra_body={"cache_salt": salt})
+        return reply.choices[0].logprobs
+
+    numbers = range(1, 9)
+    alone = [ask(number, "first") for number in numbers]
+    with ThreadPoolExecutor(len(numbers)) as pool:
+        for salt in "second", "first":
+            assert list(pool.map(ask, numbers, [salt] * len(numbers))) == alone
 
 
 def test_in_bfloat16_the_mean_logprob_error_is_under_five_hundredths(client, real_reference):

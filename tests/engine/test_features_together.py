@@ -1,17 +1,18 @@
-"""A seeded mix of every feature in one crowded engine, against each request run alone and plainly."""
+"""A seeded mix of every feature in one crowded engine, against each request run alone and plainly.
+
+Tokens and logprobs must be equal to the bit, so the cores are processes that compile as users' do, with every bucket.
+"""
 
 import asyncio
 import os
 import random
 import signal
-from copy import deepcopy
 from itertools import chain
 from shutil import copytree, ignore_patterns
 
 import pytest
 
 from jaxserve import LLM, AsyncLLMEngine, EngineArgs, SamplingParams, StructuredOutputsParams
-from jaxserve.runtime.scheduler import Scheduler
 from tests.adapters import save_adapter
 from tests.engines import TINY, core_pid, stats_of, wait_until
 from tests.models.tiny_families import CONFIGS, save_family
@@ -20,9 +21,19 @@ from tests.mtp import MtpHead
 CONTEXT = 96
 MODELS = {
     "windowed": lambda: CONFIGS["gemma2"](tie_word_embeddings=False),
-    "hybrid": lambda: CONFIGS["qwen3.5"](num_hidden_layers=2, layer_types=["linear_attention", "full_attention"]),
+    "hybrid": lambda: CONFIGS["qwen3-next"](num_hidden_layers=2, layer_types=["linear_attention", "full_attention"]),
+    "experts": CONFIGS["gpt-oss"],
+    "dense": lambda: CONFIGS["qwen3"](tie_word_embeddings=False),
 }
-PAGES = {"windowed": 11, "hybrid": 7}
+PAGES = {"windowed": 11, "hybrid": 7, "experts": 11, "dense": 7}
+ADAPTED = dict.fromkeys(MODELS, ("q_proj", "v_proj", "o_proj")) | {"windowed": "all-linear", "dense": "all-linear"}
+STORAGE = {
+    "bfloat16": {"dtype": "bfloat16"},
+    "float16-tp4": {"dtype": "float16", "tensor_parallel_size": 4},
+    "float32": {"dtype": "float32"},
+    "int8": {"dtype": "bfloat16", "quantization": "int8"},
+    "fp8": {"dtype": "bfloat16", "quantization": "fp8", "kv_cache_dtype": "fp8"},
+}
 OPTIONS = TINY | {
     "max_model_len": CONTEXT,
     "max_num_batched_tokens": 8,
@@ -37,16 +48,16 @@ def draw_request(rng, stems, adapters):
     prompt = rng.choice(stems)[: rng.choice([3, 20, 40, CONTEXT - 3])] + rng.choices(range(40, 44), k=rng.randrange(3))
     options = {
         "n": 2,
-        "logprobs": 1,
         "prompt_logprobs": 1,
         "temperature": 1.0,
         "top_k": 3,
+        "top_p": 0.9,
         "frequency_penalty": 0.5,
         "stop": ["FG", "HHH", "IJ"],
         "structured_outputs": StructuredOutputsParams(regex="[a-f]{5,30}"),
     }
     chosen = {name: value for name, value in options.items() if rng.random() < 0.25}
-    usual = {"temperature": 0, "seed": rng.getrandbits(32), "max_tokens": rng.choice([1, 30, 60])}
+    usual = {"temperature": 0, "logprobs": 2, "seed": rng.getrandbits(32), "max_tokens": rng.choice([1, 30, 60])}
     return prompt, SamplingParams(**usual | chosen), rng.choice([None, None, None, adapters[0], *adapters])
 
 
@@ -58,8 +69,8 @@ def save_models(kind, tiny_model, tmp_path):
     base.save_pretrained(folder)
     if kind == "hybrid":
         MtpHead(base).save_into(folder)
-    adapters = [save_adapter(deepcopy(base), tmp_path / str(seed), seed)[0] for seed in range(2)]
-    base.model.layers[-1].mlp.down_proj.weight.data *= 0.5
+    adapters = [save_adapter(base, tmp_path / str(seed), seed, target_modules=ADAPTED[kind])[0] for seed in range(2)]
+    base.model.layers[-1].self_attn.o_proj.weight.data *= 0.5
     base.save_pretrained(tmp_path / "draft")
     return str(folder), adapters
 
@@ -91,43 +102,46 @@ def assert_same(got, expected):
             assert ours.token_ids == theirs.token_ids[: len(ours.token_ids)]
             continue
         assert (ours.token_ids, ours.text, ours.finish_reason) == (theirs.token_ids, theirs.text, theirs.finish_reason)
-        assert ours.cumulative_logprob == pytest.approx(theirs.cumulative_logprob, abs=1e-3)
-        assert [*map(list, (got.prompt_logprobs or ())[1:])] == [*map(list, (expected.prompt_logprobs or ())[1:])]
+        assert ours.logprobs == theirs.logprobs
+        assert got.prompt_logprobs == expected.prompt_logprobs
 
 
 @pytest.mark.parametrize(
-    ("kind", "method", "core"),
+    ("kind", "storage", "method"),
     [
-        ("hybrid", "mtp", "thread"),
-        ("windowed", "draft_model", "thread"),
+        ("hybrid", "bfloat16", "mtp"),
+        ("windowed", "fp8", "draft_model"),
+        ("experts", "int8", "ngram"),
         *(
-            pytest.param(kind, method, "process", marks=pytest.mark.exhaustive)
-            for kind, method in [("hybrid", "ngram"), ("windowed", "ngram"), ("hybrid", "draft_model")]
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in [
+                ("dense", "float16-tp4", "ngram"),
+                ("dense", "int8", "draft_model"),
+                ("windowed", "float32", "ngram"),
+                ("experts", "bfloat16", "draft_model"),
+                ("hybrid", "int8", "draft_model"),
+                ("hybrid", "float16-tp4", "ngram"),
+            ]
         ),
     ],
 )
-def test_each_request_gets_what_it_would_get_alone(kind, method, core, tiny_model, tmp_path, request, monkeypatch):
+def test_each_request_gets_the_bits_that_it_would_get_alone(kind, storage, method, optimised, tiny_model, tmp_path):
     folder, adapters = save_models(kind, tiny_model, tmp_path)
-    options, rngs = OPTIONS | {"num_gpu_blocks_override": PAGES[kind]}, [random.Random(seed) for seed in range(3)]
+    options = OPTIONS | STORAGE[storage] | {"num_gpu_blocks_override": PAGES[kind]}
+    rngs = [random.Random(seed) for seed in range(3)]
     stems = [rngs[0].choices(range(40, 44), k=CONTEXT) for _ in range(3)]
     rounds = [[draw_request(rng, stems, adapters) for _ in range(30)] for rng in rngs]
-    plans, plan = [], Scheduler.plan
-    if core == "thread":
-        request.getfixturevalue("quick_cores")
-        monkeypatch.setattr(Scheduler, "plan", lambda self: (step := plan(self)) and (plans.append(step.plan) or step))
-    with LLM(folder, **options, enable_prefix_caching=False) as llm:
+    in_one_chunk = {"max_num_batched_tokens": CONTEXT, "max_num_seqs": 1, "num_gpu_blocks_override": 32}
+    with LLM(folder, **options | in_one_chunk, enable_prefix_caching=False) as llm:
         alone = [[llm.generate(*r[:2], lora_request=r[2], use_tqdm=False)[0] for r in requests] for requests in rounds]
 
     drafting = {"ngram": {"prompt_lookup_min": 1}, "draft_model": {"model": str(tmp_path / "draft")}}.get(method, {})
     drafting |= {"method": method, "num_speculative_tokens": 2}
     engine = AsyncLLMEngine(EngineArgs(folder, **options, speculative_config=drafting, swap_space=0.001))
-    stats, front = stats_of(engine), engine._front
+    stats = stats_of(engine)
 
     def kill():
-        if core == "process":
-            os.kill(core_pid(engine), signal.SIGKILL)
-        else:
-            front._loop.call_soon_threadsafe(front.supervisor.launcher.core.condemn, "killed")
+        os.kill(core_pid(engine), signal.SIGKILL)
 
     try:
         together = [
@@ -140,9 +154,5 @@ def test_each_request_gets_what_it_would_get_alone(kind, method, core, tiny_mode
     assert (+stats.restarts, stats.compiles_while_serving) == ({"killed": len(rounds)}, 0)
     assert stats.preemptions and stats.prefix_cache_hits and stats.finished["abort"]
     assert 0 < stats.accepted_tokens < stats.draft_tokens
-    if core == "thread":  # Two drafts shared a step with a chunk of a prompt.
-        assert any(
-            2 in p.draft_counts.values() and max(p.token_counts[: -len(p.draft_counts)] or [0]) > 2 for p in plans
-        )
     for got, expected in zip(chain(*together), chain(*alone), strict=True):
         assert_same(got, expected)

@@ -28,7 +28,9 @@ def llm(tiny_model, quick_cores, request):
         assert stats_of(llm).compiles_while_serving == 0
 
 
-@pytest.mark.parametrize("llm", [{}, {"tensor_parallel_size": 2, "enable_lora": True}], indirect=True, ids=str)
+@pytest.mark.parametrize(
+    "llm", [{}, {"tensor_parallel_size": 2, "enable_lora": True}, {"matmul_backend": "xla"}], indirect=True, ids=str
+)
 def test_new_weights_serve_with_no_stale_page_no_compile_and_no_trip_through_the_host(llm, trained):
     model = training.load_model(trained, dtype="float32", tensor_parallel_size=llm._front.args.tensor_parallel_size)
     llm.generate(PROMPTS, PARAMS)

@@ -53,8 +53,9 @@ def draw(
     )
     np.testing.assert_array_equal(on_cpu.tokens, on_gpu.tokens)  # So each test here holds for both.
     if alternatives >= 0:
-        np.testing.assert_array_equal(on_cpu.ranking, on_gpu.ranking)
-        np.testing.assert_allclose(on_cpu.logprobs, on_gpu.logprobs, atol=1e-6)
+        asked = np.s_[:, : 1 + alternatives]
+        np.testing.assert_array_equal(on_cpu.ranking[asked], on_gpu.ranking[asked])
+        np.testing.assert_allclose(on_cpu.logprobs[asked], on_gpu.logprobs[asked], atol=1e-6)
     return on_cpu
 
 
