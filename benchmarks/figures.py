@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import os
 import signal
+import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator
@@ -19,6 +20,7 @@ import psutil
 from jaxserve.bench import standin_core
 from jaxserve.bench.load import Target, run_jobs, server_target
 from jaxserve.bench.measure import core_info, measure
+from jaxserve.bench.peaks import measure_peaks
 from jaxserve.bench.server_process import ServerProcess
 from jaxserve.bench.workloads import Job, random_jobs
 
@@ -46,6 +48,52 @@ async def host(model: str) -> None:
                     f"{report.output_tokens_per_second:,.0f} tokens/s, "
                     f"{1e3 * report.itl_seconds.p50:.0f} ms between chunks"
                 )
+
+
+async def roofline(model: str) -> None:
+    """One stream against the memory's bandwidth, and prefill against the FLOP/s, in five alternating rounds."""
+    async with serving(model) as (_, target):
+        for _ in range(5):
+            one = (await measure(target, random_jobs(2, 32, 128), concurrency=1)).device_use
+            peaks = measure_peaks("bfloat16")
+            prefill = (await measure(target, random_jobs(2, 1024, 1), concurrency=1)).device_use
+            assert one and peaks and prefill
+            read, computed = one.bytes_per_second, prefill.flops_per_second
+            print(
+                f"{read / 1e9:.1f} GB/s ({read / peaks.bytes_per_second:.0%} of the peak); "
+                f"{computed / 1e9:.0f} GFLOP/s ({computed / peaks.flops_per_second:.0%})"
+            )
+
+
+async def neighbours(model: str) -> None:
+    """One stream alone and beside a process that spins, in three alternating rounds, and what an idle server uses."""
+    async with serving(model) as (server, target):
+        for _ in range(3):
+            alone = (await measure(target, random_jobs(1, 32, 128))).output_tokens_per_second
+            spinner = await asyncio.create_subprocess_exec(sys.executable, "-c", "while True: pass")
+            try:
+                beside = (await measure(target, random_jobs(1, 32, 128))).output_tokens_per_second
+            finally:
+                spinner.kill()
+                await spinner.wait()
+            print(f"{alone:.0f} and {beside:.0f} tokens/s ({beside / alone:.0%})")
+        front = psutil.Process(server.process.pid)
+
+        def seconds_used() -> float:
+            return sum(sum(process.cpu_times()[:2]) for process in (front, *front.children()))
+
+        before = seconds_used()
+        await asyncio.sleep(20)
+        print(f"Idle: {(seconds_used() - before) / 20:.1%} of a core")
+
+
+async def long_context(model: str) -> None:
+    """A prompt of 8,000 tokens, and 128 tokens after it, three times."""
+    async with serving(model) as (_, target):
+        for _ in range(3):
+            stream = await target.send(random_jobs(1, 8000, 128)[0])
+            first, last = stream.chunk_times[0], stream.chunk_times[-1]
+            print(f"Prefill {8000 / (first - stream.started_at):.0f}, and then {127 / (last - first):.1f} tokens/s")
 
 
 async def batching(model: str) -> None:
@@ -145,7 +193,22 @@ async def scaling(model: str) -> None:
                 )
 
 
-FIGURES = {f.__name__: f for f in (host, batching, padding, long_prompts, start_up, recovery, huge_prompt, scaling)}
+FIGURES = {
+    f.__name__: f
+    for f in (
+        host,
+        roofline,
+        neighbours,
+        long_context,
+        batching,
+        padding,
+        long_prompts,
+        start_up,
+        recovery,
+        huge_prompt,
+        scaling,
+    )
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
