@@ -10,7 +10,7 @@ WORKDIR /src
 COPY pyproject.toml ./
 RUN pip install --no-cache-dir "uv>=0.9,<1" \
     && uv pip install --system --no-cache --compile-bytecode -r pyproject.toml --extra "$EXTRA"
-COPY README.md LICENSE ./
+COPY README.md LICENSE hatch_build.py ./
 COPY jaxserve jaxserve
 RUN uv pip install --system --no-cache --compile-bytecode --no-deps .
 

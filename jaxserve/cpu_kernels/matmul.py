@@ -5,9 +5,9 @@ A panel is read in a straight line, a *step* at a time. A step holds a *run* of 
     values[panel, step]    | output 0: inputs 0 1 | output 1: inputs 0 1 | ... | output 15: inputs 0 1 |
     scales[panel, group]   | output 0 | output 1 | ... | output 15 |                 and likewise zeros
 
-A run fills 32 bits, except in float16, which processors widen a whole vector at a time. Outputs are padded to pairs of
-panels, and groups to whole turns of the kernel's loop, with zeros. A panel of bfloat16 or FP8 ends with one
-more step, for the units that src/matmul_formats.h explains.
+A run fills 32 bits, except in float16, which processors widen a whole vector at a time. Zeros pad the outputs to sets
+of four panels, and groups to whole turns of the kernel's loop. A panel of bfloat16 or FP8 ends with one more step, for
+the units that src/matmul_formats.h explains. Only the library that packed a matrix can read it.
 """
 
 from dataclasses import dataclass
@@ -23,6 +23,7 @@ from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
 from jaxserve.pallas_kernels.matrix import CODES_PER_BYTE, Declared, Matrix, MatrixForm, RowTiles
 
 PANEL = 16
+_PANELS_AT_ONCE = 4
 _RUN_BYTES = {"float32": 4, "bfloat16": 4, "float16": 2, "fp8": 4, "int8": 4, "int4": 4, "fp4": 4}
 _WITH_UNITS = "bfloat16", "fp8"
 _INPUTS_AT_ONCE = {"bfloat16": 32}  # One of AMX's tiles. The others take 8.
@@ -37,7 +38,7 @@ class NativeMatmul(XlaMatmul):
     keeps_plain_form = False
 
     def declare(self, form: MatrixForm) -> dict[str, Declared]:
-        panels = 2 * -(-form.outputs // (2 * PANEL))
+        panels = _PANELS_AT_ONCE * -(-form.outputs // (_PANELS_AT_ONCE * PANEL))
         declared = {}
         for part, plain in form.parts().items():
             shape = panels, form.groups, PANEL

@@ -81,7 +81,8 @@ void score(const Segment<T>& segment, const float* queries, int64_t size, float 
   constexpr int kVectors = tile_vectors(Height, 4);
   int64_t last_strip = (segment.end - 1) / kStrip;
   int64_t first_strip = segment.begin / kStrip;
-  for (int64_t first = segment.begin / (kVectors * kLanes) * kVectors; first * kLanes < segment.end; first += kVectors) {
+  for (int64_t first = segment.begin / (kVectors * kLanes) * kVectors; first * kLanes < segment.end;
+       first += kVectors) {
     const T *keys[kVectors], *values[kVectors];
     UNROLL for (int v = 0; v < kVectors; v++) {  // Scores of strips that are out of range get masked.
       int64_t strip = std::clamp((first + v) / kStripVectors, first_strip, last_strip);
@@ -178,7 +179,8 @@ class Attention : Operands {
     Scratch<Queries> all(tokens_ * kv_heads_);
     if (!all || !workspaces_) return kOutOfMemory;
     int64_t count = cut_into_queries(all);
-    for_each_row(count, 2 * size_ * tokens_ / std::max<int64_t>(num_sequences, 1), [&](int64_t n) { store_new(all[n]); });
+    for_each_row(count, 2 * size_ * tokens_ / std::max<int64_t>(num_sequences, 1),
+                 [&](int64_t n) { store_new(all[n]); });
     int64_t real = query_starts.as<int32_t>()[num_sequences] * heads_ * head_dim_;
     memset(outputs.as<float>() + real, 0, (outputs.size() - real) * sizeof(float));
     if (count < 4 * num_threads() && num_threads() > 1 && real <= 8 * num_sequences * heads_ * head_dim_) {
@@ -234,7 +236,8 @@ class Attention : Operands {
         T key[kLanes];
         narrow(load_up_to(keys.as<float>() + source + at, head_dim_ - at), key);
         UNROLL for (int lane = 0; lane < kLanes; lane++) strip[(at + lane) * kStrip + place] = key[lane];
-        narrow(load_up_to(values.as<float>() + source + at, head_dim_ - at), strip + values_offset_ + place * size_ + at);
+        narrow(load_up_to(values.as<float>() + source + at, head_dim_ - at),
+               strip + values_offset_ + place * size_ + at);
       }
     }
   }
@@ -260,7 +263,8 @@ class Attention : Operands {
   // A sink is one more score, which has no value.
   void start(const Queries& some, Softmaxes whole) const {
     for (int64_t row = 0; row < some.tokens * group_; row++) {
-      whole.peak(row) = sinks.size() ? std::max(sinks.as<float>()[some.kv_head * group_ + row % group_], kMasked) : kMasked;
+      whole.peak(row) =
+          sinks.size() ? std::max(sinks.as<float>()[some.kv_head * group_ + row % group_], kMasked) : kMasked;
       whole.weight(row) = 1;
       memset(whole.sums(row), 0, size_ * sizeof(float));
     }
@@ -292,7 +296,8 @@ class Attention : Operands {
     });
   }
 
-  void attend_segment(const Queries& some, const Queries& following, int64_t number, const Workspace& own, Softmaxes out) const {
+  void attend_segment(const Queries& some, const Queries& following, int64_t number, const Workspace& own,
+                      Softmaxes out) const {
     Segment<T> segment = {.start = number * kSegment};
     int64_t begin = std::max<int64_t>(first_visible(some.first_position) - segment.start, 0) / kStrip;
     int64_t end = divide_up(std::min<int64_t>(some.first_position + some.tokens - segment.start, kSegment), kStrip);
@@ -354,7 +359,8 @@ class Attention : Operands {
       int64_t number = std::upper_bound(&first_tasks[0], &first_tasks[count], task) - first_tasks - 1;
       Workspace own = workspace(thread);
       gather_queries(all[number], own.queries);
-      attend_segment(all[number], all[(number + 1) % count], first_segment(all[number]) + task - first_tasks[number], own, parts.from(task * rows));
+      attend_segment(all[number], all[(number + 1) % count], first_segment(all[number]) + task - first_tasks[number],
+                     own, parts.from(task * rows));
     });
     in_parallel(1, [&](int64_t, int thread) {
       Softmaxes whole = workspace(thread).whole;
@@ -381,10 +387,10 @@ class Attention : Operands {
 
 Problem attention(Call call) {
   // The pool is changed in place: XLA gives it the same memory as the second result.
-  Operands operands = {call.argument(), call.argument(), call.argument(), call.argument(), call.scalar_argument(),
-                       call.argument(), call.argument(), call.argument(), call.argument(), call.scalar_argument(),
-                       call.scalar_argument(), call.argument(), call.result(), call.real("scale"), call.real("softcap"),
-                       call.integer("window")};
+  Operands operands = {call.argument(),        call.argument(),        call.argument(),        call.argument(),
+                       call.scalar_argument(), call.argument(),        call.argument(),        call.argument(),
+                       call.argument(),        call.scalar_argument(), call.scalar_argument(), call.argument(),
+                       call.result(),          call.real("scale"),     call.real("softcap"),   call.integer("window")};
   if (operands.pool.type() == XLA_FFI_DataType_U8) return Attention<Float8>(operands).run();
   return with_float_type(operands.pool.type(), [&]<class T>() { return Attention<T>(operands).run(); });
 }

@@ -95,12 +95,13 @@ inline XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, Problem (*kernel)(Call)) 
   }
   Problem problem = kernel(Call(frame));
   if (!problem) return nullptr;
-  XLA_FFI_Error_Create_Args error = {XLA_FFI_Error_Create_Args_STRUCT_SIZE, nullptr, problem, XLA_FFI_Error_Code_INTERNAL};
+  XLA_FFI_Error_Create_Args error = {XLA_FFI_Error_Create_Args_STRUCT_SIZE, nullptr, problem,
+                                     XLA_FFI_Error_Code_INTERNAL};
   return frame->api->XLA_FFI_Error_Create(&error);
 }
 
 // Exports `Problem name(Call)` as the handler jaxserve_name.
-#define EXPORT_KERNEL(name)                                                                                 \
+#define EXPORT_KERNEL(name)                                                                            \
   extern "C" [[gnu::visibility("default")]] XLA_FFI_Error* jaxserve_##name(XLA_FFI_CallFrame* frame) { \
-    return handle(frame, name);                                                                             \
+    return handle(frame, name);                                                                        \
   }

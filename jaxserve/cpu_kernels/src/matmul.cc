@@ -6,17 +6,15 @@
 #include <cmath>
 
 #include "call.h"
-#include "matmul_formats.h"
-#include "threads.h"
-#if AMX
 #include "matmul_amx.h"
-#endif
+#include "matmul_tile.h"
+#include "threads.h"
 
 namespace {
 
 constexpr int kTaskRows = 96;
-constexpr int kPrefetchDistance = 1024;
-constexpr int kTurnWords = 4;  // Of an inner loop. Every group is padded to a multiple of this.
+template <int Panels>
+constexpr int kPrefetchDistance = Panels == 2 ? 1024 : 256;
 
 struct Operands {
   Array inputs, matrices;  // Either one index for all rows, or one for each.
@@ -34,100 +32,6 @@ struct Rows {
 struct Block {
   int64_t group, first_input, inputs, first_step, steps;
 };
-
-// One block of a task's two panels, and of its rows.
-struct Tile {
-  const char* weights;
-  int64_t gap;  // From the first panel to the second.
-  int64_t steps;
-  Shorts offsets[kTaskVectors];  // Zero points, or FP8's rounders.
-  Floats weight_scales[kTaskVectors];
-  const uint32_t* words;
-  int64_t stride;
-  const float* row_scales;
-  float (*sums)[kTaskOutputs];
-};
-
-// Walks through both panels where they are about to be needed, a little at each step of a product.
-struct Prefetcher {
-  const char* next;
-  int64_t gap, pace;
-
-  INLINE void advance(int bytes) {
-    UNROLL for (int offset = 0; offset < bytes; offset += kCacheLine) {
-      __builtin_prefetch(next + offset);
-      __builtin_prefetch(next + gap + offset);
-    }
-    next += pace;
-  }
-};
-
-template <class F, int Height, int Vectors, int PrefetchBytes>
-INLINE void multiply_tile(const Tile& tile, int64_t row, int first_vector, Prefetcher& prefetcher) {
-  static_assert(Vectors % kPanelVectors == 0);
-  constexpr int kStepsPerTurn = kTurnWords / F::kParts;
-  typename F::Math::Sum sums[Height][Vectors] = {};
-  const char* weights = tile.weights + first_vector / kPanelVectors * tile.gap;
-  const uint32_t* words = tile.words + row * tile.stride;
-  auto take_step = [&]() __attribute__((always_inline)) {
-    UNROLL for (int part = 0; part < F::kParts; part++) {
-      Words decoded[Vectors];
-      UNROLL for (int v = 0; v < Vectors; v++) {
-        const char* step = weights + v / kPanelVectors * tile.gap;
-        decoded[v] = F::read(step, v % kPanelVectors, part, tile.offsets[first_vector + v]);
-      }
-      UNROLL for (int r = 0; r < Height; r++) {
-        Words input = words[r * tile.stride + part];
-        UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = F::Math::add_product(decoded[v], input, sums[r][v]);
-      }
-    }
-    weights += F::kStepBytes;
-    words += F::kParts;
-  };
-#pragma clang loop unroll(disable)
-  for (int64_t step = 0; step < tile.steps; step += kStepsPerTurn) {
-    prefetcher.advance(PrefetchBytes);
-    UNROLL for (int turn = 0; turn < kStepsPerTurn; turn++) take_step();
-  }
-  float (*targets)[kTaskOutputs] = tile.sums + row;
-  const float* row_scales = tile.row_scales + row;
-  UNROLL for (int r = 0; r < Height; r++) {
-    UNROLL for (int v = 0; v < Vectors; v++) {
-      float* target = targets[r] + (first_vector + v) * kLanes;
-      Floats scale = tile.weight_scales[first_vector + v] * row_scales[r];
-      store(target, multiply_add(convert<Floats>(sums[r][v]), scale, load<Floats>(target)));
-    }
-  }
-}
-
-// How often a tile of this height goes through a block's steps.
-constexpr int passes_for(int height) { return kTaskVectors / tile_vectors(height, kTaskVectors); }
-
-template <class F, int Height, int PrefetchBytes>
-INLINE void multiply_rows(const Tile& tile, int64_t row, Prefetcher& prefetcher) {
-  constexpr int kVectors = tile_vectors(Height, kTaskVectors);
-#pragma clang loop unroll(disable)
-  for (int vector = 0; vector < kTaskVectors; vector += kVectors) {
-    multiply_tile<F, Height, kVectors, PrefetchBytes>(tile, row, vector, prefetcher);
-  }
-}
-
-// Where a task's results are about to go, if they are. Its rows lie far apart, so no processor would foresee that.
-struct Outputs {
-  const float* first;
-  int64_t gap, stride;
-};
-
-template <class Math>
-[[gnu::noinline]] void multiply_decoded(const Tile& tile, int64_t rows, Prefetcher prefetcher, Outputs soon) {
-  for_each_tile(rows, [&]<int Height>(int64_t row) {
-    for (int r = 0; soon.first && r < Height; r++) {
-      __builtin_prefetch(soon.first + (row + r) * soon.stride, 1, 2);
-      __builtin_prefetch(soon.first + (row + r) * soon.stride + soon.gap, 1, 2);
-    }
-    multiply_rows<Decoded<Math>, Height, kCacheLine>(tile, row, prefetcher);
-  });
-}
 
 // Rounds a block of a row to 16-bit integers, paired as the weights are, and returns their scale. What the rounding
 // lost is left in `inputs`. An input that is not finite makes the scale NaN.
@@ -159,8 +63,12 @@ class Product : Operands {
   using Math = typename F::Math;
   static constexpr bool kIsInteger = std::is_same_v<Math, IntegerMath>;
   static constexpr int kTurnBytes = kTurnWords / F::kParts * F::kStepBytes;
+  static constexpr bool kIsOnTiles = kHasAmx && std::is_same_v<F, BFloat16Weights>;
   static constexpr int kBlockSteps = Math::kBlockWords / F::kParts;
-  using Sums = float (*)[kTaskOutputs];
+  // Narrow weights keep the processor busier than the memory, and gain nothing from four streams.
+  static constexpr int kPanelsForLoneRows = F::kHasScales || kIsOnTiles ? 2 : 4;
+  template <int Panels>
+  using Sums = float (*)[Panels * kPanel];
 
  public:
   explicit Product(const Operands& operands) : Operands(operands) {}
@@ -170,12 +78,24 @@ class Product : Operands {
     if (!runs || !words_ || !row_scales_) return kOutOfMemory;
     int64_t num_runs = cut_into_runs(runs);
     for_each_row(rows, inputs.dim(1), [&](int64_t row) { prepare(row); });
-    in_parallel(num_runs * pairs_, [&](int64_t task, int) { multiply_panels(runs[task / pairs_], task % pairs_); });
+    if (num_runs == rows) {
+      multiply<kPanelsForLoneRows>(runs, num_runs);
+    } else {
+      multiply<2>(runs, num_runs);
+    }
     memset(outputs.as<float>() + rows * width_, 0, (outputs.dim(0) - rows) * width_ * sizeof(float));
     return nullptr;
   }
 
  private:
+  // A task takes a panel from each half of the matrix, or each quarter: memory delivers several streams faster.
+  template <int Panels>
+  void multiply(const Rows* runs, int64_t num_runs) const {
+    int64_t tasks = panels_ / Panels;
+    in_parallel(num_runs * tasks,
+                [&](int64_t task, int) { multiply_panels<Panels>(runs[task / tasks], task % tasks); });
+  }
+
   int64_t cut_into_runs(Rows* runs) const {
     auto matrix_of = [&](int64_t row) {
       return std::clamp<int32_t>(matrices.as<int32_t>()[matrices.size() == 1 ? 0 : row], 0, values.dim(0) - 1);
@@ -206,7 +126,9 @@ class Product : Operands {
     return words_ + (plane * rows + row) * stride_ + block.first_step * F::kParts;
   }
 
-  float* output_of(const Rows& run, int64_t panel) const { return outputs.as<float>() + run.first * width_ + panel * kPanel; }
+  float* output_of(const Rows& run, int64_t panel) const {
+    return outputs.as<float>() + run.first * width_ + panel * kPanel;
+  }
 
   float* scale_of(int plane, int64_t row, int64_t block) const {
     return row_scales_ + (plane * blocks_ + block) * rows + row;
@@ -236,17 +158,19 @@ class Product : Operands {
   }
 
   // `panel` counts through the whole stack.
-  INLINE Tile tile_of(const Rows& run, int64_t panel, int64_t number, const Block& block, int plane, Sums sums) const {
-    Tile tile;
+  template <int Panels>
+  INLINE Tile<Panels> tile_of(const Rows& run, int64_t panel, int64_t number, const Block& block, int plane,
+                              Sums<Panels> sums) const {
+    Tile<Panels> tile;
     tile.weights = values.as<char>() + panel * panel_bytes_ + block.first_step * F::kStepBytes;
-    tile.gap = pairs_ * panel_bytes_;
+    tile.gap = panels_ / Panels * panel_bytes_;
     tile.steps = block.steps;
     tile.words = words_of(plane, run.first, block);
     tile.stride = stride_;
     tile.row_scales = scale_of(plane, run.first, number);
     tile.sums = sums;
-    UNROLL for (int v = 0; v < kTaskVectors; v++) {
-      int64_t own_panel = panel + v / kPanelVectors * pairs_;
+    UNROLL for (int v = 0; v < Tile<Panels>::kVectors; v++) {
+      int64_t own_panel = panel + v / kPanelVectors * (panels_ / Panels);
       int64_t at = (own_panel * groups_ + block.group) * kPanel + v % kPanelVectors * kLanes;
       if constexpr (std::is_same_v<F, Float4Weights>) {
         tile.weight_scales[v] = bit_cast<Floats>(convert<Words>(load<Vector<uint8_t>>(scales_ + at)) << 23);
@@ -270,13 +194,13 @@ class Product : Operands {
   }
 
   // The rows fit in one tile, so each weight is decoded as it is multiplied.
-  template <int Height>
-  [[gnu::noinline]] void add_up_for_few_rows(const Rows& run, int64_t panel, Sums sums) const {
-    constexpr int kPasses = passes_for(Height);
+  template <int Height, int Panels>
+  [[gnu::noinline]] void add_up_for_few_rows(const Rows& run, int64_t panel, Sums<Panels> sums) const {
+    constexpr int kPasses = Tile<Panels>::passes_for(Height);
     for_each_block([&](int64_t number, const Block& block) __attribute__((always_inline)) {
       for (int plane = 0; plane < planes_; plane++) {
-        Tile tile = tile_of(run, panel, number, block, plane, sums);
-        int64_t distance = std::max<int64_t>(kPrefetchDistance, kPasses > 1 ? block.steps * F::kStepBytes : 0);
+        auto tile = tile_of<Panels>(run, panel, number, block, plane, sums);
+        int64_t distance = std::max<int64_t>(kPrefetchDistance<Panels>, kPasses > 1 ? block.steps * F::kStepBytes : 0);
         Prefetcher prefetcher = {tile.weights + distance, tile.gap, kTurnBytes / kPasses};
         multiply_rows<F, Height, kTurnBytes / kPasses>(tile, 0, prefetcher);
       }
@@ -284,11 +208,11 @@ class Product : Operands {
   }
 
   // The rows share the work of decoding a block, and meanwhile the next block comes from memory.
-  void add_up_for_many_rows(const Rows& run, int64_t panel, Sums sums) const {
-    int64_t passes = run.count / kTileRows * passes_for(kTileRows) + (run.count % kTileRows > 0);
+  void add_up_for_many_rows(const Rows& run, int64_t panel, Sums<2> sums) const {
+    int64_t passes = run.count / kTileRows * Tile<2>::passes_for(kTileRows) + (run.count % kTileRows > 0);
     for_each_block([&](int64_t number, const Block& block) {
       for (int plane = 0; plane < planes_; plane++) {
-        Tile tile = tile_of(run, panel, number, block, plane, sums);
+        Tile<2> tile = tile_of<2>(run, panel, number, block, plane, sums);
         const char* next = tile.weights + block.steps * F::kStepBytes;
         Words decoded[2][Math::kBlockWords * kPanelVectors];
         if constexpr (!std::is_base_of_v<Decoded<Math>, F>) {
@@ -298,43 +222,50 @@ class Product : Operands {
           tile.gap = sizeof decoded[0];
           tile.steps *= F::kParts;
         }
-        Prefetcher later = {next, pairs_ * panel_bytes_, divide_up(kTurnBytes, passes)};
+        Prefetcher later = {next, panels_ / 2 * panel_bytes_, divide_up(kTurnBytes, passes)};
         const float* outputs_soon = number == blocks_ - 1 ? output_of(run, panel % panels_) : nullptr;
-        multiply_decoded<Math>(tile, run.count, later, {outputs_soon, pairs_ * kPanel, width_});
+        multiply_decoded<Math>(tile, run.count, later, {outputs_soon, panels_ / 2 * kPanel, width_});
       }
     });
   }
 
-  static INLINE void decode(const Tile& tile, int panel, Words* __restrict target) {
+  static INLINE void decode(const Tile<2>& tile, int panel, Words* __restrict target) {
     const char* step = tile.weights + panel * tile.gap;
     for (const char* end = step + tile.steps * F::kStepBytes; step < end; step += F::kStepBytes) {
       UNROLL for (int part = 0; part < F::kParts; part++) {
-        UNROLL for (int v = 0; v < kPanelVectors; v++) *target++ = F::read(step, v, part, tile.offsets[panel * kPanelVectors + v]);
+        UNROLL for (int v = 0; v < kPanelVectors; v++) {
+          *target++ = F::read(step, v, part, tile.offsets[panel * kPanelVectors + v]);
+        }
       }
     }
   }
 
-  void add_up(const Rows& run, int64_t panel, Sums sums) const {
-#if AMX
-    if constexpr (std::is_same_v<F, BFloat16Weights>) {
-      const char* weights = values.as<char>() + panel * panel_bytes_;
-      return multiply_on_tiles(weights, pairs_ * panel_bytes_, group_steps_, words_ + run.first * stride_, stride_, run.count, sums);
-    }
-#endif
+  template <int Panels>
+  void add_up(const Rows& run, int64_t panel, Sums<Panels> sums) const {
     memset(sums, 0, run.count * sizeof *sums);
-    if (run.count > kTileRows) return add_up_for_many_rows(run, panel, sums);
-    for_each_tile(run.count, [&]<int Height>(int64_t) { add_up_for_few_rows<Height>(run, panel, sums); });
+    if constexpr (Panels == 4) {
+      add_up_for_few_rows<1, 4>(run, panel, sums);
+    } else if constexpr (kIsOnTiles) {
+      const char* weights = values.as<char>() + panel * panel_bytes_;
+      multiply_on_tiles(weights, panels_ / 2 * panel_bytes_, group_steps_, words_ + run.first * stride_, stride_,
+                        run.count, sums);
+    } else if (run.count > kTileRows) {
+      add_up_for_many_rows(run, panel, sums);
+    } else {
+      for_each_tile(run.count, [&]<int Height>(int64_t) { add_up_for_few_rows<Height, 2>(run, panel, sums); });
+    }
   }
 
-  void multiply_panels(const Rows& run, int64_t panel) const {
-    alignas(kCacheLine) float sums[kTaskRows][kTaskOutputs];
-    add_up(run, run.matrix * panels_ + panel, sums);
-    for (int half = 0; half < 2; half++) {
-      int64_t left = width_ - (panel + half * pairs_) * kPanel;
-      float* target = output_of(run, panel + half * pairs_);
+  template <int Panels>
+  void multiply_panels(const Rows& run, int64_t first_panel) const {
+    alignas(kCacheLine) float sums[kTaskRows][Panels * kPanel];
+    add_up<Panels>(run, run.matrix * panels_ + first_panel, sums);
+    for (int number = 0; number < Panels; number++) {
+      int64_t panel = first_panel + number * (panels_ / Panels), left = width_ - panel * kPanel;
+      float* target = output_of(run, panel);
       for (int64_t row = 0; row < run.count; row++, target += width_) {
         UNROLL for (int at = 0; at < kPanel; at += kLanes) {
-          if (at < left) store_up_to(target + at, load<Floats>(sums[row] + half * kPanel + at), left - at);
+          if (at < left) store_up_to(target + at, load<Floats>(sums[row] + number * kPanel + at), left - at);
         }
       }
     }
@@ -343,7 +274,7 @@ class Product : Operands {
   const char* const scales_ = scales.as<char>();
   const XLA_FFI_DataType scale_type_ = scales.type();
   const int8_t* const zeros_ = zeros.size() ? zeros.as<int8_t>() : nullptr;
-  const int64_t panels_ = values.dim(1), pairs_ = panels_ / 2, width_ = outputs.dim(1);
+  const int64_t panels_ = values.dim(1), width_ = outputs.dim(1);
   const int64_t groups_ = inputs.dim(1) / group_size, group_steps_ = (values.dim(2) - kUnitSteps<F>) / groups_;
   const int64_t panel_bytes_ = values.dim(2) * F::kStepBytes;
   const int64_t blocks_ = groups_ * divide_up(group_steps_, kBlockSteps);
@@ -357,9 +288,11 @@ class Product : Operands {
 
 Problem matmul(Call call) {
   std::string_view code = call.text("code");
-  Operands operands = {call.argument(), call.argument(), call.scalar_argument(), call.argument(), call.argument(),
-                       call.argument(), call.result(), call.integer("group_size"), code == "int4" ? 8 : 0,
-                       call.integer("is_precise") != 0};
+  Operands operands = {call.argument(),        call.argument(),
+                       call.scalar_argument(), call.argument(),
+                       call.argument(),        call.argument(),
+                       call.result(),          call.integer("group_size"),
+                       code == "int4" ? 8 : 0, call.integer("is_precise") != 0};
   operands.rows = std::clamp<int64_t>(operands.rows, 0, operands.inputs.dim(0));
   if (code == "bfloat16") return Product<BFloat16Weights>(operands).run();
   if (code == "float16") return Product<Float16Weights>(operands).run();

@@ -3,11 +3,16 @@
 
 #include "matmul_formats.h"
 
-constexpr int kAmxRows = 16;
+// `gap` leads to the second panel. `inputs` and `sums` have room for whole tiles: a row's sums depend on no other row.
+void multiply_on_tiles(const char* panel, int64_t gap, int64_t steps, const uint32_t* inputs, int64_t stride,
+                       int64_t rows, float (*sums)[2 * kPanel]);
 
-// `inputs` and `sums` have room for whole pairs of tiles. A row's sums depend on no other row, written or not.
-inline void multiply_on_tiles(
-    const char* panel, int64_t gap, int64_t steps, const uint32_t* inputs, int64_t stride, int64_t rows, float (*sums)[kTaskOutputs]) {
+#if AMX
+constexpr bool kHasAmx = true;
+
+inline void multiply_on_tiles(const char* panel, int64_t gap, int64_t steps, const uint32_t* inputs, int64_t stride,
+                              int64_t rows, float (*sums)[2 * kPanel]) {
+  constexpr int kAmxRows = 16;
   struct alignas(64) {
     uint8_t palette = 1, start_row = 0, reserved[14] = {};
     uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
@@ -41,3 +46,6 @@ inline void multiply_on_tiles(
   }
   _tile_release();
 }
+#else
+constexpr bool kHasAmx = false;
+#endif

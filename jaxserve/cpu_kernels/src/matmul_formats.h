@@ -8,9 +8,6 @@
 
 constexpr int kPanel = 16;
 constexpr int kPanelVectors = kPanel / kLanes;
-// A task takes a panel from each half of the matrix, since memory delivers two streams a tenth faster than one.
-constexpr int kTaskOutputs = 2 * kPanel;
-constexpr int kTaskVectors = 2 * kPanelVectors;
 
 struct FloatMath {
   using Sum = Floats;

@@ -60,7 +60,8 @@ Problem take_rows(Call call) {
 EXPORT_KERNEL(take_rows)
 
 // For a matrix of bfloat16 or FP8: writes each panel's units, and rounds the weights that are stored rounded.
-extern "C" [[gnu::visibility("default")]] void finish_panels(char* panels, int count, int steps, int groups, bool is_fp8) {
+extern "C" [[gnu::visibility("default")]] void finish_panels(char* panels, int count, int steps, int groups,
+                                                             bool is_fp8) {
   if (!is_fp8 && !kRoundsBFloat16) return;
   constexpr int64_t kStepBytes = kPanel * sizeof(uint32_t);
   for (char* panel = panels; panel < panels + count * kStepBytes * steps; panel += kStepBytes * steps) {

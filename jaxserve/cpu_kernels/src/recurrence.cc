@@ -65,7 +65,8 @@ struct Columns {
 
   static INLINE Columns read(const float* source, int64_t count) {
     Columns columns;
-    UNROLL for (int v = 0; v < kColumnVectors; v++) columns.vectors[v] = load_up_to(source + v * kLanes, count - v * kLanes);
+    UNROLL for (int v = 0; v < kColumnVectors; v++) columns.vectors[v] =
+        load_up_to(source + v * kLanes, count - v * kLanes);
     return columns;
   }
   INLINE void write(float* target, int64_t count) const {
@@ -76,14 +77,12 @@ struct Columns {
   INLINE void add(const Columns& other, float factor) {
     UNROLL for (int v = 0; v < kColumnVectors; v++) vectors[v] = multiply_add(other.vectors[v], factor, vectors[v]);
   }
-  INLINE void scale(float factor) {
-    UNROLL for (int v = 0; v < kColumnVectors; v++) vectors[v] *= factor;
-  }
+  INLINE void scale(float factor) { UNROLL for (int v = 0; v < kColumnVectors; v++) vectors[v] *= factor; }
 };
 
 // Takes one token into the state, and returns its output.
-INLINE Columns advance(
-    Columns* state, int64_t rows, const float* query, const float* key, Columns change, float decay, float strength) {
+INLINE Columns advance(Columns* state, int64_t rows, const float* query, const float* key, Columns change, float decay,
+                       float strength) {
   Columns expected = {}, output = {};
   for (int64_t row = 0; row < rows; row++) expected.add(state[row], key[row]);
   change.add(expected, -decay);
@@ -119,7 +118,8 @@ Problem delta_rule(Call call) {
       int64_t own = token * heads + head, shared = (token * key_heads + head / (heads / key_heads)) * key_dim;
       Columns value = Columns::read(values.as<float>() + own * value_dim + column, left);
       float decay = exponential(log_decays.as<float>()[own])[0], strength = strengths.as<float>()[own];
-      Columns output = advance(state, key_dim, queries.as<float>() + shared, keys.as<float>() + shared, value, decay, strength);
+      Columns output =
+          advance(state, key_dim, queries.as<float>() + shared, keys.as<float>() + shared, value, decay, strength);
       output.write(outputs.as<float>() + own * value_dim + column, left);
     }
     for (int64_t row = 0; row < key_dim; row++) state[row].write(stored + row * value_dim, left);

@@ -25,7 +25,8 @@ Problem norm(Call call) {
     float factor = 1 / sqrtf(total(squares) / size + epsilon);
     for (int64_t at = 0; at < size; at += kLanes) {
       Floats some = (load_up_to(source + at, size - at) - mean) * factor;
-      store_up_to(outputs.as<float>() + row * size + at, some * load_up_to(scales.as<float>() + at, size - at), size - at);
+      store_up_to(outputs.as<float>() + row * size + at, some * load_up_to(scales.as<float>() + at, size - at),
+                  size - at);
     }
   });
   return nullptr;
@@ -192,7 +193,8 @@ Problem low_rank(Call call) {
       const T* down = downs.as<T>() + (entry * downs.dim(1) + slot) * ranks * size;
       const T* up = ups.as<T>() + (entry * ups.dim(1) + slot) * width * rank;
       float* narrow = all_narrow + token * ranks;
-      for (int64_t row = 0; row < ranks; row++) narrow[row] = dot(down + row * size, inputs.as<float>() + token * size, size);
+      for (int64_t row = 0; row < ranks; row++)
+        narrow[row] = dot(down + row * size, inputs.as<float>() + token * size, size);
       for (int64_t row = 0; row < width; row++) {
         target[row] = dot(up + row * rank, narrow + modules.as<int32_t>()[row] * rank, rank);
       }

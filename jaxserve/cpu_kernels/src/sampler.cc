@@ -136,7 +136,9 @@ void score(Row row, int32_t token, int64_t count, float* logprobs, int32_t* rank
   Ints better = 0;
   int32_t* top = ranking + 1;
   int64_t held = 0;
-  auto is_better = [&](int32_t a, int32_t b) { return row.data[a] > row.data[b] || (row.data[a] == row.data[b] && a < b); };
+  auto is_better = [&](int32_t a, int32_t b) {
+    return row.data[a] > row.data[b] || (row.data[a] == row.data[b] && a < b);
+  };
   row.each([&](int32_t first, Floats some) {
     sums += exponential(some - peak);
     better -= some > own;
@@ -152,7 +154,8 @@ void score(Row row, int32_t token, int64_t count, float* logprobs, int32_t* rank
   float normaliser = peak + logf(total(sums));
   ranking[0] = 1 + __builtin_reduce_add(better);
   logprobs[0] = std::min(own - normaliser, 0.0f);
-  for (int64_t place = 0; place < held; place++) logprobs[1 + place] = std::min(row.data[top[place]] - normaliser, 0.0f);
+  for (int64_t place = 0; place < held; place++)
+    logprobs[1 + place] = std::min(row.data[top[place]] - normaliser, 0.0f);
 }
 
 Problem sample(Call call) {
@@ -180,7 +183,8 @@ Problem sample(Call call) {
         int32_t* history = counts + thread * padded;
         std::copy_n(histories.as<int32_t>() + offset, vocab, history);
         for (const Options* lead = rows; lead <= &options; lead++) {  // The drafts that lead up to this row.
-          if (lead->slot == options.slot && lead->draft > kNoDraft && lead->draft < vocab) history[lead->draft] += kGenerated;
+          if (lead->slot == options.slot && lead->draft > kNoDraft && lead->draft < vocab)
+            history[lead->draft] += kGenerated;
         }
         adjust(row, options, history, biases.as<float>() + offset);
       }

@@ -78,14 +78,16 @@ INLINE Ints lane_numbers() {
 // Reads at most `count` elements. The other lanes get `padding`.
 template <class T>
 INLINE Vector<T> load_up_to(const T* source, int64_t count, T padding = 0) {
-  if (count >= kLanes) [[likely]] return load<Vector<T>>(source);
+  if (count >= kLanes) [[likely]]
+    return load<Vector<T>>(source);
   T lanes[kLanes];
   for (int lane = 0; lane < kLanes; lane++) lanes[lane] = lane < count ? source[lane] : padding;
   return load<Vector<T>>(lanes);
 }
 
 INLINE void store_up_to(float* target, Floats vector, int64_t count) {
-  if (count >= kLanes) [[likely]] return store(target, vector);
+  if (count >= kLanes) [[likely]]
+    return store(target, vector);
   memcpy(target, &vector, count * sizeof(float));
 }
 

@@ -1,0 +1,102 @@
+// The inner loops of a product: a few rows by a few vectors of outputs, over one block of inputs.
+#pragma once
+
+#include "matmul_formats.h"
+
+constexpr int kTurnWords = 4;  // Of an inner loop. Every group is padded to a multiple of this.
+
+// One block of a task's panels, and of its rows.
+template <int Panels>
+struct Tile {
+  static constexpr int kVectors = Panels * kPanelVectors;
+
+  const char* weights;
+  int64_t gap;  // From one panel to the next.
+  int64_t steps;
+  Shorts offsets[kVectors];  // Zero points, or FP8's rounders.
+  Floats weight_scales[kVectors];
+  const uint32_t* words;
+  int64_t stride;
+  const float* row_scales;
+  float (*sums)[Panels * kPanel];
+
+  // How often rows of this height go through the block's steps.
+  static constexpr int passes_for(int height) { return kVectors / tile_vectors(height, kVectors); }
+};
+
+// Walks through the panels where they are about to be needed, a little at each turn of a product.
+struct Prefetcher {
+  const char* next;
+  int64_t gap, pace;
+
+  INLINE void advance(int panels, int bytes) {
+    UNROLL for (int panel = 0; panel < panels; panel++) {
+      UNROLL for (int offset = 0; offset < bytes; offset += kCacheLine) __builtin_prefetch(next + panel * gap + offset);
+    }
+    next += pace;
+  }
+};
+
+template <class F, int Height, int Vectors, int PrefetchBytes, int Panels>
+INLINE void multiply_tile(const Tile<Panels>& tile, int64_t row, int first_vector, Prefetcher& prefetcher) {
+  static_assert(Vectors % kPanelVectors == 0);
+  constexpr int kStepsPerTurn = kTurnWords / F::kParts;
+  typename F::Math::Sum sums[Height][Vectors] = {};
+  const char* weights = tile.weights + first_vector / kPanelVectors * tile.gap;
+  const uint32_t* words = tile.words + row * tile.stride;
+  auto take_step = [&]() __attribute__((always_inline)) {
+    UNROLL for (int part = 0; part < F::kParts; part++) {
+      Words decoded[Vectors];
+      UNROLL for (int v = 0; v < Vectors; v++) {
+        const char* step = weights + v / kPanelVectors * tile.gap;
+        decoded[v] = F::read(step, v % kPanelVectors, part, tile.offsets[first_vector + v]);
+      }
+      UNROLL for (int r = 0; r < Height; r++) {
+        Words input = words[r * tile.stride + part];
+        UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = F::Math::add_product(decoded[v], input, sums[r][v]);
+      }
+    }
+    weights += F::kStepBytes;
+    words += F::kParts;
+  };
+#pragma clang loop unroll(disable)
+  for (int64_t step = 0; step < tile.steps; step += kStepsPerTurn) {
+    prefetcher.advance(Panels, PrefetchBytes);
+    UNROLL for (int turn = 0; turn < kStepsPerTurn; turn++) take_step();
+  }
+  auto targets = tile.sums + row;
+  const float* row_scales = tile.row_scales + row;
+  UNROLL for (int r = 0; r < Height; r++) {
+    UNROLL for (int v = 0; v < Vectors; v++) {
+      float* target = targets[r] + (first_vector + v) * kLanes;
+      Floats scale = tile.weight_scales[first_vector + v] * row_scales[r];
+      store(target, multiply_add(convert<Floats>(sums[r][v]), scale, load<Floats>(target)));
+    }
+  }
+}
+
+template <class F, int Height, int PrefetchBytes, int Panels>
+INLINE void multiply_rows(const Tile<Panels>& tile, int64_t row, Prefetcher& prefetcher) {
+  constexpr int kVectors = tile_vectors(Height, Tile<Panels>::kVectors);
+#pragma clang loop unroll(disable)
+  for (int vector = 0; vector < Tile<Panels>::kVectors; vector += kVectors) {
+    multiply_tile<F, Height, kVectors, PrefetchBytes>(tile, row, vector, prefetcher);
+  }
+}
+
+// Where a task's results are about to go, if they are. Its rows lie far apart, so no processor would foresee that.
+struct Outputs {
+  const float* first;
+  int64_t gap, stride;
+};
+
+template <class Math>
+[[gnu::noinline]] void multiply_decoded(const Tile<2>& tile, int64_t rows, Prefetcher prefetcher, Outputs soon) {
+  for_each_tile(rows, [&]<int Height>(int64_t row) {
+    for (int r = 0; soon.first && r < Height; r++) {
+      __builtin_prefetch(soon.first + (row + r) * soon.stride, 1, 2);
+      __builtin_prefetch(soon.first + (row + r) * soon.stride + soon.gap, 1, 2);
+    }
+    multiply_rows<Decoded<Math>, Height, kCacheLine>(tile, row, prefetcher);
+  });
+}
