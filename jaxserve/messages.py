@@ -148,6 +148,8 @@ class CoreInfo(Struct, frozen=True, kw_only=True):
     hidden_size: int = 0
     has_head: bool = True
     """A checkpoint without one can only embed."""
+    has_equal_bits: bool = False
+    """A request's tokens and logprobs do not depend on how it is batched."""
 
 
 class Ready(_Message, frozen=True):

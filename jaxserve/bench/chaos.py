@@ -50,7 +50,7 @@ def outcome_table(outcomes: dict[str, int]) -> Table:
         "near-tie": "left it, with every token's logprob verified",
         "hung up": "disconnected on purpose",
         "failed": "failed",
-        "corrupt": "with a token lost or repeated",
+        "corrupt": "with a token lost, repeated or changed",
     }.items():
         table.add_row(description, f"{outcomes.get(outcome, 0):,}")
     return table
@@ -62,7 +62,7 @@ async def find_problems(server: ServerProcess, load: MixedLoad) -> list[str]:
     await asyncio.sleep(1.5)  # For the last disconnects to reach the core, and its report to come back.
     metrics = server.metrics()
     problems = [f"An innocent request failed: {error}" for error in load.errors[:5]]
-    problems += ["A stream had a token lost or repeated."] * bool(load.outcomes["corrupt"])
+    problems += ["A stream had a token lost, repeated or changed."] * bool(load.outcomes["corrupt"])
     leftovers = "vllm:kv_cache_usage_perc", "vllm:num_requests_running", "vllm:num_requests_waiting"
     must_be_zero = *leftovers, "jaxserve:compiles_while_serving_total"
     return problems + [f"{name} is {metrics[name]} on an idle server." for name in must_be_zero if metrics[name]]

@@ -25,6 +25,7 @@ type Action = Literal[
     "scheduler_error",
     "add_error",
     "no_device",
+    "kernel_check",
 ]
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxserve.bench.faults import FOLDER_VARIABLE, Action, Fault, FaultFolder
 from jaxserve.errors import StartupError
-from jaxserve.messages import Add, Start, ToFront
+from jaxserve.messages import Add, CheckingKernel, Start, ToFront
 from jaxserve.pallas_kernels.pool_types import to_pool
 from jaxserve.runtime import process, startup
 from jaxserve.runtime.core import Core, Device
@@ -103,7 +103,13 @@ def _strike(fault: Fault) -> None:
 def _start(message: Start, send: Callable[[ToFront], None]) -> Device:
     for _ in _due(("no_device",), lambda _: True):
         raise StartupError("JAX found no device (injected).")
-    return startup.start(message, send)
+
+    def send_and_strike(news: ToFront) -> None:
+        send(news)
+        for _ in _due(("kernel_check",), lambda _: isinstance(news, CheckingKernel)):
+            _strike(Fault("segfault"))
+
+    return startup.start(message, send_and_strike)
 
 
 if __name__ == "__main__":

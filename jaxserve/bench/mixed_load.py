@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
@@ -32,7 +32,7 @@ class _Answer:
 
     tokens: tuple[int, ...]
     text: str
-    logprobs: tuple[float, ...] = field(compare=False)
+    logprobs: tuple[float, ...]
 
 
 class MixedLoad:
@@ -43,6 +43,7 @@ class MixedLoad:
         """`identical`, `hung up`, `failed`, and, once `judge` has run, `near-tie` and `corrupt`."""
         self.errors: list[str] = []
         self._session, self._url, self._random = session, url, random.Random(seed)
+        self._has_equal_bits = info["has_equal_bits"] == "True"
         self._tolerance = 0.01 if info["dtype"] == "float32" else 0.5
         longest = min(longest, int(info["max_model_len"]) // 3)
         vocabulary = range(FIRST_ORDINARY_TOKEN, int(info["vocab_size"]))
@@ -75,20 +76,26 @@ class MixedLoad:
             self.errors.append(stream.error)
         elif hangs_up:
             self.outcomes["hung up"] += 1
-        elif (answers := _answers(stream)) == self._references[number]:
+        elif self._are_same(_answers(stream), self._references[number]):
             self.outcomes["identical"] += 1
         else:
-            self._doubtful.append((number, answers))
+            self._doubtful.append((number, _answers(stream)))
 
     async def judge(self) -> None:
         """Decide whether each stream that left the fault-free run did so at a near-tie, or is damaged."""
         for number, answers in self._doubtful:
             body, references = self._bodies[number], self._references[number]
-            is_sound = len(answers) == len(references)
+            is_sound = not self._has_equal_bits and len(answers) == len(references)
             for answer, reference in zip(answers, references, strict=False):
-                is_sound = is_sound and (answer == reference or await self._is_sound(body, answer, reference))
+                if is_sound and not self._are_same([answer], [reference]):
+                    is_sound = await self._is_sound(body, answer, reference)
             self.outcomes["near-tie" if is_sound else "corrupt"] += 1
         self._doubtful.clear()
+
+    def _are_same(self, answers: list[_Answer], references: list[_Answer]) -> bool:
+        if self._has_equal_bits:
+            return answers == references
+        return [(each.tokens, each.text) for each in answers] == [(each.tokens, each.text) for each in references]
 
     async def _is_sound(self, body: dict[str, Any], answer: _Answer, reference: _Answer) -> bool:
         """Score the tokens as received. After a lost or repeated one, the streamed logprobs would not fit them."""

@@ -27,18 +27,23 @@ def build(targets: Sequence[Target], folder: Path, flags: Sequence[str] = ()) ->
         def object_of(source: Path, target: Target) -> str:
             return f"{scratch}/{source.stem}-{target.name}.o"
 
+        def zig(*arguments: str) -> None:
+            # Its caches would otherwise go in the home folder, which a build may be unable to write.
+            caches = {"ZIG_GLOBAL_CACHE_DIR": scratch, "ZIG_LOCAL_CACHE_DIR": scratch}
+            subprocess.run([sys.executable, "-m", "ziglang", *arguments], env=caches | dict(os.environ), check=True)
+
         def compile_one(unit: tuple[Path, Target]) -> None:
             source, target = unit
             macros = [f"-D{macro}" for macro in target.macros]
             options = [*_FLAGS, *_platform(target), *macros, "-isystem", _xla_headers(), *flags]
-            _zig("c++", *options, "-c", str(source), "-o", object_of(source, target))
+            zig("c++", *options, "-c", str(source), "-o", object_of(source, target))
 
         list(pool.map(compile_one, {unit for some in units.values() for unit in some}))
         libraries = [folder / library_name(target) for target in targets]
         for target, library in zip(targets, libraries, strict=True):
             objects = sorted(object_of(*unit) for unit in units[target])
             # Linking as C leaves out the C++ runtime, of which the kernels use only headers.
-            _zig("cc", "-O2", "-shared", *_platform(target), *objects, "-lm", "-o", str(library))
+            zig("cc", "-O2", "-shared", *_platform(target), *objects, "-lm", "-o", str(library))
     return libraries
 
 
@@ -58,7 +63,3 @@ def _xla_headers() -> str:
     spec = importlib.util.find_spec("jaxlib")
     assert spec and spec.origin
     return str(Path(spec.origin).parent / "include")
-
-
-def _zig(*arguments: str) -> None:
-    subprocess.run([sys.executable, "-m", "ziglang", *arguments], check=True)

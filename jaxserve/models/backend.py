@@ -1,6 +1,6 @@
 """What a model runs on: a kernel for each operation, and a table of what suits each kind of device.
 
-Layers call the kernels, and never ask which device they are on. runtime/kernel_choice.py picks them at start-up.
+Layers call the kernels, and never ask which device they are on. runtime/kernels/choice.py picks them at start-up.
 """
 
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jaxserve.cpu_kernels.recurrence import NativeDeltaRule
+from jaxserve.cpu_kernels.rowwise import NativeRowwise
 from jaxserve.cpu_kernels.sampler import NativeSampler
 from jaxserve.pallas_kernels.attention import AttentionKernel, XlaAttention
 from jaxserve.pallas_kernels.attention_xla import CPU_BLOCKING, GPU_BLOCKING, Blocking
@@ -86,6 +87,15 @@ class Backend:
             "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
             "xla_cpu_enable_concurrency_optimized_scheduler": False,
         }
+
+    def has_equal_bits(self, *, is_recurrent: bool) -> bool:
+        """Whether a sequence's results are the same in any batch. XLA's order of summation follows the shapes."""
+        return (
+            self.attention.name == self.matmul.name == "native"
+            and isinstance(self.rowwise, NativeRowwise)
+            and isinstance(self.sampler, NativeSampler)
+            and (isinstance(self.delta_rule, NativeDeltaRule) or not is_recurrent)
+        )
 
     @classmethod
     def of(cls, defaults: DeviceDefaults, **kernels: Any) -> "Backend":

@@ -163,6 +163,7 @@ def _describe(lineup: Lineup, programs: list[Programs], devices: list[jax.Device
         pool_bytes=sizing.total_bytes([each.cache.pool for each in programs]),
         hidden_size=model.config.hidden_size,
         has_head=model.config.has_head,
+        has_equal_bits=model.layout.backend.has_equal_bits(is_recurrent=model.cache_layout.num_recurrent_layers > 0),
         **asdict(Census.of(model)),
     )
 

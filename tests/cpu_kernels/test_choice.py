@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxserve import LLM, EngineArgs, StartupError
+from jaxserve.bench.faults import Fault, FaultFolder
 from jaxserve.cpu_kernels import library, targets
 from jaxserve.cpu_kernels.attention import NativeAttention
 from jaxserve.cpu_kernels.matmul import NativeMatmul
@@ -74,9 +75,13 @@ def test_the_options_turn_kernels_off_and_refuse_what_the_processor_lacks(choose
         choose(cpu_kernels="avx2" if BEST.name == "neon" else "neon")
 
 
-def test_the_fallbacks_alone_serve_a_model(quick_cores, tiny_model, tiny_reference):
-    with LLM(tiny_model, **TINY, cpu_kernels="xla") as llm:
-        assert llm._front.info.matmul_backend == "xla"
+def test_the_fallbacks_serve_if_a_kernel_crashes_its_check(tiny_model, tiny_reference, tmp_path, monkeypatch):
+    faults = FaultFolder(tmp_path)
+    faults.add(Fault("kernel_check", once=False))
+    for name, value in (faults.environment | {"JAXSERVE_CACHE_DIR": str(tmp_path / "cache")}).items():
+        monkeypatch.setenv(name, value)
+    with LLM(tiny_model, **TINY | {"max_num_batched_tokens": 4, "max_num_seqs": 1}) as llm:
+        assert (llm._front.info.matmul_backend, llm._front.info.has_equal_bits) == ("xla", False)
         for output in llm.generate(random_prompts(1, 40), greedy(logprobs=2, prompt_logprobs=1)):
             tiny_reference.assert_greedy(output)
 
