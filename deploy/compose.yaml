@@ -8,7 +8,7 @@ services:
     build:
       context: ..
       dockerfile: deploy/Dockerfile
-    command: ["${MODEL:-Qwen/Qwen3-4B}", "--shutdown-timeout=30"]
+    command: ["${MODEL:-Qwen/Qwen3-4B}", "--max-model-len=auto", "--shutdown-timeout=30"]
     stop_grace_period: 45s  # Longer than --shutdown-timeout, or Docker kills the streams that are still finishing.
     restart: unless-stopped
     environment:

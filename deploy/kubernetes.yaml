@@ -39,6 +39,7 @@ spec:
           args:
             - Qwen/Qwen3-4B
             - --tensor-parallel-size=1  # As many as nvidia.com/gpu.
+            - --max-model-len=auto
             - --shutdown-timeout=120
           env:
             - name: JAXSERVE_API_KEY

@@ -10,11 +10,12 @@ import sys
 import ray
 
 from jaxserve import SamplingParams
-from jaxserve.ray import generate
+from jaxserve.ray import generate, init
 
 model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 countries = ["France", "Japan", "Kenya", "Peru", "Canada", "Norway", "Egypt", "India"]
 
+init()  # Unlike ray.init(), it keeps a new cluster from querying the clouds' metadata addresses.
 # A real job would start with ray.data.read_parquet or read_json, and end with answers.write_parquet.
 questions = ray.data.from_items(
     [

@@ -6,11 +6,19 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from jaxserve.identity import ModelIdentity
 from jaxserve.model_files import ModelFiles
 
 
 class _Message(Struct, frozen=True, kw_only=True, tag=True):
     pass
+
+
+class ThinkingBudget(Struct, frozen=True, kw_only=True):
+    """After this many tokens of output, `closer` is the only choice wherever the grammar allows it."""
+
+    tokens: int
+    closer: int
 
 
 class Grammar(Struct, frozen=True, kw_only=True):
@@ -19,6 +27,7 @@ class Grammar(Struct, frozen=True, kw_only=True):
     lark: str
     last_resort_ids: frozenset[int] = frozenset()
     """Stop tokens that are allowed only where the grammar allows nothing else."""
+    thinking_budget: ThinkingBudget | None = None
 
 
 class Adapter(Struct, frozen=True, kw_only=True):
@@ -45,17 +54,22 @@ class Sampling(Struct, frozen=True, kw_only=True):
     min_tokens: int = 0
     stop_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
+    logprob_token_ids: list[int] = []
+    """If there are any, a sampled token's alternatives are drawn from these."""
     grammar: Grammar | None = None
     adapter: Adapter | None = None
     embeds: bool = False
     """With max_tokens 0: report the hidden state of the prompt's last token."""
     cache_scope: bytes = b""
     """Empty, or a digest of whatever else two requests must have in common to share pages."""
+    is_long: bool = False
+    """Whether the sequence has outgrown CoreInfo.short_context."""
+    may_draft: bool = True
 
     @property
     def adjusts_logits(self) -> bool:
         penalised = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
-        return bool(penalised or self.logit_bias or self.min_tokens)
+        return bool(penalised or self.logit_bias or self.min_tokens or self.logprob_token_ids)
 
 
 class SequenceState(Struct, frozen=True, kw_only=True):
@@ -73,10 +87,12 @@ class SequenceState(Struct, frozen=True, kw_only=True):
 # From the front to the core.
 
 
-class Start(_Message, frozen=True):
+class Start(_Message, frozen=True, kw_only=True):
     args: dict[str, Any]
     """The fields of an EngineArgs."""
     files: ModelFiles
+    draft_files: ModelFiles | None = None
+    """Those that the first core found for the draft model."""
     is_first: bool
     trace_file: str | None = None
 
@@ -150,6 +166,9 @@ class CoreInfo(Struct, frozen=True, kw_only=True):
     """A checkpoint without one can only embed."""
     has_equal_bits: bool = False
     """A request's tokens and logprobs do not depend on how it is batched."""
+    short_context: int | None = None
+    """With LongRoPE, a sequence of more tokens than this turns all its keys by other angles."""
+    identity: ModelIdentity = ModelIdentity()
 
 
 class Ready(_Message, frozen=True):
@@ -158,6 +177,7 @@ class Ready(_Message, frozen=True):
     """Measured on a trial step, in the units of StepStarted.work."""
     adaptable: dict[str, tuple[int, int]] = {}
     """The modules that an adapter may change, with their outputs and inputs."""
+    draft_files: ModelFiles | None = None
 
 
 class Refused(_Message, frozen=True):
@@ -174,10 +194,11 @@ class StepStarted(_Message, frozen=True):
     bucket: int
     work: float
     """A rough cost, in floating-point operations."""
+    drafting_ids: list[int] = []
 
 
 class TokenScores(Struct, frozen=True, array_like=True):
-    """One position's logprobs, before temperature, penalties and filters."""
+    """One position's logprobs, after any grammar's mask, and before temperature, penalties and filters."""
 
     logprob: float
     rank: int

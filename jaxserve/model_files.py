@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the hub. The front fetches the small ones, and the core the weights."""
 
+import contextlib
 import json
 import os
 import re
@@ -11,18 +12,21 @@ import msgspec
 from jaxserve.errors import StartupError
 from jaxserve.hub import download_file, download_small_files
 
+WHOLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "quantize_config.json",
-    "model.safetensors.index.json",
+    _INDEX,
     "tokenizer.json",
     "tokenizer.model",
+    "tekken.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
     "vocab.json",
     "merges.txt",
     "1_Pooling/config.json",
@@ -61,6 +65,27 @@ class ModelFiles(msgspec.Struct, frozen=True):
         if self.repository is None:
             raise StartupError(f"{self.folder} has no {filename}. Weights must be in the safetensors format.")
         return download_file(self.repository, filename, Path(self.folder).name, self.download_dir)
+
+    def shard_index(self) -> dict[str, str] | None:
+        """Each tensor's file. As in transformers, a whole model.safetensors wins over an index that was left behind."""
+        index = self.read_json(_INDEX).get("weight_map")
+        if index is not None and not (isinstance(index, dict) and all(isinstance(v, str) for v in index.values())):
+            raise StartupError(f"The weight_map in {_INDEX} must map tensors' names to files' names.")
+        if not index or (Path(self.folder, WHOLE_FILE).exists() and WHOLE_FILE not in index.values()):
+            return None
+        return index
+
+    def settle_stale_index(self) -> None:
+        """On the hub, only a download can show that there is a whole file."""
+        index = self.shard_index()
+        if self.repository and index and not any(Path(self.folder, name).exists() for name in set(index.values())):
+            with contextlib.suppress(StartupError):
+                self.fetch(WHOLE_FILE)
+
+    def weight_files(self) -> list[str]:
+        self.settle_stale_index()
+        index = self.shard_index()
+        return sorted(set(index.values())) if index else [WHOLE_FILE]
 
     def read_config(self, overrides: dict[str, Any] | None) -> dict[str, Any]:
         """config.json, patched. What neither the front nor the core could load is refused here."""

@@ -1,6 +1,7 @@
 """What a request returns."""
 
 from dataclasses import dataclass
+from typing import Any, NoReturn
 
 
 @dataclass(slots=True, kw_only=True)
@@ -33,7 +34,7 @@ class CompletionOutput:
 @dataclass(slots=True, kw_only=True)
 class EmbeddingOutput:
     embedding: list[float]
-    """Of length one. Empty if the prompt was refused or failed."""
+    """Of length one."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -58,3 +59,41 @@ class RequestOutput:
     num_cached_tokens: int = 0
     error: Exception | None = None
     """Why this prompt of a batch was refused or failed."""
+
+
+class _Failed:
+    """Stands in a batch for a result that there is not, and that must not pass for an empty one."""
+
+    _error: Exception
+
+    def _raise(self) -> NoReturn:
+        raise self._error
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._error!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+
+class FailedCompletion(_Failed, CompletionOutput):
+    text = token_ids = property(_Failed._raise)
+
+    def __init__(self, partial: CompletionOutput, error: Exception) -> None:
+        self.partial, self._error = partial, error
+        """What it had written by then."""
+        self.index, self.finish_reason = partial.index, "error"
+        self.cumulative_logprob = self.logprobs = self.stop_reason = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.partial, self._error)
+
+
+class FailedEmbedding(_Failed, EmbeddingOutput):
+    embedding = property(_Failed._raise)
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._error,)

@@ -1,10 +1,15 @@
 """Batch inference over a Ray Data dataset, with one engine in each actor. It needs the extra `ray`."""
 
+import atexit
 import hashlib
 import json
 import os
+import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from secrets import token_hex
 from typing import Any
 
 from jaxserve.adapter_files import LoRARequest
@@ -17,11 +22,12 @@ from jaxserve.sampling_params import SamplingParams, integer
 try:
     import pyarrow as pa
     import ray
+    from ray._private.services import get_ray_address_from_environment
     from ray.data import ActorPoolStrategy, Dataset
 except ImportError as error:
     raise ImportError('jaxserve.ray needs Ray Data. In a checkout: pip install ".[ray]"') from error
 
-__all__ = ["generate"]
+__all__ = ["generate", "init"]
 
 _LOGPROBS = pa.list_(pa.list_(pa.struct({"token_id": pa.int64(), "logprob": pa.float64()})))
 # Every batch gets these types, even one in which a column is all nulls, so that the batches' files agree.
@@ -38,6 +44,34 @@ _RESULTS = pa.schema(
     }
 )
 _PARAM_NAMES = frozenset(field.name for field in fields(SamplingParams))
+
+
+def init(**options: Any) -> None:
+    """`ray.init`, unless that has been called, but a cluster that it starts makes no request to the outside.
+
+    Even with usage statistics off, Ray asks the clouds' metadata addresses where it runs, unless it finds a cluster's
+    config in its home folder. Call this before making a dataset, which would otherwise start Ray.
+    """
+    if ray.is_initialized():
+        return
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    address: Any = options.get("address")
+    if get_ray_address_from_environment(address, options.get("_temp_dir")) not in (None, "local"):
+        ray.init(**options)
+        return
+    true_home, home = Path.home(), Path(tempfile.mkdtemp(prefix="jaxserve-ray-"))
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():  # Ray would keep one in the other home.
+        stored = true_home / ".ray/auth_token"
+        os.environ.update({"RAY_AUTH_TOKEN_PATH": str(stored)} if stored.exists() else {"RAY_AUTH_TOKEN": token_hex()})
+    environment = options.pop("runtime_env", None) or {}
+    variables = {"HOME": str(true_home)} | environment.get("env_vars", {})
+    os.environ["HOME"] = str(home)
+    try:
+        ray.init(**options, runtime_env={**environment, "env_vars": variables})
+    finally:
+        os.environ["HOME"] = str(true_home)
 
 
 def generate(
@@ -69,8 +103,7 @@ def generate(
     if schema := dataset.schema(fetch_if_missing=False):  # Otherwise the first batch is checked.
         _prompt_column(schema.names, column)
 
-    if not ray.is_initialized():
-        ray.init()
+    init()
     gpus = [node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]]
     wanted = args.tensor_parallel_size * args.data_parallel_size
     if "num_gpus" not in (ray_options or {}) and 0 < max(gpus) < wanted:

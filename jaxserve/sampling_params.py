@@ -43,7 +43,7 @@ class StructuredOutputsParams:
     """Lark, or GBNF."""
     json_object: bool | None = None
     disable_fallback: bool = False
-    """Always so: a constraint that cannot be enforced in full is refused."""
+    """Be strict: refuse a schema with a keyword that no grammar can enforce, such as uniqueItems."""
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
@@ -121,11 +121,13 @@ class SamplingParams:
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     logprobs: int | None = None
+    logprob_token_ids: list[int] | None = None
+    """Report these tokens at each position, in place of the likeliest."""
     prompt_logprobs: int | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
-    """Keep only this many tokens from the prompt's end; -1 keeps as many as leave room for max_tokens."""
+    """Keep only this many tokens from the prompt's end; -1 keeps as many as leave room for an answer."""
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: StructuredOutputsParams | None = None
@@ -172,6 +174,9 @@ class SamplingParams:
             raise InvalidRequestError("stop strings are matched on text, so they need detokenize=True.", "stop")
         stop_ids = _stop_list("stop_token_ids", self.stop_token_ids)
         self.stop_token_ids = [integer("stop_token_ids", token, 0) for token in stop_ids]
+        if self.logprob_token_ids is not None:
+            listed = _stop_list("logprob_token_ids", self.logprob_token_ids)
+            self.logprob_token_ids = list(dict.fromkeys(integer("logprob_token_ids", token, 0) for token in listed))
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 raise InvalidRequestError.expected("logit_bias", "a map from token ids to numbers", self.logit_bias)

@@ -21,6 +21,7 @@ def shared_compile_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ.setdefault("JAXSERVE_CACHE_DIR", str(base / "cache"))
+    os.environ.setdefault("ZIG_GLOBAL_CACHE_DIR", str(base / "zig"))
 
 
 @pytest.fixture(scope="module")

@@ -134,3 +134,8 @@ def test_a_download_that_fills_the_disk_says_so_and_works_once_there_is_room(err
         patch.setattr(file_download, "http_get", fill)
         assert "The disk is full, so model.safetensors of owner/model cannot be saved" in problem("owner/model")
     assert files.fetch("model.safetensors").stat().st_size == 200_000
+
+
+def test_a_whole_file_on_the_hub_wins_over_a_stale_index(monkeypatch):
+    monkeypatch.setitem(FILES, "model.safetensors.index.json", b'{"weight_map": {"a": "model-1-of-2.safetensors"}}')
+    assert ModelFiles.find("owner/model").weight_files() == ["model.safetensors"]

@@ -6,6 +6,8 @@ import runpy
 import signal
 import sys
 import tempfile
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from unittest import mock
 
@@ -20,8 +22,21 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 QUESTION = [{"role": "user", "content": "the quick brown fox"}]
 
 
+class Proxy(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.asked_for.append(self.path)
+        self.send_error(404)
+
+
 @pytest.fixture(scope="module")
-def ray():
+def proxy():
+    with HTTPServer(("127.0.0.1", 0), Proxy) as server:
+        server.asked_for = []
+        yield server
+
+
+@pytest.fixture(scope="module")
+def ray(proxy):
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
         patch.setenv("RAY_ENABLE_AUTO_CONNECT", "0")  # Nothing starts a second cluster, without these settings.
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
@@ -29,14 +44,17 @@ def ray():
         patch.setenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")  # Workers use this environment, and build no other.
         patch.setenv("RAY_worker_niceness", "0")  # Or the other tests would starve them.
         patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        patch.setenv("HOME", home)
         import ray
 
+        import jaxserve.ray
+
         assert ray.util.get_node_ip_address() == "127.0.0.1"
-        # Without this file, Ray asks the clouds' metadata servers where it runs, even with usage statistics off.
-        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-        with mock.patch.dict(os.environ, HOME=home):
+        # Whatever Ray sends over HTTP comes to this proxy, and goes no further.
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        with mock.patch.dict(os.environ, http_proxy=f"http://127.0.0.1:{proxy.server_port}", no_proxy="127.0.0.1"):
             sizes = {"num_cpus": 1, "num_gpus": 4, "object_store_memory": 200 << 20}
-            ray.init("local", include_dashboard=False, _temp_dir=home, **sizes)
+            jaxserve.ray.init(address="local", include_dashboard=False, _temp_dir=home, **sizes)
         ray.data.DataContext.get_current().enable_progress_bars = False
         yield ray
         ray.shutdown()
@@ -218,3 +236,10 @@ def test_the_example_answers_every_question(ray, tiny_model, monkeypatch, capsys
     printed = capsys.readouterr().out
     assert all(f"{country}: " in printed for country in names["countries"])
     assert names["row"]["error"] is None
+
+
+def test_the_cluster_asked_nothing_of_the_clouds_and_its_workers_have_the_users_home(ray, proxy):
+    assert ray.get(ray.remote(lambda: Path.home()).options(num_cpus=0).remote()) == Path.home()
+    log = Path(ray._private.worker.global_worker.node.get_logs_dir_path(), "dashboard.log")
+    wait_until(lambda: "Usage reporting is disabled" in log.read_text())  # It looks for a cloud before it says this.
+    assert proxy.asked_for == []

@@ -17,6 +17,7 @@ from jaxserve.api.errors import ApiError, json_response
 from jaxserve.api.guard import Guard
 from jaxserve.api.metrics import build_registry
 from jaxserve.api.openai.routes import build_router
+from jaxserve.api.origins import OriginCheck
 from jaxserve.api.responses.reply import ResponsesReply
 from jaxserve.api.responses.request import ResponsesBody
 from jaxserve.api.routing import add_post
@@ -28,7 +29,9 @@ def build_app(service: Service, args: ServerArgs) -> FastAPI:
     app = FastAPI(title="jaxserve", version=jaxserve.__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
     from_environment = os.environ.get("JAXSERVE_API_KEY") or os.environ.get("VLLM_API_KEY")
     keys = args.api_key or ([from_environment] if from_environment else [])
-    app.add_middleware(Guard, api_keys=keys, sends_request_id=args.enable_request_id_headers)
+    app.add_middleware(
+        Guard, api_keys=keys, check_origin=OriginCheck(args), sends_request_id=args.enable_request_id_headers
+    )
     if args.allowed_origins:  # Outside the guard: a preflight has no key, and a page must be able to read an error.
         app.add_middleware(
             CORSMiddleware,

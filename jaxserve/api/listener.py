@@ -1,6 +1,8 @@
 """The port and its TLS. Both are taken before the model loads, so that a mistake is found out at once."""
 
 import contextlib
+import logging
+import os
 import socket
 import ssl
 import sys
@@ -9,6 +11,8 @@ from typing import NoReturn
 
 from jaxserve.config import ServerArgs
 from jaxserve.errors import StartupError, brief
+
+logger = logging.getLogger(__name__)
 
 STALLED_CLIENT_SECONDS = 120
 
@@ -45,6 +49,36 @@ def _port_error(args: ServerArgs, error: OSError) -> StartupError:
 def tls_context(args: ServerArgs) -> ssl.SSLContext | None:
     if not args.ssl_certfile:
         return None
+    stamps, context = _stamps(args), _read_context(args)
+    current = context
+
+    def take_the_newest(connection: ssl.SSLObject, *_: object) -> None:
+        nonlocal stamps, current
+        if (now := _stamps(args)) != stamps:
+            stamps = now
+            try:
+                current = _read_context(args)
+                logger.info("New connections use the certificate that is now in %s.", args.ssl_certfile)
+            except StartupError as error:  # A certificate and its key are seldom written at the same moment.
+                logger.warning("%s. The earlier certificate stays until the files change again.", error)
+        connection.context = current
+
+    if args.enable_ssl_refresh:
+        context.sni_callback = take_the_newest
+    return context
+
+
+def _stamps(args: ServerArgs) -> list[tuple[int, int]]:
+    stamps = []
+    for path in filter(None, (args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs)):
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            stamps.append((status.st_ctime_ns, status.st_size))
+    return stamps
+
+
+def _read_context(args: ServerArgs) -> ssl.SSLContext:
+    assert args.ssl_certfile
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     with _explaining(args, "a PEM certificate and its own key", "ssl_certfile", "ssl_keyfile"):
         context.load_cert_chain(args.ssl_certfile, args.ssl_keyfile, _refuse_password)

@@ -44,7 +44,8 @@ class _EngineCollector(Collector):
         for state, *names in zip(("running", "waiting"), *in_use, strict=True):
             adapters[f"{state}_lora_adapters"] = ",".join(sorted(set().union(*names)))
         yield self._gauge("vllm:lora_requests_info", "Adapters in use.", 1, **adapters)
-        about = {name: getattr(info, name) for name in info.__struct_fields__} | {"replicas": len(stats.replicas)}
+        about = {name: getattr(info, name) for name in info.__struct_fields__ if name != "identity"}
+        about["replicas"] = len(stats.replicas)
         yield self._gauge("jaxserve:core_info", "The device, the kernel and the sizes in force.", 1, **about)
         yield from self._by_replica()
 

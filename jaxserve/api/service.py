@@ -4,12 +4,14 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from typing import Any
 
 from starlette.requests import Request
 
 from jaxserve.adapter_files import LoRARequest, is_unchanged
 from jaxserve.api.body import read_body
 from jaxserve.api.errors import ApiError
+from jaxserve.api.guard import tenant
 from jaxserve.api.spans import Spans
 from jaxserve.config import ServerArgs
 from jaxserve.engine.front import Front
@@ -62,6 +64,14 @@ class Service:
         if adapter and not is_unchanged(adapter.folder, adapter.stamp):
             raise InvalidRequestError(f"The files of the adapter {brief(asked)} have changed. Load it again.", "model")
         return adapter
+
+    def admission_options(self, model: str | None, priority: int, cache_salt: str | None) -> dict[str, Any]:
+        """What any route's request passes to `Admission.admit`. No API key can learn of another's cached prompts."""
+        if priority < 0 and self.front.args.scheduling_policy != "priority":
+            problem = "A priority below 0 would interrupt other clients. It needs --scheduling-policy priority."
+            raise InvalidRequestError(problem, "priority", code="unsupported_parameter")
+        salt = tenant.get() + (cache_salt or "")
+        return {"adapter": self.adapter(model), "priority": priority, "cache_salt": salt}
 
     def model_name(self, asked: str | None) -> str:
         names = [*self.model_names, *self.adapters.copy()]

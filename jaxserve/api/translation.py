@@ -1,10 +1,12 @@
 """What /v1/responses and /v1/messages share: each becomes a chat, whose reply comes back as a row of blocks."""
 
+import base64
+import json
 import re
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,6 +16,8 @@ from jaxserve.api.openai.schema import ChatBody, TuningFields
 from jaxserve.api.service import Service
 from jaxserve.errors import InvalidRequestError
 from jaxserve.outputs import RequestOutput
+
+_SEAL = "jaxserve.1."
 
 
 class SharedFields(TuningFields, kw_only=True):
@@ -25,6 +29,7 @@ class SharedFields(TuningFields, kw_only=True):
     cache_salt: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] | None = None
+    thinking_token_budget: int | None = None
 
     def as_chat(self, **own: Any) -> ChatBody:
         return ChatBody(**{name: getattr(self, name) for name in SharedFields.__struct_fields__} | own)
@@ -42,6 +47,25 @@ def add_message(conversation: list[Json], role: str, **fields: Any) -> None:
 def joined(conversation: list[Json]) -> list[Json]:
     """The messages that `add_message` gathered. Content may stay a list, which a chat takes as parts."""
     return [m | {"reasoning": "\n".join(m["reasoning"])} if "reasoning" in m else m for m in conversation]
+
+
+def announce(function: Json) -> str:
+    """What the model reads of a tool that a search has found."""
+    known = {key: function[key] for key in ("name", "description", "parameters") if function.get(key)}
+    return f"You can now call this function: {json.dumps(known, ensure_ascii=False)}"
+
+
+def seal(reasoning: str) -> str:
+    """For the opaque field that a client sends back in place of the text. It is encoded, and no secret."""
+    return _SEAL + base64.b64encode(reasoning.encode()).decode()
+
+
+def unseal(given: Any) -> str | None:
+    """None for what another service wrote."""
+    if isinstance(given, str) and given.startswith(_SEAL):
+        with suppress(ValueError):
+            return base64.b64decode(given.removeprefix(_SEAL)).decode()
+    return None
 
 
 @contextmanager

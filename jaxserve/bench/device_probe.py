@@ -3,12 +3,10 @@
 It prints one finding a line, and announces each step before taking it.
 """
 
-import logging
 import os
 import resource
 import sys
 from collections.abc import Iterator
-from logging.handlers import BufferingHandler
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -43,7 +41,6 @@ def probe() -> Iterator[Finding]:
     yield Finding("NVIDIA driver", "none" if driver is None else str(driver or "of an unknown version"))
     advice = reinstall if driver is None else devices.gpu_advice(driver, plugins)
     yield Finding("Devices", "looking for them", advice, is_pending=True)
-    logging.getLogger(devices.__name__).addHandler(complaints := BufferingHandler(100))
     try:
         [first] = devices.open_devices(EngineArgs("none"))
     except StartupError as error:
@@ -51,7 +48,7 @@ def probe() -> Iterator[Finding]:
         return
     memory = devices.host_memory() if first.platform == "cpu" else devices.memory_limit(first) or 0
     found = f"{len(jax.devices())} x {first.device_kind}, with {memory / 2**30:.1f} GiB to use"
-    yield Finding("Devices", found, " ".join(record.getMessage() for record in complaints.buffer))
+    yield Finding("Devices", found)
 
     yield Finding("Devices", "multiplying two matrices", advice, is_pending=True)
     ones = jax.numpy.ones((128, 128), jax.numpy.bfloat16)

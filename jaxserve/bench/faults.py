@@ -26,6 +26,7 @@ type Action = Literal[
     "add_error",
     "no_device",
     "kernel_check",
+    "hang_at_start",
 ]
 
 
@@ -37,6 +38,8 @@ class Fault(msgspec.Struct, frozen=True):
     """And only once that sequence has generated this many."""
     step_tokens: int = 0
     """And only in a step of at least this many tokens."""
+    with_drafts: bool = False
+    """And only if that sequence has drafts in the step."""
     once: bool = True
     seconds: float = 0.0
     """How long a slow step takes."""

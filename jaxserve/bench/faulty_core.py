@@ -42,6 +42,7 @@ def _victims(fault: Fault, step: Step) -> list[Chunk]:
         if chunk.sequence.tokens[: len(fault.prompt)] == fault.prompt
         and chunk.end - chunk.sequence.prompt_length >= (fault.after_tokens or -chunk.sequence.prompt_length)
         and len(step.plan.token_ids) >= fault.step_tokens
+        and (chunk.draft or not fault.with_drafts)
     ]
 
 
@@ -103,6 +104,8 @@ def _strike(fault: Fault) -> None:
 def _start(message: Start, send: Callable[[ToFront], None]) -> Device:
     for _ in _due(("no_device",), lambda _: True):
         raise StartupError("JAX found no device (injected).")
+    for _ in _due(("hang_at_start",), lambda _: True):
+        _strike(Fault("hang"))
 
     def send_and_strike(news: ToFront) -> None:
         send(news)

@@ -11,7 +11,7 @@ from jaxserve.models.decoder import Decoder
 from jaxserve.models.linear import Matrices
 from jaxserve.models.weights import Source, Vector, find_modules
 
-# For activations and caches in fewer bits, which are not used, and a shape that is known anyway.
+# For activations in fewer bits, for an FP8 cache, which cache_scales.py reads, and a shape that is known anyway.
 _SPARE = frozenset(
     [f"{what}_scale" for what in ("input", "output", "activation", "q", "k", "v", "kv", "prob")]
     + [f"{what}_zero_point" for what in ("input", "output", "k", "v")]

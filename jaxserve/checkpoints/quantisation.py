@@ -29,7 +29,7 @@ class _Rule(NamedTuple):
 class Quantisation:
     method: str | None = None
     quantises_activations: bool = False
-    """Whether the checkpoint was made for activations or a cache in fewer bits. Only its weights' are used."""
+    """Whether the checkpoint was made for activations in fewer bits. Ours keep all theirs."""
     rule: _Rule | None = field(default=None, repr=False)
     at_load: Scheme | None = None
     packed: Mapping[str, str] | None = field(default=None, repr=False)
@@ -58,8 +58,7 @@ class Quantisation:
             raise StartupError(f"quantization is {wanted}, and this checkpoint is in {method} already. Leave it out.")
         rule, groups = _RULES[method](fields), fields.get("config_groups", dict[str, dict[str, Any]], {})
         activations = any(group.get("input_activations") for group in groups.values())
-        is_lossier = method == "fp8" or activations or bool(given.get("kv_cache_scheme"))
-        return cls(method=method, quantises_activations=is_lossier, rule=rule)
+        return cls(method=method, quantises_activations=method == "fp8" or activations, rule=rule)
 
     def knowing(self, tensors: Iterable[tuple[str, str]]) -> "Quantisation":
         """Configs' lists of exceptions are often wrong, so the tensors decide. Each comes as our name and its own."""

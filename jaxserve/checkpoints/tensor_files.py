@@ -13,47 +13,38 @@ from jaxserve.checkpoints import orbax_files
 from jaxserve.checkpoints.tensors import TYPES
 from jaxserve.checkpoints.tensors import Tensor as Tensor
 from jaxserve.errors import StartupError
-from jaxserve.model_files import ModelFiles
+from jaxserve.model_files import WHOLE_FILE, ModelFiles
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.tensor_names import View
-
-_INDEX = "model.safetensors.index.json"
 
 
 def read_index(files: ModelFiles) -> dict[str, str] | None:
     """Each tensor's shard, if the checkpoint is in shards. This needs no weights to be downloaded."""
     if manifest := orbax_files.read_manifest(files):
         return {name: entry.shard for name, entry in manifest.tensors.items()}
-    index = files.read_json(_INDEX).get("weight_map")
-    if index is not None and not (isinstance(index, dict) and all(isinstance(v, str) for v in index.values())):
-        raise StartupError(f"The weight_map in {_INDEX} must map tensors' names to files' names.")
-    return index or None
+    return files.shard_index()
 
 
-def stored_tensors(
-    files: ModelFiles,
-    is_wanted: Callable[[str], Any] = lambda name: True,
-    on_progress: Callable[[], None] = lambda: None,
-) -> Iterator[Tensor]:
+def stored_tensors(files: ModelFiles, is_wanted: Callable[[str], Any] = lambda name: True) -> Iterator[Tensor]:
     """Whole tensors, as the checkpoint names them. Only the files that hold wanted ones are downloaded."""
     if manifest := orbax_files.read_manifest(files):
         yield from (tensor for tensor in orbax_files.list_tensors(files, manifest) if is_wanted(tensor.name))
         return
+    files.settle_stale_index()
     index = read_index(files)
-    needed = {filename for name, filename in index.items() if is_wanted(name)} if index else {"model.safetensors"}
+    needed = {filename for name, filename in index.items() if is_wanted(name)} if index else {WHOLE_FILE}
     for filename in sorted(needed):
         for tensor in _list_tensors(files.fetch(filename)):
             # The index decides where a tensor comes from: shards may hold leftovers.
             if (not index or index.get(tensor.name) == filename) and is_wanted(tensor.name):
                 yield tensor
-        on_progress()
 
 
-def open_tensors(files: ModelFiles, family: type[Decoder], on_progress: Callable[[], None]) -> dict[str, Tensor]:
+def open_tensors(files: ModelFiles, family: type[Decoder]) -> dict[str, Tensor]:
     """Download the files that the family needs, and list their tensors."""
     return {
         name: tensor._replace(view=view)
-        for tensor in stored_tensors(files, family.rename, on_progress)
+        for tensor in stored_tensors(files, family.rename)
         for name, view in family.views(family.rename(tensor.name) or "", tensor.stored_shape).items()
     }
 

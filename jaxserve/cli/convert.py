@@ -33,7 +33,7 @@ def run(parsed: argparse.Namespace) -> int:
     logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)
     files = ModelFiles.find(parsed.model, revision=parsed.revision, download_dir=parsed.download_dir)
     blueprint = Blueprint.read(EngineArgs(parsed.model), files)
-    used = open_tensors(files, blueprint.family, lambda: None)
+    used = open_tensors(files, blueprint.family)
     account_for_every_tensor(blueprint.knowing(used).build(make_mesh(jax.devices()[:1]), Backend.of(CPU)), used)
     tensors = list(stored_tensors(files))
     size = sum(tensor.stored_bytes for tensor in tensors)

@@ -5,15 +5,16 @@ import logging
 from dataclasses import MISSING, dataclass
 from typing import Any, Literal
 
+from jaxserve.config.generation import check_overrides
 from jaxserve.config.options import check_options, option
 from jaxserve.config.speculation import complete_speculation
 from jaxserve.config.vllm import takes_vllm_keywords
-from jaxserve.errors import InvalidRequestError, StartupError, brief
-from jaxserve.sampling_params import SamplingParams
+from jaxserve.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+AS_MUCH_AS_FITS = -1
+"""The max_model_len that is spelt `auto`."""
 
 
 @takes_vllm_keywords
@@ -47,9 +48,8 @@ class EngineArgs:
     hf_overrides: dict[str, Any] | None = option(None, "Values that replace those in config.json.", group="Model")
     max_model_len: int | None = option(
         None,
-        "The most tokens of prompt plus output. Default, or auto: the model's context, or what the pool holds.",
+        "The most tokens of prompt plus output. Default: the model's context. auto takes what the pool holds of it.",
         group="Model",
-        at_least=2,
     )
     generation_config: Literal["auto", "vllm"] = option(
         "auto", "auto takes sampling defaults from generation_config.json; vllm keeps neutral ones.", group="Model"
@@ -83,6 +83,9 @@ class EngineArgs:
     )
     swap_space: float = option(
         0.0, "GiB of host memory for pages that are evicted from the pool.", group="Devices and memory", at_least=0
+    )
+    device: Literal["auto", "cuda", "cpu"] = option(
+        "auto", "auto takes NVIDIA GPUs if the machine has any, and otherwise the CPU.", group="Devices and memory"
     )
     block_size: Literal[16, 32, 64] = option(16, "Tokens in a page.", group="Devices and memory")
     attention_backend: Literal["auto", "pallas", "native", "xla"] = option(
@@ -118,6 +121,11 @@ class EngineArgs:
     max_num_batched_tokens: int | None = option(
         None, "The most tokens in a step. Default: 4096; on a CPU, 512.", group="Scheduling", at_least=1
     )
+    scheduling_policy: Literal["fcfs", "priority"] | None = option(
+        None,
+        "priority lets any request go first, and fcfs refuses priorities. Default: over HTTP, one may only go later.",
+        group="Scheduling",
+    )
     enable_prefix_caching: bool = option(True, "Reuse the pages of prompts seen before.", group="Scheduling")
     async_scheduling: bool = option(True, "Plan each step while the one before it runs.", group="Scheduling")
     speculative_config: dict[str, Any] | None = option(
@@ -147,6 +155,8 @@ class EngineArgs:
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.asked_context is not None and self.asked_context < 2:
+            raise StartupError(f"max_model_len must be at least 2, or auto, and is {self.max_model_len}.")
         try:
             self.hf_overrides = json.loads(json.dumps(self.hf_overrides))
         except (TypeError, ValueError, RecursionError) as error:
@@ -157,7 +167,7 @@ class EngineArgs:
         ):
             logger.warning("max_loras and max_lora_rank have no effect without enable_lora.")
             self.max_loras, self.max_lora_rank = EngineArgs.max_loras, EngineArgs.max_lora_rank
-        _check_sampling_defaults(self.override_generation_config or {})
+        check_overrides(self.override_generation_config or {})
         if self.speculative_config is not None:
             self.speculative_config = complete_speculation(self.speculative_config)
         self._check_hosts()
@@ -169,6 +179,11 @@ class EngineArgs:
             raise StartupError(
                 "skip_tokenizer_init leaves no use for tokenizer or chat_template. Pass one or the other."
             )
+
+    @property
+    def asked_context(self) -> int | None:
+        """max_model_len, if it is a length."""
+        return None if self.max_model_len == AS_MUCH_AS_FITS else self.max_model_len
 
     def _check_hosts(self) -> None:
         if self.node_rank >= self.nnodes:
@@ -189,16 +204,3 @@ class EngineArgs:
 
 class AsyncEngineArgs(EngineArgs):
     """The same options, under the name that vLLM gives them for its asynchronous engine."""
-
-
-def _check_sampling_defaults(given: dict[str, Any]) -> None:
-    for name, value in given.items():
-        if name not in SAMPLING_DEFAULTS or type(value) not in (int, float):
-            raise StartupError(
-                f"override_generation_config takes numbers for {', '.join(SAMPLING_DEFAULTS)}, "
-                f"and has {brief(value)} for {brief(name)}."
-            )
-    try:
-        SamplingParams(**given)
-    except InvalidRequestError as error:
-        raise StartupError(f"In override_generation_config, {error}") from error

@@ -55,6 +55,7 @@ class ServerArgs:
         0, "A client's certificate is 0 not asked for, 1 optional or 2 required.", group="CORS and TLS"
     )
     ssl_ciphers: str | None = option(None, "The ciphers for TLS 1.2, as an OpenSSL list.", group="CORS and TLS")
+    enable_ssl_refresh: bool = option(False, "Read the PEM files again whenever they change.", group="CORS and TLS")
 
     enable_weight_reloading: bool = option(
         False, "Let clients switch the model's weights to a checkpoint on the server's disk.", group="Server"
@@ -122,5 +123,7 @@ class ServerArgs:
             self.ssl_certfile == "" or self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs or self.ssl_ciphers
         ):
             raise StartupError("The TLS options need ssl_certfile, the server's certificate.")
+        if self.enable_ssl_refresh and not self.ssl_certfile:
+            raise StartupError("enable_ssl_refresh needs ssl_certfile, the server's certificate.")
         if self.ssl_cert_reqs and not self.ssl_ca_certs:
             raise StartupError("ssl_cert_reqs needs ssl_ca_certs, to check clients' certificates against.")

@@ -47,8 +47,8 @@ IGNORED = {
         enable_batch_sharded_sampling decode_context_parallel_size= dcp_comm_backend= dcp_q_replicate
         dcp_kv_cache_interleave_size= cp_kv_cache_interleave_size= pp_microbatch_min_tokens= elastic_ep_max_dp_size=
         speculative_draft_tensor_parallel_size= speculative_config.draft_tensor_parallel_size=""",
-    "Prompts are always computed in chunks, by priority and then by arrival. See --max-num-batched-tokens.": """
-        enable_chunked_prefill scheduling_policy= max_num_partial_prefills= max_long_partial_prefills=
+    "Prompts are always computed in chunks. See --max-num-batched-tokens.": """
+        enable_chunked_prefill max_num_partial_prefills= max_long_partial_prefills=
         long_prefill_token_threshold= long_prefill_token_threshold_adaptive max_num_scheduled_tokens=
         max_num_active_seqs= num_scheduler_steps= scheduler_delay_factor= scheduler_reserve_full_isl
         prefill_schedule_interval= cache_aware_admission_window= cache_aware_admission_threshold=
@@ -97,7 +97,7 @@ IGNORED = {
     "The server has no such route or setting.": """
         disable_fastapi_docs enable_offline_docs enable_scale_out fingerprint_mode=
         fingerprint_value= cohere_is_reasoning_model cohere_format= anthropic_disabled_thinking_effort=
-        trust_request_chat_template logits_processor_pattern= enable_ssl_refresh""",
+        trust_request_chat_template logits_processor_pattern=""",
     "The server's limits are fixed, but for --max-queued-requests.": """
         h11_max_incomplete_event_size= h11_max_header_count= max_num_queued_tokens= max_tokenize_tokens=""",
     "Only `jaxserve serve` has a use for it.": """
@@ -116,15 +116,15 @@ REFUSED = {
         data_parallel_size_local=@data_parallel_size data_parallel_rank=0 data_parallel_start_rank=0
         data_parallel_address= data_parallel_hybrid_lb data_parallel_external_lb data_parallel_multi_port_external_lb
         enable_elastic_ep""",
-    "Choose devices with CUDA_VISIBLE_DEVICES, or the CPU with JAX_PLATFORMS=cpu.": "device=auto|cuda device_ids=",
+    "Choose devices with CUDA_VISIBLE_DEVICES.": "device_ids=",
     "The hub's token comes from HF_TOKEN, or from `hf auth login`.": "hf_token=True",
     "The config and the tokenizer come from the model's revision. See --hf-overrides and --tokenizer.": """
         hf_config_path=@model tokenizer_revision=@revision""",
     "Every layer keeps the model's own window. To stay inside it, lower --max-model-len.": "disable_sliding_window",
-    "Only --quantization and --kv-cache-dtype quantise, and an fp8 cache has no scales.": """
+    "Only --quantization and --kv-cache-dtype quantise, and an fp8 cache's scales are the checkpoint's.": """
         quantization_config= quantization_param_path= calculate_kv_scales kv_cache_dtype_skip_layers+
         speculative_model_quantization=""",
-    "Logprobs are the model's own, before temperature and filters.": "logprobs_mode=raw_logprobs",
+    "Logprobs come after a grammar's mask, and before temperature and filters.": "logprobs_mode=raw_logprobs",
     "The sampler cannot be changed. A request may bring logit_bias or a grammar.": """
         logits_processors+ masked_token_ids+ watermark_config= enable_trace_replay
         spec_decoding_acceptance_method=rejection_sampler""",
@@ -170,8 +170,8 @@ RENAMED = {
 }
 
 # vLLM's values of a declared option, in lower case, and ours for each.
-SYNONYMS: dict[str, Mapping[str, str | None]] = {
-    "max_model_len": {"auto": None, "-1": None},
+SYNONYMS: dict[str, Mapping[str, str | int | None]] = {
+    "max_model_len": {"auto": -1},
     "dtype": {f"torch.{name}": name for name in ("bfloat16", "float16", "float32")},
     "quantization": {"none": None, "auto_awq": "awq", "auto_gptq": "gptq", "gpt_oss_mxfp4": "mxfp4"},
     "tool_call_parser": {"qwen3_json": "hermes"},

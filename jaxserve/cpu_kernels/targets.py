@@ -55,13 +55,17 @@ def processor_features(root: Path = Path("/")) -> list[str]:
     return next((line.split()[2:] for line in lines if line.startswith(("flags", "Features"))), [])
 
 
-def source_digest() -> str:
+def _source_digest() -> str:
     digest = hashlib.sha256(repr(TARGETS).encode())
     for path in sorted([*SOURCES.glob("*.cc"), *SOURCES.glob("*.h")]):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
 
+SOURCE_DIGEST = _source_digest()
+"""Taken at import, since the files may be upgraded while a standby waits."""
+
+
 def library_name(target: Target) -> str:
     """It holds the source's digest, so a library that was built from other source is never found."""
-    return f"{target.name}-{source_digest()}.so"
+    return f"{target.name}-{SOURCE_DIGEST}.so"

@@ -4,22 +4,26 @@ import hashlib
 import logging
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from msgspec import structs
 
-from jaxserve.config.engine import SAMPLING_DEFAULTS, EngineArgs
-from jaxserve.engine.embeddings import why_not_embed
-from jaxserve.engine.grammars import GrammarChecker
+from jaxserve.config.engine import EngineArgs
+from jaxserve.config.generation import sampling_defaults
+from jaxserve.engine.embeddings import trained_dimensions, why_not_embed
+from jaxserve.engine.grammars import GrammarChecker, UnusableSchemaError
 from jaxserve.engine.request import Choice, Request
+from jaxserve.engine.truncation import longest_prompt, truncated
 from jaxserve.errors import InvalidRequestError, StartupError, brief
-from jaxserve.messages import Adapter, CoreInfo, Grammar, Sampling
+from jaxserve.messages import Adapter, CoreInfo, Grammar, Sampling, ThinkingBudget
 from jaxserve.model_files import ModelFiles
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams, integer
-from jaxserve.text.chat import ChatTemplate
 from jaxserve.text.detokenizer import Detokenizer
+from jaxserve.text.dialect import Dialect
 from jaxserve.text.grammar import refusal, to_lark
+from jaxserve.text.json_schemas import Schema
+from jaxserve.text.prompt import TextPrompt
 from jaxserve.text.stops import StopMatcher
 from jaxserve.text.tokenizer import Tokenizer, well_formed
 
@@ -34,16 +38,6 @@ It may name special tokens as `<[id]>`.
 """
 
 
-@dataclass(frozen=True, kw_only=True)
-class TextPrompt:
-    """Text with the details that a plain string leaves at their defaults."""
-
-    text: str
-    add_special_tokens: bool = True
-    param: str = "prompt"
-    """The field to name in an error."""
-
-
 class Admission:
     """Safe to call from any thread."""
 
@@ -53,22 +47,25 @@ class Admission:
         files: ModelFiles,
         info: CoreInfo,
         tokenizer: Tokenizer | None,
-        template: ChatTemplate | None,
         spellings: list[bytes],
     ) -> None:
-        self._info, self._tokenizer, self._template = info, tokenizer, template
+        self._info, self._tokenizer = info, tokenizer
+        self._is_by_arrival = args.scheduling_policy == "fcfs"
         self.max_logprobs = min(args.max_logprobs, info.vocab_size)
         self._seeds = random.Random(args.seed)
         generation = files.read_json("generation_config.json")
         config = files.read_config(args.hf_overrides)
         sources = [args.hf_overrides or {}, generation, config, config.get("text_config") or {}]
         self._why_not_embed = why_not_embed(files, config)
+        self._dimensions = trained_dimensions(config, info.hidden_size)
         self._eos_ids = _eos_ids(sources, tokenizer, info.vocab_size)
         self.grammars = (
             GrammarChecker(spellings, info.vocab_size, self._eos_ids) if spellings and self._eos_ids else None
         )
-        self.sampling_defaults = _sampling_defaults(generation) if args.generation_config == "auto" else {}
-        self.sampling_defaults |= args.override_generation_config or {}
+        own_defaults = generation if args.generation_config == "auto" else {}
+        self.sampling_defaults = sampling_defaults(own_defaults, args.override_generation_config or {})
+        if self.sampling_defaults:
+            logger.info("Sampling defaults: %s", self.sampling_defaults)
 
     @property
     def eos_ids(self) -> frozenset[int]:
@@ -79,16 +76,17 @@ class Admission:
             raise InvalidRequestError(f"{param} needs a tokenizer, and skip_tokenizer_init is set.", param)
         return self._tokenizer
 
-    def render_chat(
-        self, messages: Any, *, template: ChatTemplate | None = None, add_special_tokens: bool = False, **options: Any
-    ) -> TextPrompt:
+    def for_chats(self, dialect: Dialect | None) -> Dialect:
+        """Raises if there is none."""
         self.tokenizer("messages")
-        if (template := template or self._template) is None:
+        if dialect is None:
             problem = "This model has no chat template. Send a plain prompt, or start the engine with chat_template."
             raise InvalidRequestError(problem, "messages")
-        return TextPrompt(
-            text=template.render(messages, **options), add_special_tokens=add_special_tokens, param="messages"
-        )
+        return dialect
+
+    def check_schema(self, schema: Schema, *, is_strict: bool) -> None:
+        """Raises, naming the field at fault, if no grammar can be made of it."""
+        self._checker().check_schema(schema, is_strict=is_strict)
 
     def token_ids(self, name: str, values: Any) -> list[int]:
         values = values.tolist() if hasattr(values, "tolist") else values
@@ -101,8 +99,12 @@ class Admission:
         """What to admit a prompt with, along with `embeds`."""
         if self._why_not_embed:
             raise InvalidRequestError(self._why_not_embed, "model")
-        if dimensions is not None:
-            integer("dimensions", dimensions, 1, self._info.hidden_size)
+        if dimensions is not None and integer("dimensions", dimensions, 1) not in self._dimensions:
+            raise InvalidRequestError(
+                f"This model was not trained for embeddings of {dimensions} dimensions. Leave dimensions out, or if it "
+                """was, start it with --hf-overrides '{"is_matryoshka": true}'.""",
+                "dimensions",
+            )
         return SamplingParams(
             max_tokens=0,
             detokenize=False,
@@ -118,6 +120,7 @@ class Admission:
         priority: int = 0,
         *,
         frame: Frame | None = None,
+        thinking_budget: ThinkingBudget | None = None,
         adapter: Adapter | None = None,
         cache_salt: str | None = None,
         embeds: bool = False,
@@ -131,14 +134,22 @@ class Admission:
             params
         )  # Checks it again, since fields may have been set, and takes it out of the caller's hands.
         priority = integer("priority", priority, -(2**63), 2**63 - 1)
+        if priority and self._is_by_arrival:
+            problem = "The scheduling policy is fcfs, so requests run in order of arrival. Leave priority out."
+            raise InvalidRequestError(problem, "priority", code="unsupported_parameter")
+        if params.logprob_token_ids:
+            if len(params.logprob_token_ids) > self.max_logprobs:
+                what = f"at most {self.max_logprobs} token ids, as max_logprobs says"
+                raise InvalidRequestError.expected("logprob_token_ids", what, params.logprob_token_ids)
+            params.logprobs = len(params.logprob_token_ids)
         for name in "logprobs", "prompt_logprobs":
             if getattr(params, name) is not None:
                 integer(name, getattr(params, name), 0, self.max_logprobs)
         if params.stop:
             self.tokenizer("stop")
-        text, token_ids = self._read_prompt(prompt, params)
+        text, token_ids = self._read_prompt(prompt, params, keeps_end=not embeds)
         scope = _cache_scope(adapter, prompt.get("cache_salt") if isinstance(prompt, Mapping) else cache_salt)
-        sampling = self._sampling(params, len(token_ids), self._grammar(params, frame))
+        sampling = self._sampling(params, len(token_ids), self._grammar(params, frame, thinking_budget))
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         tokenizer = self._tokenizer if params.detokenize else None
         return Request(
@@ -152,23 +163,24 @@ class Admission:
             tokenizer=tokenizer,
         )
 
-    def _read_prompt(self, prompt: Any, params: SamplingParams) -> tuple[str | None, list[int]]:
+    def _read_prompt(self, prompt: Any, params: SamplingParams, *, keeps_end: bool) -> tuple[str | None, list[int]]:
         context, keep = self._info.max_model_len, params.truncate_prompt_tokens
         text, given = _unwrap(prompt)
         if isinstance(given, TextPrompt):
             param, tokenizer = given.param, self.tokenizer(given.param)
-            if keep is None and len(given.text) > context * tokenizer.longest_token:
+            if keep is None and len(text or "") > context * tokenizer.longest_token:
                 raise self._too_long(f"{len(given.text):,} characters", param)
-            given = tokenizer.encode(given.text, add_special_tokens=given.add_special_tokens)
+            given = given.encode(tokenizer)
         else:
             param = "prompt"
         if keep is None and isinstance(given, list) and len(given) > context:
             raise self._too_long(f"{len(given):,} tokens", param)
         token_ids = self.token_ids(param, given)
         if keep == -1:
-            keep = max(context - (1 if params.max_tokens is None else params.max_tokens), 1)
+            keep = longest_prompt(context, params.max_tokens)
         if keep is not None and len(token_ids) > keep:
-            text, token_ids = None, token_ids[-keep:]
+            frame = self._tokenizer.frame if self._tokenizer else ([], [])
+            text, token_ids = None, truncated(token_ids, keep, frame, keeps_end=keeps_end)
         if not token_ids:
             raise InvalidRequestError(f"{param} comes to no tokens, and the model needs at least one.", param)
         if len(token_ids) + (params.max_tokens != 0) > context:
@@ -183,16 +195,25 @@ class Admission:
             code="context_length_exceeded",
         )
 
-    def _grammar(self, params: SamplingParams, frame: Frame | None) -> Grammar | None:
-        lark = to_lark(params.structured_outputs) if params.structured_outputs else None
-        if (lark := frame(lark) if frame else lark) is None:
-            return None
+    def _checker(self) -> GrammarChecker:
         self.tokenizer("structured_outputs")
         if not self.grammars:
             raise refusal("Structured output needs an end-of-sequence token, and this model names none.")
-        self.grammars.check(lark)
+        return self.grammars
+
+    def _grammar(self, params: SamplingParams, frame: Frame | None, budget: ThinkingBudget | None) -> Grammar | None:
+        wanted = params.structured_outputs
+        lark = to_lark(wanted) if wanted else None
+        if (lark := frame(lark) if frame else lark) is None:
+            return None
+        try:
+            self._checker().check(lark)
+        except UnusableSchemaError:
+            if wanted and wanted.json is not None:
+                self.check_schema(wanted.json, is_strict=wanted.disable_fallback)
+            raise
         ignored = self._eos_ids.difference(params.stop_token_ids or ()) if params.ignore_eos else frozenset()
-        return Grammar(lark=lark, last_resort_ids=ignored)
+        return Grammar(lark=lark, last_resort_ids=ignored, thinking_budget=budget)
 
     def _sampling(self, params: SamplingParams, prompt_length: int, grammar: Grammar | None) -> Sampling:
         room = self._info.max_model_len - prompt_length
@@ -218,6 +239,7 @@ class Admission:
             min_tokens=params.min_tokens,
             stop_ids=stop_ids,
             logprobs=params.logprobs,
+            logprob_token_ids=self.token_ids("logprob_token_ids", params.logprob_token_ids or []),
             grammar=grammar,
         )
 
@@ -232,7 +254,7 @@ def _unwrap(prompt: Any) -> tuple[str | None, Any]:
             return text if isinstance(text, str) else None, prompt["prompt_token_ids"]
         prompt = text
     if isinstance(prompt, str):
-        prompt = TextPrompt(text=prompt)
+        prompt = TextPrompt(source=prompt)
     return prompt.text if isinstance(prompt, TextPrompt) else None, prompt
 
 
@@ -256,17 +278,6 @@ def _eos_ids(configs: list[dict[str, Any]], tokenizer: Tokenizer | None, vocab_s
     if tokenizer and tokenizer.eos_token_id is not None:
         ids = [*ids, tokenizer.eos_token_id]
     return frozenset(token for token in ids if 0 <= token < vocab_size)
-
-
-def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    defaults = {name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None}
-    try:
-        SamplingParams(**defaults)
-    except InvalidRequestError as error:
-        raise StartupError(f"In generation_config.json, {error} Pass generation_config='vllm' to ignore it.") from error
-    if defaults:
-        logger.info("Sampling defaults from generation_config.json: %s", defaults)
-    return defaults
 
 
 def _cache_scope(adapter: Adapter | None, salt: Any) -> bytes:

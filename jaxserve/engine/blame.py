@@ -3,6 +3,9 @@
 After a crash, those that were in flight go on trial: group by group, each with the core to itself and overlap
 off, until it has got past the point of the crash. A group that crashes is split. A request is blamed once it
 has crashed twice alone, in the same way and at the same token.
+
+A trial is too short for drafts, so a crash that they cause would never come back in one. Instead, whoever had drafts
+in a step that crashed goes on without them.
 """
 
 import hashlib
@@ -30,6 +33,21 @@ class _Trial:
     strikes: int = 0
 
 
+class _Recent:
+    """Remembers requests for REFUSAL_SECONDS, and so any that are identical."""
+
+    def __init__(self) -> None:
+        self._until: OrderedDict[bytes, float] = OrderedDict()
+
+    def add(self, request: Request) -> None:
+        self._until[_fingerprint(request)] = time.monotonic() + REFUSAL_SECONDS
+        if len(self._until) > _MOST_REFUSED:
+            self._until.popitem(last=False)
+
+    def __contains__(self, request: Request) -> bool:
+        return bool(self._until) and self._until.get(_fingerprint(request), 0) > time.monotonic()
+
+
 class Blame:
     def __init__(self, *, innocent_first: bool = False) -> None:
         """With `innocent_first`, the likeliest culprit is tried last, for the sake of those who can go elsewhere."""
@@ -37,7 +55,7 @@ class Blame:
         self._trials: list[_Trial] = []
         self._has_begun = False
         self._last_suspects: set[tuple[int, int]] = set()
-        self._refused_until: OrderedDict[bytes, float] = OrderedDict()
+        self._refused, self._kept_from_drafts = _Recent(), _Recent()
 
     @property
     def accused(self) -> set[Request]:
@@ -79,16 +97,24 @@ class Blame:
             trial.strikes, trial.last_crash = trial.strikes + 1 if crash == trial.last_crash else 1, crash
             self._trials.pop(0)
             if trial.strikes >= (_OUTSIDE_STRIKES if cause in OUTSIDE_CAUSES else _STRIKES):
-                self._refused_until[_fingerprint(suspects[0])] = time.monotonic() + REFUSAL_SECONDS
-                if len(self._refused_until) > _MOST_REFUSED:
-                    self._refused_until.popitem(last=False)
+                self._refused.add(suspects[0])
                 return suspects[0]
             self._schedule([trial])
         return None
 
     def refuses(self, request: Request) -> bool:
         """Whether an identical request was blamed lately. Safe to call from any thread."""
-        return bool(self._refused_until) and self._refused_until.get(_fingerprint(request), 0) > time.monotonic()
+        return request in self._refused
+
+    def after_crash_with_drafts(self, drafting: list[Request], cause: str) -> None:
+        if cause not in (*OUTSIDE_CAUSES, "host_lost"):
+            for request in drafting:
+                request.may_draft = False
+                self._kept_from_drafts.add(request)
+
+    def distrusts_drafts(self, request: Request) -> bool:
+        """Whether an identical request's drafts were in a crash lately."""
+        return request in self._kept_from_drafts
 
     def _schedule(self, trials: list[_Trial]) -> None:
         self._trials = self._trials + trials[::-1] if self._innocent_first else trials + self._trials

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -14,8 +13,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from jaxserve.engine.core_link import CoreLink
+from jaxserve.engine.oom_kills import OomKills
 from jaxserve.engine.placement import Placement
 from jaxserve.hosts.protocol import EXIT_CAUSES
+from jaxserve.messages import ToFront
 
 CORE_MODULE_VARIABLE = "JAXSERVE_CORE_MODULE"
 """Names the module to run instead of jaxserve.runtime. The chaos run and the benchmarks bring their own."""
@@ -32,7 +33,7 @@ class CoreProcess(CoreLink):
         ours, theirs = socket.socketpair()
         super().__init__(ours)
         self._crash_log = _scratch_file()
-        self._oom_kills = _count_oom_kills()
+        self._oom_kills = OomKills()
         descriptors = theirs.fileno(), self._crash_log.fileno()
         module = os.environ.get(CORE_MODULE_VARIABLE, "jaxserve.runtime")
         with theirs, placement.pinned():
@@ -62,12 +63,17 @@ class CoreProcess(CoreLink):
             return self._condemned_for
         if os.fstat(self._crash_log.fileno()).st_size or (self._process.poll() or -1) > 0:
             return "crash"
-        return "out_of_memory" if _count_oom_kills() > self._oom_kills else "killed"
+        return "out_of_memory" if self._oom_kills.has_struck else "killed"
 
     async def connect(self) -> None:
         self._process.send_signal(signal.SIGCONT)
-        self._oom_kills = _count_oom_kills()
+        self._oom_kills = OomKills()
         await super().connect()
+
+    async def receive(self) -> ToFront | None:
+        if message := await super().receive():
+            self._oom_kills.core_is_alive()
+        return message
 
     def condemn(self, cause: str) -> None:
         if cause == "hang":
@@ -90,7 +96,7 @@ class CoreProcess(CoreLink):
         if status is None or status >= 0:
             return "crash", f"The core exited with status {status}.\n{log}".strip()
         cause = "killed" if -status in _OUTSIDE_SIGNALS else "crash"
-        if -status == signal.SIGKILL and _count_oom_kills() > self._oom_kills:
+        if -status == signal.SIGKILL and self._oom_kills.has_struck:
             cause = "out_of_memory"
         return cause, f"{log}\nThe core died of signal {-status} ({signal.strsignal(-status)}).".strip()
 
@@ -109,10 +115,3 @@ def import_path() -> str:
     """Lets the child find the very packages that this process did, without searching the working directory."""
     package_root = str(Path(__file__).parents[2])
     return os.pathsep.join([*(entry for entry in sys.path[1:] if os.path.isabs(entry)), package_root])
-
-
-def _count_oom_kills() -> int:
-    with contextlib.suppress(OSError):
-        if match := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
-            return int(match[1])
-    return 0

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxserve.config import EngineArgs
+from jaxserve.engine import weights
 from jaxserve.engine.adapters import AdapterChecker
 from jaxserve.engine.admission import Admission
 from jaxserve.engine.grammars import GrammarChecker
@@ -19,7 +20,6 @@ from jaxserve.engine.mailbox import Mailbox
 from jaxserve.engine.replicas import Replicas
 from jaxserve.engine.request import Request
 from jaxserve.engine.supervisor import Supervisor
-from jaxserve.engine.weights import Reloader
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError, StartupError, brief
 from jaxserve.messages import CoreInfo
 from jaxserve.model_files import ModelFiles
@@ -38,7 +38,6 @@ class Front:
         if in_process and (args.data_parallel_size > 1 or args.nnodes > 1):
             raise StartupError("in_process runs one core in this process. Leave data_parallel_size and nnodes out.")
         self.replicas = Replicas(args, self._release_id, in_process=in_process)
-        self._reloader = Reloader(self.replicas)
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._open: dict[str, Request] = {}
         self.num_open_choices = 0
@@ -57,12 +56,12 @@ class Front:
             files.read_config(args.hf_overrides)
             self._files.set_result(files)
             tokenizer = self._load_tokenizer(files)  # While the core loads the weights.
-            source = args.chat_template or (tokenizer and tokenizer.chat_template)
-            chat = ChatTemplate(source, tokenizer.special_tokens) if tokenizer and source else None
+            if tokenizer and (source := args.chat_template or tokenizer.chat_template):
+                ChatTemplate(source, tokenizer.special_tokens)  # A faulty one raises now, and not once the core is up.
             spellings = tokenizer.spellings() if tokenizer else []
             self.info = self._info.result()
             self.check_adapter = AdapterChecker(args, self.supervisor.launcher.adaptable)
-            self.admission = Admission(args, files, self.info, tokenizer, chat, spellings)
+            self.admission = Admission(args, files, self.info, tokenizer, spellings)
             if grammars := self.admission.grammars:
                 self._grammars = grammars
                 for supervisor in self.replicas.supervisors:
@@ -125,14 +124,14 @@ class Front:
         outcome.result()
 
     def reload(self, folder: str) -> None:
-        """Serve the weights in this folder from now on, after any crash too."""
+        """Serve the weights in this folder once the running requests have ended, and after any crash too."""
         try:
             if not Path(folder).expanduser().is_dir():
                 raise StartupError(f"{brief(folder)} is not a folder on the server.")
             (files := ModelFiles.find(folder)).read_config(self.args.hf_overrides)
         except (StartupError, OSError, RuntimeError) as error:
             raise InvalidRequestError(str(error), "path") from error
-        self.run(lambda: self._reloader.reload(files, self.info))
+        self.run(lambda: weights.reload(self.replicas, files, self.info))
 
     def find(self, request_id: str) -> Request | None:
         return self._open.get(request_id)

@@ -13,16 +13,19 @@ import msgspec
 
 from jaxserve.engine import grammar_worker
 from jaxserve.engine.core_process import import_path
-from jaxserve.errors import EngineUnavailableError
+from jaxserve.errors import EngineUnavailableError, InvalidRequestError, brief
 from jaxserve.messages import Vocabulary
 from jaxserve.sampling_params import MAX_GRAMMAR_LENGTH
-from jaxserve.text.grammar import refusal
+from jaxserve.text.formats.schemas import property_schema
+from jaxserve.text.grammar import json_rule, refusal
 from jaxserve.text.grammar_compiler import SPECIAL_MARK
+from jaxserve.text.json_schemas import Schema, enforceable
 from jaxserve.text.tokenizer import well_formed
 
 _LONGEST_LARK = 2 * MAX_GRAMMAR_LENGTH
 """A constraint grows when it is written as Lark, and again in a frame."""
 _WORKERS = 2
+_MOST_FIELDS_TRIED = 256
 _PATIENCE_SECONDS = 60
 _TOO_DEEP = "it has too long a chain of rules, references or optional properties"
 _DEATHS: dict[int, str] = {
@@ -31,6 +34,10 @@ _DEATHS: dict[int, str] = {
     -signal.SIGSEGV: _TOO_DEEP,
     -signal.SIGBUS: _TOO_DEEP,
 }
+
+
+class UnusableSchemaError(InvalidRequestError):
+    """A JSON Schema within a grammar does not compile."""
 
 
 class GrammarChecker:
@@ -51,7 +58,20 @@ class GrammarChecker:
         if len(lark) > _LONGEST_LARK:
             raise refusal(f"This grammar comes to {len(lark):,} characters, and the limit is {_LONGEST_LARK:,}.")
         if problem := "it holds a lone surrogate" if well_formed(lark) != lark else self._problem_with(lark):
-            raise refusal(f"This constraint on the output cannot be enforced: {problem}")
+            kind = UnusableSchemaError if "JSON schema" in problem else InvalidRequestError
+            raise kind(f"This constraint on the output cannot be enforced: {problem}", "structured_outputs")
+
+    def check_schema(self, schema: Schema, *, is_strict: bool) -> None:
+        schema = enforceable(schema, is_strict=is_strict)
+        try:
+            self.check(f"start: {json_rule(schema)}\n")
+        except UnusableSchemaError as error:
+            properties = schema.get("properties")
+            for name in list(properties)[:_MOST_FIELDS_TRIED] if isinstance(properties, dict) else ():
+                alone = property_schema(schema, name)
+                if isinstance(alone, dict) and (problem := self._problem_with(f"start: {json_rule(alone)}\n")):
+                    raise refusal(f"The field {brief(name)} cannot be enforced: {problem}") from error
+            raise
 
     def close(self) -> None:
         for worker in self._workers:

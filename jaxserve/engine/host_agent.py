@@ -139,7 +139,9 @@ class _Agent:
                     return
                 case Start():
                     options = message.args | {name: getattr(self._args, name) for name in OWN_OPTIONS}
-                    turn.start = structs.replace(message, args=options, files=turn.files, trace_file=None)
+                    turn.start = structs.replace(
+                        message, args=options, files=turn.files, draft_files=None, trace_file=None
+                    )
                     process.send(Follow(start=turn.start, scratch=turn.scratch))
                 case _:
                     process.send(message)

@@ -1,6 +1,8 @@
 """A replica's live requests, and what its current core knows of each. Only the engine's thread touches it."""
 
+import hashlib
 import logging
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -12,7 +14,7 @@ from jaxserve.engine.mailbox import Mailbox
 from jaxserve.engine.request import Choice, Request
 from jaxserve.engine.stats import Stats
 from jaxserve.errors import RequestFailedError, brief
-from jaxserve.messages import Abort, Add, SequenceState, StepFinished, ToCore
+from jaxserve.messages import Abort, Add, Sampling, SequenceState, StepFinished, ToCore
 from jaxserve.sampling_params import RequestOutputKind
 
 logger = logging.getLogger(__name__)
@@ -29,6 +31,7 @@ class Journal:
         self._sequences: dict[int, tuple[Request, Choice, int]] = {}
         """What the core is working on, with the number of tokens at which it will stop."""
         self._ids = count()
+        self.short_context: int | None = None
 
     @property
     def core_has_work(self) -> bool:
@@ -61,28 +64,43 @@ class Journal:
     def submit(self, request: Request, *, more_tokens: int | None = None) -> None:
         """Hand a request to the core, from wherever it has got to. With `more_tokens`, it pauses after that many."""
         choices = [choice for choice in request.choices if choice.finish_reason is None]
-        try:
-            limit = request.sampling.max_tokens
-            if more_tokens is not None:
-                limit = min(limit, max(len(choice.tokens) for choice in choices) + more_tokens)
-            states, scoring = [], request.params.prompt_logprobs if request.awaits_prompt_scores else None
-            for choice in choices:
-                choice.sequence_id = next(self._ids)
-                self._sequences[choice.sequence_id] = request, choice, limit
-                states.append(
-                    SequenceState(
-                        id=choice.sequence_id, noise_key=choice.noise_key, output=choice.tokens, prompt_logprobs=scoring
-                    )
-                )
-                scoring = None
-            sampling = replace(request.sampling, max_tokens=limit)
-            self._send(
-                Add(prompt=request.prompt_token_ids, sampling=sampling, sequences=states, priority=request.priority)
-            )
-        except Exception as error:
-            self._fail_on(request, error)
+        limit = request.sampling.max_tokens
+        if more_tokens is not None:
+            limit = min(limit, max((len(choice.tokens) for choice in choices), default=0) + more_tokens)
+        self._hand_over(request, choices, limit)
         if request.num_cached_tokens is not None:
             self._stats.replayed_tokens += len(request.prompt_token_ids) + sum(len(c.tokens) for c in choices)
+
+    def _hand_over(self, request: Request, choices: list[Choice], limit: int) -> None:
+        """Under LongRoPE, a sequence ends in the core where it outgrows the short context, and is handed over again."""
+        sampling = replace(request.sampling, max_tokens=limit, may_draft=request.may_draft)
+        while_short = self._tokens_while_short(request)
+        short = [choice for choice in choices if len(choice.tokens) < while_short]
+        long = [choice for choice in choices if len(choice.tokens) >= while_short]
+        try:
+            if short:
+                self._add(request, short, replace(sampling, max_tokens=min(limit, while_short)), limit)
+            if long:  # Its keys differ from those that the same tokens had, and so must its pages' names.
+                scope = hashlib.sha256(b"long" + sampling.cache_scope).digest()
+                self._add(request, long, replace(sampling, is_long=True, cache_scope=scope), limit)
+        except Exception as error:
+            self._fail_on(request, error)
+
+    def _tokens_while_short(self, request: Request) -> int:
+        return (self.short_context or sys.maxsize) + 1 - len(request.prompt_token_ids)
+
+    def _add(self, request: Request, choices: list[Choice], sampling: Sampling, limit: int) -> None:
+        states, scoring = [], request.params.prompt_logprobs if request.awaits_prompt_scores else None
+        for choice in choices:
+            choice.sequence_id = next(self._ids)
+            self._sequences[choice.sequence_id] = request, choice, limit
+            states.append(
+                SequenceState(
+                    id=choice.sequence_id, noise_key=choice.noise_key, output=choice.tokens, prompt_logprobs=scoring
+                )
+            )
+            scoring = None
+        self._send(Add(prompt=request.prompt_token_ids, sampling=sampling, sequences=states, priority=request.priority))
 
     def forget_core(self) -> None:
         for _, choice, _ in self._sequences.values():
@@ -100,7 +118,7 @@ class Journal:
                 with entry[0].lock:
                     entry[0].prompt_scores += scores[len(entry[0].prompt_scores) + 1 - position :]
         news: dict[Request, None] = {}
-        previous_tokens_at, ended = [], []
+        previous_tokens_at, ended, outgrown = [], [], []
         for place, (sequence_id, token) in enumerate(zip(step.ids, step.tokens, strict=True)):
             if not (entry := sequences.get(sequence_id)):
                 continue
@@ -124,6 +142,8 @@ class Journal:
                 news[request] = None
             if choice.finish_reason or len(choice.tokens) >= limit:
                 ended.append(entry)
+            elif self.short_context and len(choice.tokens) == self._tokens_while_short(request):
+                outgrown.append(entry)
         for sequence_id, vector in step.embeddings.items():
             if entry := sequences.get(sequence_id):
                 entry[0].embedding = vector
@@ -134,6 +154,10 @@ class Journal:
         for previous, times in Counter(previous_tokens_at).items():
             self._stats.inter_token_latency.observe(now - previous, times)
         self._withdraw([(request, choice) for request, choice, _ in ended], news)
+        for request, choice, limit in outgrown:
+            if choice.finish_reason is None:
+                self._withdraw([(request, choice)], {})
+                self._hand_over(request, [choice], limit)
 
     def abort(self, request: Request) -> None:
         self._end(request, "abort")

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from jaxserve.engine.core_thread import CoreThread
 from jaxserve.engine.placement import Placement
 from jaxserve.engine.watchdog import Watchdog
 from jaxserve.errors import EngineUnavailableError, StartupError
+from jaxserve.identity import ModelIdentity
 from jaxserve.messages import CheckingKernel, CoreInfo, Ready, Refused, Reset, Start
 from jaxserve.model_files import ModelFiles
 
@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 _RETRY_DELAYS = (0.0, 0.0, 0.5, 1.0, 2.0, 4.0)
 _KERNEL_CHECK_SECONDS = 300
+_FIRST_START_SECONDS = 900
+"""Of silence. It must cover the compiling of the largest program."""
 
 
 @dataclass(kw_only=True)
@@ -31,11 +33,13 @@ class Recipe:
     trace_file: str | None
     in_process: bool = False
     files: ModelFiles | None = None
+    draft_files: ModelFiles | None = None
     device: str | None = None
+    identity: ModelIdentity | None = None
 
     def pin(self, info: CoreInfo) -> None:
         """Hold every later core to the choices that this one made."""
-        self.device = info.device
+        self.device, self.identity = info.device, info.identity
         self.options |= {
             "num_gpu_blocks_override": info.num_pages,
             "kv_cache_memory_bytes": None,
@@ -44,6 +48,17 @@ class Recipe:
             "attention_backend": info.attention_backend,
             "matmul_backend": info.matmul_backend,
         }
+
+    def objection_to(self, info: CoreInfo) -> str | None:
+        """Why a core would not give the answers that the first one did."""
+        if self.device not in (None, info.device):  # Without its GPU, JAX may take the CPU.
+            return f"This core found {info.device}, and the first had {self.device}."
+        if self.identity and (changed := self.identity.differences(info.identity)):
+            return (
+                f"The model's {' and '.join(changed)} changed on disk while it was served, so its streams cannot go "
+                "on. Put the files back, or start the engine again."
+            )
+        return None
 
 
 class Launcher:
@@ -123,11 +138,18 @@ class Launcher:
         recipe = recipe or self._recipe
         assert recipe.files
         self.core, self._standby = self._standby or self._spawn(), None
-        # A first start downloads and compiles, which take as long as they take.
-        usual_limit = self.silence_limit = math.inf if is_first else max(60, 3 * self.start_seconds)
+        usual_limit = self.silence_limit = _FIRST_START_SECONDS if is_first else max(60, 3 * self.start_seconds)
         self._watchdog.watch_new_core()
         await self.core.connect()
-        self.core.send(Start(args=recipe.options, files=recipe.files, is_first=is_first, trace_file=recipe.trace_file))
+        self.core.send(
+            Start(
+                args=recipe.options,
+                files=recipe.files,
+                draft_files=recipe.draft_files,
+                is_first=is_first,
+                trace_file=recipe.trace_file,
+            )
+        )
         in_check: str | None = None
         while message := await self.core.receive():
             self._watchdog.saw_progress()
@@ -137,15 +159,21 @@ class Launcher:
                 await self.bury()
                 raise StartupError(message.reason)
             if isinstance(message, Ready):
-                if recipe.device not in (None, found := message.info.device):  # Without its GPU, JAX takes the CPU.
+                if objection := recipe.objection_to(message.info):
                     await self.bury()
-                    raise StartupError(f"This core found {found}, and the first had {recipe.device}.")
+                    raise StartupError(objection)
+                recipe.draft_files = message.draft_files
                 self._watchdog.watch_new_core(message.seconds_per_work)
                 self.silence_limit, self.adaptable = None, message.adaptable
                 return message.info
-        _, details = await self.bury(grace=1.0)
+        cause, details = await self.bury(grace=1.0)
         if in_check and recipe.options[in_check] == "auto":
             logger.warning("A kernel took the core down, so %s is now xla.\n%s", in_check, details)
             recipe.options[in_check] = "xla"
             return await self._boot(is_first=is_first, recipe=recipe)
+        if cause == "hang":
+            advice = "If it was only slow, pass a longer step_timeout."
+            raise StartupError(
+                f"The core made no progress for {self.silence_limit:.0f} s while starting. {advice}\n{details}"
+            )
         raise StartupError(f"The core died while starting.\n{details}")

@@ -21,7 +21,14 @@ from jaxserve.engine.mailbox import Mailbox
 from jaxserve.engine.request import Request
 from jaxserve.engine.supervisor import Supervisor
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError
-from jaxserve.outputs import CompletionOutput, EmbeddingOutput, EmbeddingRequestOutput, RequestOutput
+from jaxserve.outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    FailedCompletion,
+    FailedEmbedding,
+    RequestOutput,
+)
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 from jaxserve.text.dialect import Dialect
 from jaxserve.text.tools import read_tools
@@ -58,6 +65,7 @@ class LLM:
         """Complete each prompt.
 
         In a list, a prompt that is refused or fails comes back with its `error` set, and the rest complete.
+        Reading its text raises that error.
         A single prompt that is not in a list raises its error.
         """
         batch, is_single = _as_batch(prompts)
@@ -81,7 +89,9 @@ class LLM:
             EmbeddingRequestOutput(
                 request_id=output.request_id,
                 prompt_token_ids=output.prompt_token_ids,
-                outputs=EmbeddingOutput(embedding=unit_vector(states.pop(output.request_id, b""), dimensions).tolist()),
+                outputs=FailedEmbedding(output.error)
+                if output.error
+                else EmbeddingOutput(embedding=unit_vector(states.pop(output.request_id), dimensions).tolist()),
                 num_cached_tokens=output.num_cached_tokens,
                 error=output.error,
             )
@@ -109,15 +119,15 @@ class LLM:
         dialect = (
             self._dialect if chat_template is None else Dialect(chat_template, admission.tokenizer("chat_template"))
         )
-        options = dialect.render_options(read_tools(tools or ())) if dialect else {}
+        offered = read_tools(tools or ())
 
         def render(conversation: Any) -> Any:
-            return admission.render_chat(
+            return admission.for_chats(dialect).render(
                 conversation,
+                offered,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 variables=chat_template_kwargs,
-                **options,
             )
 
         is_batch = isinstance(messages, list | tuple) and any(isinstance(item, list | tuple) for item in messages)
@@ -127,10 +137,10 @@ class LLM:
         return outputs if is_batch else _raising(outputs)
 
     def update_weights(self, state: Any) -> None:
-        """Copy in the `nnx.state` of a model from `jaxserve.training`, between steps. The prefix cache is dropped."""
+        """Copy in the `nnx.state` of a model from `jaxserve.training`, once the running requests have ended."""
+        self._own_core("update_weights")
         with self._changing:
-            weights.stage_weights(supervisor := self._own_core("update_weights"), state)
-            self._front.run(lambda: weights.reset(supervisor))
+            self._front.run(lambda: weights.update(self._front.replicas, state))
 
     def sleep(self) -> None:
         """Hand the KV cache's memory back to JAX. Running requests wait for `wake_up`, and new ones are refused."""
@@ -242,6 +252,9 @@ class LLM:
             logger.warning(
                 "%d of %d prompts failed; see each output's error. One: %s", len(errors), len(inputs), errors[0]
             )
+        for output in outputs.values():
+            if output.error:
+                output.outputs = [FailedCompletion(choice, output.error) for choice in output.outputs]
         return [outputs[place] for place in range(len(inputs))]
 
 

@@ -50,7 +50,7 @@ def place_replicas(args: EngineArgs, root: Path = Path("/")) -> list[Placement]:
     count, size = args.data_parallel_size, args.tensor_parallel_size
     if count == 1:
         return [Placement()]
-    if gpus := _gpus(root, wanted=count * size):
+    if args.device != "cpu" and (gpus := _gpus(root, wanted=count * size)):
         if len(gpus) < count * size:
             source = f"{_VISIBLE} names" if _VISIBLE in os.environ else "this machine has"
             raise StartupError(

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from contextlib import asynccontextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -34,6 +35,9 @@ class Replicas:
         self.recipe = Recipe(options=asdict(args), trace_file=self.trace.path, in_process=in_process)
         self.supervisors = [Supervisor(args, number, placement, self) for number, placement in enumerate(placements)]
         self._args, self._on_finished, self._custody = args, on_finished, Custody()
+        self._held: list[Request] | None = None
+        """Those that came while the replicas drain."""
+        self._turn, self._request_ended = asyncio.Lock(), asyncio.Event()
 
     def __str__(self) -> str:
         return " / ".join(f"{sum(s.load)}{'' if s.is_open_to_all else ' (down)'}" for s in self.supervisors)
@@ -63,24 +67,49 @@ class Replicas:
         await _together(supervisor.run(info) for supervisor in self.supervisors)
 
     async def close(self, error: EngineUnavailableError) -> None:
+        held, self._held = self._held or [], None
+        for request in held:
+            self.supervisors[0].journal.open(request)
         for supervisor in self.supervisors:
             supervisor.fail_everyone(error)
         await _together(supervisor.launcher.close() for supervisor in self.supervisors)
         self.trace.end()
 
+    @asynccontextmanager
+    async def drained(self) -> AsyncIterator[None]:
+        """Waits until every request has ended. New ones wait in turn, until the block is left."""
+        async with self._turn:
+            self._held = []
+            try:
+                while any(supervisor.journal.requests for supervisor in self.supervisors):
+                    self._request_ended.clear()
+                    await self._request_ended.wait()
+                yield
+            finally:
+                held, self._held = self._held or [], None
+                for request in held:
+                    self.add(request)
+
     def add(self, request: Request) -> None:
+        if self._held is not None:
+            self._held.append(request)
+            return
         if not (candidates := self._serving() or self._not_failed()):
             for supervisor in (candidates := self.supervisors):
                 supervisor.try_again()
         self._assign(request, candidates)
 
     def abort(self, request: Request) -> None:
+        if self._held and request in self._held:
+            self._held.remove(request)
+            self.supervisors[0].journal.open(request)
         for supervisor in self.supervisors:
             supervisor.abort(request)
 
     def request_finished(self, request: Request) -> None:
         self._custody.forget(request)
         self._on_finished(request)
+        self._request_ended.set()
 
     def core_failed(self, supervisor: Supervisor, scene: Scene) -> None:
         self.router.forget(supervisor.number)

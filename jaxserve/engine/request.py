@@ -61,6 +61,8 @@ class Request:
     """None until a core first gives the request a turn."""
     embedding: bytes = b""
     """The last token's hidden state, as float32, if the request is for that."""
+    may_draft: bool = True
+    """False once a step with its drafts has crashed. The output is the same without them."""
     num_finished: int = 0
     error: Exception | None = None
     is_closed: bool = False

@@ -23,6 +23,7 @@ from jaxserve.engine.launcher import Launcher, Recipe
 from jaxserve.engine.placement import Placement
 from jaxserve.engine.request import Request
 from jaxserve.engine.stats import Stats
+from jaxserve.engine.step_budget import SMALLEST, StepBudget
 from jaxserve.engine.watchdog import TICK_SECONDS, Watchdog
 from jaxserve.errors import EngineUnavailableError, RequestFailedError
 from jaxserve.messages import (
@@ -42,8 +43,6 @@ from jaxserve.tracing import Trace
 
 logger = logging.getLogger(__name__)
 
-_SMALLEST_BUDGET = 16
-_OOM_MEMORY_SECONDS = 600
 _SHORTEST_IDLE_LIMIT = 2.0
 _TRIE_SECONDS_PER_TOKEN = 2e-5
 _REVIVAL_SECONDS = 60
@@ -84,8 +83,7 @@ class Supervisor:
         self._is_serving = False
         self._recovering_since: float | None = None
         self._incidents_in_a_row = 0
-        self._step_budget = self._full_budget = 0
-        self._last_oom_at = -float(_OOM_MEMORY_SECONDS)
+        self._budget = StepBudget(0)
         self._has_sent_vocabulary = False
 
     @property
@@ -110,6 +108,7 @@ class Supervisor:
         return [r for r in requests if r.num_cached_tokens is None and r.arrived_at < deadline and r not in in_flight]
 
     def add(self, request: Request) -> None:
+        request.may_draft &= not self.blame.distrusts_drafts(request)
         self.journal.open(request)
         if self.is_open_to_all:
             self.journal.submit(request)
@@ -154,7 +153,7 @@ class Supervisor:
 
     async def run(self, info: CoreInfo) -> None:
         """Serve with the core that has just started, and with all its successors."""
-        self._step_budget = self._full_budget = info.max_num_batched_tokens
+        self._budget, self.journal.short_context = StepBudget(info.max_num_batched_tokens), info.short_context
         while True:
             serving_since = time.monotonic()
             try:
@@ -224,6 +223,8 @@ class Supervisor:
 
     def _is_working(self) -> None:
         self._recovering_since = None
+        if self.is_open_to_all and self._budget.grow_if_calm():
+            self._send(Pace(overlap=self._args.async_scheduling, step_budget=self._budget.tokens))
         if self._args.standby_core:  # Not sooner, because its imports would slow the recovery down.
             self.launcher.prepare_standby()
 
@@ -232,7 +233,7 @@ class Supervisor:
         while self._is_serving and not (self.is_open_to_all or self.is_asleep or self.journal.core_has_work):
             trial = self.blame.next_trial()
             self.is_open_to_all = not trial
-            self._send(Pace(overlap=self._args.async_scheduling and not trial, step_budget=self._step_budget))
+            self._send(Pace(overlap=self._args.async_scheduling and not trial, step_budget=self._budget.tokens))
             for request in trial or list(self.journal.requests):
                 self.journal.submit(request, more_tokens=TRIAL_TOKENS if trial else None)
             if not trial:
@@ -249,6 +250,8 @@ class Supervisor:
             present=self.journal.owners([i for step in steps for i in step.ids] if in_a_step else None),
             in_core=set(filter(None, self.journal.owners())),
         )
+        drafting = self.journal.owners([i for step in steps for i in step.drafting_ids])
+        self.blame.after_crash_with_drafts(list(filter(None, drafting)), cause)
         self._forget_core()
         return scene
 
@@ -263,12 +266,9 @@ class Supervisor:
         steps = scene.steps
         largest = max((step.num_tokens for step in steps), default=0)
         # While a smaller step might have fitted, running out of memory is no request's fault.
-        could_shrink = incident.cause == "out_of_memory" and largest > _SMALLEST_BUDGET
+        could_shrink = incident.cause == "out_of_memory" and largest > SMALLEST
         if could_shrink:
-            if time.monotonic() - self._last_oom_at < _OOM_MEMORY_SECONDS:
-                self._step_budget = max(min(self._step_budget, largest // 2), _SMALLEST_BUDGET)
-                logger.warning("Out of memory again, so steps now hold at most %d tokens.", self._step_budget)
-            self._last_oom_at = time.monotonic()
+            self._budget.ran_out_of_memory(largest)
         still_here = [request if request in self.journal.requests else None for request in scene.present]
         culprit = self.blame.after_crash(still_here, incident.cause, may_strike=not could_shrink)
         suspects = list(filter(None, scene.present))
@@ -277,7 +277,7 @@ class Supervisor:
             self.stats.blamed_requests += 1
             self._incidents_in_a_row = 0
             if incident.cause == "out_of_memory":
-                self._step_budget = self._full_budget
+                self._budget.restore()
             problem = f"This request brings the engine's core down even when it runs alone ({incident.summary})."
             self.journal.fail(culprit, RequestFailedError(f"{problem} Retries are refused for {REFUSAL_SECONDS} s."))
 

@@ -55,6 +55,7 @@ class SelfAttention(nnx.Module):
         self.mixer, self.head_dim, self.score_cap = mixer, size, config.score_cap
         self.scale = config.attention_scale or size**-0.5
         self.divisors = tuple(layer + 1 for layer in scope.layers) if config.scales_by_depth else None
+        self.cache_scales = config.cache_scales and tuple(config.cache_scales[layer] for layer in scope.layers)
 
     def __call__(self, hidden: Hidden, entry: Entry, place: Place, batch: Batch, cache: Cache) -> tuple[Hidden, Cache]:
         """The output is a partial sum."""
@@ -68,6 +69,11 @@ class SelfAttention(nnx.Module):
             queries, keys = self.rowwise.rotate(queries, rotation), self.rowwise.rotate(keys, rotation)
         if self.divisors:
             queries /= jnp.asarray(self.divisors)[entry]
+        if self.cache_scales:
+            key_scale, value_scale = jnp.asarray(self.cache_scales, jnp.float32)[entry]
+            queries = (queries * key_scale).astype(queries.dtype)
+            keys = (keys / key_scale).astype(keys.dtype)
+            values = (values / value_scale).astype(values.dtype)
         attended, pool = batch.attention[self.mixer](
             queries,
             keys,
@@ -78,6 +84,8 @@ class SelfAttention(nnx.Module):
             softcap=self.score_cap,
             sinks=self.sinks[entry] if self.sinks else None,
         )
+        if self.cache_scales:
+            attended = (attended * value_scale).astype(attended.dtype)
         if gates:
             attended *= self.rowwise.activate("sigmoid", gates[0])
         return self.output.fused(attended.reshape(tokens, -1), entry, batch.rows), cache._replace(pool=pool)

@@ -34,6 +34,8 @@ class Batch:
     positions: Int[Array, " tokens"]
     """Each token's place in its sequence, and so in the cache."""
     rope_positions: Int[Array, " tokens"]
+    is_long: Bool[Array, " tokens"] | None = None
+    """For LongRoPE: whether each token's sequence has outgrown the short context."""
     rows: Rows = ALL_ROWS
     previous_hidden: Float[Array, "tokens hidden"] | None = None
     """For an MTP head: the hidden state that came before each token."""

@@ -117,6 +117,8 @@ class ModelConfig:
     in_one_table: bool = False
     """Whether all layers share a page table, whatever their windows. A drafting model borrows its target's."""
     has_head: bool = True
+    cache_scales: tuple[tuple[float, float], ...] | None = None
+    """For each layer, what its keys and its values are divided by in the pool."""
 
     @classmethod
     def from_fields(

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jaxserve.models import plain
 from jaxserve.models.attention import SelfAttention
@@ -122,9 +122,9 @@ class Decoder(nnx.Module):
         """The logprob of every token but the first. It never holds all the logits at once."""
         return plain.logprobs(self, token_ids)
 
-    def step(self, batch: Batch, attend: PagedAttention, cache: Cache, *, max_model_len: int) -> tuple[Hidden, Cache]:
+    def step(self, batch: Batch, attend: PagedAttention, cache: Cache) -> tuple[Hidden, Cache]:
         """Runs on each device, with that device's share of the weights and of the cache."""
-        batch = self._prepare(batch, attend, cache, max_model_len)
+        batch = self._prepare(batch, attend, cache)
         lookup = jnp.asarray(np.column_stack([self.entries, self.cache_layout.places]), jnp.int32)
 
         def layer(block: Block, first: Any, index: Any, carried: tuple[Hidden, Cache]) -> tuple[Hidden, Cache]:
@@ -149,12 +149,10 @@ class Decoder(nnx.Module):
         queries, keys = self.layout.place_heads(self.config.num_heads, self.config.num_kv_heads)
         return queries.shape[1], keys.shape[1]
 
-    def rotations(self, positions: Int[Array, " tokens"], *, max_model_len: int) -> dict[Mixer, Rotation]:
+    def rotations(self, batch: Batch) -> dict[Mixer, Rotation]:
         rowwise = self.layout.backend.rowwise
         ropes = {mixer: self.config.rope_of(mixer) for mixer in self.attending_mixers}
-        return {
-            mixer: rope.at(positions, rowwise, max_model_len=max_model_len) for mixer, rope in ropes.items() if rope
-        }
+        return {mixer: rope.at(batch.rope_positions, batch.is_long, rowwise) for mixer, rope in ropes.items() if rope}
 
     @property
     def attending_mixers(self) -> list[Mixer]:
@@ -171,7 +169,7 @@ class Decoder(nnx.Module):
         layers = self.cache_layout.num_recurrent_layers
         return find_modules(self, GatedDeltaNet)[0].state_for(layers, slots) if layers else None
 
-    def _prepare(self, batch: Batch, attend: PagedAttention, cache: Cache, max_model_len: int) -> Batch:
+    def _prepare(self, batch: Batch, attend: PagedAttention, cache: Cache) -> Batch:
         """Add what all the layers share."""
         heads, delta_rule = self.heads_per_device[0], self.layout.backend.delta_rule
         return replace(
@@ -180,7 +178,7 @@ class Decoder(nnx.Module):
                 mixer: attend.for_layers(cache.pool, heads=heads, window=self.config.window_of(mixer))
                 for mixer in self.attending_mixers
             },
-            rotations=self.rotations(batch.rope_positions, max_model_len=max_model_len),
+            rotations=self.rotations(batch),
             recurrence=delta_rule.for_step(attend.batch, batch.positions) if cache.recurrent else None,
         )
 

@@ -100,13 +100,15 @@ def _last_hidden(model: "Decoder", token_ids: _TokenIds) -> Hidden:
     """
     config, layout, (sequences, length) = model.config, model.layout, token_ids.shape
     positions = jnp.tile(jnp.arange(length), sequences)
+    short_context = config.rope and config.rope.short_context
     batch = Batch(
         token_ids=token_ids.ravel(),
         positions=positions,
         rope_positions=positions,
-        rotations=model.rotations(positions, max_model_len=config.context_length),
+        is_long=jnp.full(len(positions), True) if short_context and length > short_context else None,
         recurrence=PlainRecurrence(length),
     )
+    batch = replace(batch, rotations=model.rotations(batch))
     attend = PlainAttention(length=length, window=None, stored_dtype=layout.dtype, dtype=layout.operand_dtype)
     nothing = jnp.zeros((), jnp.int32)
 

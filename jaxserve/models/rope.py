@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from jaxserve.errors import StartupError, brief
 from jaxserve.pallas_kernels.rowwise_xla import Rotation, XlaRowwise
@@ -21,8 +21,9 @@ class Rope:
     magnitude: float
     context_length: int
     interleaved: bool = False
-    short: "Rope | None" = None
-    """Takes this one's place if no sequence can outgrow its context. A switch in mid-sequence would spoil the cache."""
+    short_context: int | None = None
+    short_frequencies: tuple[float, ...] | None = None
+    """LongRoPE's, for every token of a sequence that is no longer than `short_context`."""
 
     @classmethod
     def from_json(
@@ -54,19 +55,27 @@ class Rope:
             )
             if kind == "longrope":
                 short = tuple((plain / settings["short_factor"]).tolist())
-                rope = replace(rope, short=replace(rope, frequencies=short, context_length=original))
+                rope = replace(rope, short_frequencies=short, short_context=original)
         except StartupError:
             raise
         except (KeyError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
             raise StartupError(f"The RoPE settings in config.json, {brief(given)}, are faulty: {error!r}.") from error
         return rope
 
-    def up_to(self, max_model_len: int) -> "Rope":
-        return self.short if self.short and max_model_len <= self.short.context_length else self
+    def at(
+        self, positions: Int[Array, " tokens"], is_long: Bool[Array, " tokens"] | None, kernels: XlaRowwise
+    ) -> Rotation:
+        """`is_long` marks the tokens of sequences that have outgrown the short context. None stands for no token."""
 
-    def at(self, positions: Int[Array, " tokens"], kernels: XlaRowwise, *, max_model_len: int) -> Rotation:
-        frequencies = jnp.asarray(self.up_to(max_model_len).frequencies, jnp.float32)
-        return Rotation(*kernels.rope_angles(positions, frequencies, self.magnitude), self.interleaved)
+        def angles(frequencies: tuple[float, ...]) -> tuple[Array, Array]:
+            return kernels.rope_angles(positions, jnp.asarray(frequencies, jnp.float32), self.magnitude)
+
+        cosines, sines = angles(self.short_frequencies or self.frequencies)
+        if self.short_frequencies and is_long is not None:
+            long_cosines, long_sines = angles(self.frequencies)
+            chosen = is_long.reshape(-1, *[1] * (cosines.ndim - 1))
+            cosines, sines = jnp.where(chosen, long_cosines, cosines), jnp.where(chosen, long_sines, sines)
+        return Rotation(cosines, sines, self.interleaved)
 
 
 def _blend(frequencies: np.ndarray, factor: float, kept: np.ndarray) -> np.ndarray:

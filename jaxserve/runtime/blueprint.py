@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
+from jaxserve.checkpoints.cache_scales import read_cache_scales
 from jaxserve.checkpoints.quantisation import Quantisation
 from jaxserve.checkpoints.tensor_files import Tensor, differ, read_index
 from jaxserve.config import EngineArgs
@@ -34,7 +35,10 @@ _PLAIN: dict[str, Any] = {
     name: getattr(EngineArgs, name) for name in ("speculative_config", "enable_lora", "max_loras", "max_lora_rank")
 }
 _MOST_VOCABULARY_PADDING = 0.02
-_READ_ELSEWHERE = ("eos_token_id", "dtype", "torch_dtype", "quantization_config", "compression_config")
+_READ_ELSEWHERE = (
+    *("eos_token_id", "dtype", "torch_dtype", "quantization_config", "compression_config"),
+    *("is_matryoshka", "matryoshka_dimensions"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +54,8 @@ class Blueprint:
     is_mtp_head: bool = False
 
     @classmethod
-    def read(cls, args: EngineArgs, files: ModelFiles) -> "Blueprint":
+    def read(cls, args: EngineArgs, files: ModelFiles, draft_files: ModelFiles | None = None) -> "Blueprint":
+        """Without `draft_files`, any draft model is looked for by its name."""
         given = files.read_config(args.hf_overrides)
         family, config = read_config(given)
         quantisation = Quantisation.from_config(given, args.quantization)
@@ -61,8 +66,12 @@ class Blueprint:
         dtype = _DTYPES.get(args.dtype) or (jnp.float16 if is_half else jnp.bfloat16)
         blueprint = cls(args=args, family=family, config=config, quantisation=quantisation, dtype=dtype, files=files)
         method = (args.speculative_config or {}).get("method", "")
-        read_draft = {"mtp": blueprint._mtp_head, "draft_model": blueprint._draft_model}.get(method)
-        return replace(blueprint._knowing_the_index(), draft=read_draft() if read_draft else None)
+        draft = None
+        if method == "mtp":
+            draft = blueprint._mtp_head()
+        elif method == "draft_model":
+            draft = blueprint._draft_model(draft_files)
+        return replace(blueprint._knowing_the_index(), draft=draft)
 
     def log_what_is_not_used(self, files: ModelFiles) -> None:
         overrides = self.args.hf_overrides or {}
@@ -75,7 +84,7 @@ class Blueprint:
                 logger.warning("%s in hf_overrides changes nothing in this model. Check its spelling.", brief(key))
         if self.quantisation.quantises_activations:
             logger.info(
-                "Weights stay in %s, and activations in %s: the checkpoint's scales for them and the cache are unused.",
+                "Weights stay in %s, and activations in %s, which is more exact than the checkpoint's scales for them.",
                 self.quantisation.method,
                 jnp.dtype(self.dtype).name,
             )
@@ -91,6 +100,8 @@ class Blueprint:
             config = replace(config, tied_embeddings=not is_own and "lm_head" not in (quantisation.packed or ()))
         elif not head and embedding in tensors and not tensors[embedding].name.count("model."):
             config = replace(config, tied_embeddings=True, has_head=False)
+        if self.pool_dtype == FP8:
+            config = replace(config, cache_scales=read_cache_scales(tensors, len(config.layers)))
         return replace(self, config=config, quantisation=quantisation)
 
     @property
@@ -129,13 +140,12 @@ class Blueprint:
         args = replace(self.args, **_PLAIN)
         return replace(self, args=args, family=family, config=config, is_mtp_head=True)._knowing_the_index()
 
-    def _draft_model(self) -> "Blueprint":
+    def _draft_model(self, files: ModelFiles | None) -> "Blueprint":
         given = self.args.speculative_config or {}
         own: dict[str, Any] = {key: given.get(key) for key in ("model", "revision", "quantization")}
         args = replace(self.args, **own, **_PLAIN, hf_overrides=None, enable_expert_parallel=False)
-        draft = Blueprint.read(
-            args, ModelFiles.find(args.model, revision=args.revision, download_dir=args.download_dir)
-        )
+        files = files or ModelFiles.find(args.model, revision=args.revision, download_dir=args.download_dir)
+        draft = Blueprint.read(args, files)
         config, theirs = replace(draft.config, in_one_table=True), self.config.vocab_size
         if abs(config.vocab_size - theirs) > theirs * _MOST_VOCABULARY_PADDING:
             raise StartupError(

@@ -6,6 +6,7 @@ from typing import Any
 
 from jax.sharding import AbstractMesh
 
+from jaxserve.config.engine import AS_MUCH_AS_FITS
 from jaxserve.errors import StartupError
 from jaxserve.model_files import ModelFiles
 from jaxserve.models.backend import GPU, Backend, DeviceDefaults
@@ -18,7 +19,7 @@ from jaxserve.runtime.programs import Shapes
 from jaxserve.runtime.sizing import GIB
 
 _SHORTEST_CONTEXT = 1024
-"""Unless max_model_len asks for a length, a model fits if the pool holds this many tokens."""
+"""If max_model_len is auto, a model fits if the pool holds this many tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +65,9 @@ class Budget:
         spare = sizing.spare_bytes(usable, weights + state + working)
         asked = args.kv_cache_memory_bytes and args.kv_cache_memory_bytes * (devices if machine.is_host else 1)
         pages = args.num_gpu_blocks_override or (asked or 0) // page_bytes
-        context = args.max_model_len or min(shapes.max_model_len, _SHORTEST_CONTEXT)
+        context = shapes.max_model_len
+        if args.max_model_len == AS_MUCH_AS_FITS:
+            context = min(context, _SHORTEST_CONTEXT)
         return cls(
             usable=usable,
             weights=weights,
@@ -159,5 +162,7 @@ def _changes(blueprint: Blueprint, machine: Machine) -> Iterator[dict[str, Any]]
         yield {"kv_cache_dtype": "fp8"}
     if not blueprint.quantisation.method:
         yield {"quantization": "int8"}
-    if args.max_model_len and args.max_model_len > _SHORTEST_CONTEXT:
+    if args.max_model_len is None:
+        yield {"max_model_len": "auto"}
+    elif args.max_model_len > _SHORTEST_CONTEXT:
         yield {"max_model_len": max(budget.longest_context // _SHORTEST_CONTEXT, 1) * _SHORTEST_CONTEXT}

@@ -97,7 +97,7 @@ class Constraints:
                 failures.append(SequenceFailed(id=sequence.id, reason=f"its grammar cannot be followed: {error}"))
                 continue
             num_generated = len(sequence.tokens) - sequence.prompt_length
-            _settle_stops(bits[row].view(np.uint32), matcher.is_accepting(), sequence.sampling, num_generated)
+            _settle(bits[row].view(np.uint32), matcher.is_accepting(), sequence.sampling, num_generated)
             rows.append(row)
             if chunk.draft:
                 rows += range(row + 1, row + 1 + self._mask_drafts(sequence, chunk.draft.tokens, bits[row + 1 :]))
@@ -114,7 +114,7 @@ class Constraints:
             fill_next_token_bitmask(matcher, bits, count)
             if matcher.is_error():
                 break
-            _settle_stops(bits[count].view(np.uint32), matcher.is_accepting(), sampling, len(output) + count + 1)
+            _settle(bits[count].view(np.uint32), matcher.is_accepting(), sampling, len(output) + count + 1)
             count += 1
         drafts[count:] = [_NEVER_SAMPLED] * (len(drafts) - count)  # The rows after these have no mask.
         if not matcher.rollback(count) or matcher.is_error():  # Not every grammar can go back.
@@ -144,6 +144,17 @@ class Constraints:
         for start in range(0, len(output), _TOKENS_AT_ONCE):
             matcher.consume_tokens(output[start : start + _TOKENS_AT_ONCE])
         return matcher
+
+
+def _settle(mask: np.ndarray, is_complete: bool, sampling: Sampling, num_generated: int) -> None:
+    """Apply to a grammar's mask what depends on the length of the output."""
+    assert sampling.grammar
+    budget = sampling.grammar.thinking_budget
+    if budget and num_generated >= budget.tokens and mask[budget.closer >> 5] >> (budget.closer & 31) & 1:
+        mask[:] = 0
+        mask[budget.closer >> 5] = 1 << (budget.closer & 31)
+    else:
+        _settle_stops(mask, is_complete, sampling, num_generated)
 
 
 def _settle_stops(mask: np.ndarray, is_complete: bool, sampling: Sampling, num_generated: int) -> None:

@@ -223,7 +223,9 @@ class Core:
         plan, num_tokens = step.plan, len(step.plan.token_ids)
         bucket = self.device.limits.token_buckets.fit(num_tokens)
         ids = [chunk.sequence.id for chunk in step.chunks]
-        self._send(StepStarted(ids=ids, num_tokens=num_tokens, bucket=bucket, work=self.device.cost.of(plan, bucket)))
+        drafting = [chunk.sequence.id for chunk in step.chunks if chunk.draft]
+        work = self.device.cost.of(plan, bucket)
+        self._send(StepStarted(ids=ids, num_tokens=num_tokens, bucket=bucket, work=work, drafting_ids=drafting))
         await self._writer.drain()  # The step may kill this process, so word of it must have left.
         try:
             with self.device.trace.span("prepare"):

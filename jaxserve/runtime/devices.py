@@ -13,16 +13,13 @@ from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError
 from jaxserve.runtime.hosts.distributed import connect_hosts, of_every_host
 
-logger = logging.getLogger(__name__)
-
 OLDEST_DRIVER = {"cuda12": 525, "cuda13": 580}
 
 
 def open_devices(args: EngineArgs) -> list[jax.Device]:
     """Start JAX's backend, and list every host's devices. Until this is called, the process holds no device memory."""
     count, driver = args.tensor_parallel_size // args.nnodes, nvidia_driver()
-    chosen_by_user = bool(os.environ.get("JAX_PLATFORMS")) or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if driver is None and not os.environ.get("JAX_PLATFORMS"):
+    if args.device == "cpu" or (driver is None and not os.environ.get("JAX_PLATFORMS")):
         jax.config.update("jax_platforms", "cpu")
     if driver is None:  # An installed CUDA plugin would log a traceback about the missing driver.
         logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)
@@ -39,13 +36,28 @@ def open_devices(args: EngineArgs) -> list[jax.Device]:
     except RuntimeError as error:
         advice = gpu_advice(driver, installed_cuda_plugins()) if driver is not None else ""
         raise StartupError(f"JAX found no device: {error} {advice}".strip()) from error
-    if devices[0].platform == "cpu" and driver is not None and not chosen_by_user:
-        logger.warning("%s Running on the CPU, which is far slower.", gpu_advice(driver, installed_cuda_plugins()))
+    check_kind(devices[0], args)
     if args.nnodes > 1:
         return _from_each_host(args, devices, count)
     if len(devices) < count:
         raise StartupError(f"tensor_parallel_size is {count}, and JAX sees {len(devices)} devices. Lower it.")
     return devices[:count]
+
+
+def check_kind(device: jax.Device, args: EngineArgs) -> None:
+    if args.device == "auto":
+        refuse_an_unchosen_cpu(device, how="pass --device cpu")
+    elif (args.device == "cpu") != (device.platform == "cpu"):
+        raise StartupError(
+            f"device is {args.device}, and JAX runs on {device.device_kind}. `jaxserve doctor` says why."
+        )
+
+
+def refuse_an_unchosen_cpu(device: jax.Device, *, how: str) -> None:
+    """Where JAX cannot use a GPU, it takes the CPU in silence."""
+    is_chosen = jax.config.jax_platforms == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if device.platform == "cpu" and not is_chosen and (driver := nvidia_driver()) is not None:
+        raise StartupError(f"{gpu_advice(driver, installed_cuda_plugins())} To run on the CPU instead, {how}.")
 
 
 def own_devices(devices: list[jax.Device]) -> list[jax.Device]:

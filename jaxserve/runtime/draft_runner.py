@@ -88,7 +88,12 @@ class DraftingRunner(Runner):
         """With the target's noise, a draft model that resembles it draws the same token at any temperature."""
         given = load.sampling
         sampling = Sampling(
-            max_tokens=0, temperature=given.temperature, top_k=given.top_k, top_p=given.top_p, min_p=given.min_p
+            max_tokens=0,
+            temperature=given.temperature,
+            top_k=given.top_k,
+            top_p=given.top_p,
+            min_p=given.min_p,
+            is_long=given.is_long,
         )
         return replace(load, sampling=sampling, cached_pages=[load.cached_pages[self._table_index]])
 

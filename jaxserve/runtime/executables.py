@@ -1,6 +1,5 @@
 """Compile programs ahead of time, keep the executables on disk, and count any compilation that comes later."""
 
-import hashlib
 import logging
 import os
 import pickle
@@ -9,7 +8,6 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import flax
@@ -19,6 +17,7 @@ from jax.experimental import serialize_executable
 
 from jaxserve.cpu_kernels.targets import processor_features
 from jaxserve.disk_cache import DiskCache
+from jaxserve.identity import CODE
 from jaxserve.models.backend import defaults_for
 from jaxserve.runtime.programs import Lowering
 
@@ -95,14 +94,10 @@ class CompileCounter:
 
 
 def describe_environment(devices: list[jax.Device]) -> str:
-    source, package = hashlib.sha256(), Path(__file__).parent.parent
-    for folder in ("runtime", "models", "pallas_kernels", "cpu_kernels"):
-        for path in sorted((package / folder).rglob("*.py")):
-            source.update(path.read_bytes())
     features = platform.machine(), processor_features()
     settings = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_FLAGS")))
     versions = jax.__version__, jaxlib.__version__, flax.__version__, devices[0].client.platform_version
     # XLA divides a CPU's work among the processors that this process may use, and a replica has only some.
     threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     hardware = features, threads, jax.process_index(), [(device.id, device.device_kind) for device in devices]
-    return repr((source.hexdigest(), versions, hardware, settings))
+    return repr((CODE, versions, hardware, settings))

@@ -8,10 +8,12 @@ from dataclasses import replace
 
 import jax
 
+from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError
 from jaxserve.messages import Refused, Start, frame
 from jaxserve.runtime import startup
 from jaxserve.runtime.core import Core, Weights
+from jaxserve.runtime.devices import check_kind
 from jaxserve.runtime.executables import CompileCounter
 from jaxserve.runtime.process import receive_start
 from jaxserve.tracing import Trace
@@ -23,6 +25,7 @@ def serve(channel: socket.socket, on_ready: Callable[[Weights | None], None]) ->
     try:
         if (count := message.args["tensor_parallel_size"]) > len(devices := jax.local_devices()):
             raise StartupError(f"tensor_parallel_size is {count}, and JAX sees {len(devices)} devices. Lower it.")
+        check_kind(devices[0], EngineArgs(**message.args))
         device = startup.start(message, lambda message: channel.sendall(frame(message)), borrowed=devices[:count])
     except StartupError as error:
         channel.sendall(frame(Refused(reason=str(error))))

@@ -41,6 +41,7 @@ class Shapes:
     max_model_len: int
     max_alternatives: int
     sampler_variants: tuple[Variant, ...]
+    has_two_ropes: bool = False
     hidden_cells: int = 0
     """Hidden states that are kept for an MTP head."""
     is_draft: bool = False
@@ -59,6 +60,7 @@ class Shapes:
             **dict.fromkeys(("token_ids", "positions", "token_slots"), bucket),
             "token_pages": len(self.limits.windows) * bucket,
             "token_adapters": bucket if self.limits.num_adapter_slots else 0,
+            "token_is_long": bucket if self.has_two_ropes else 0,
             **dict.fromkeys(("hidden_sources", "hidden_targets"), bucket if self.hidden_cells else 0),
             "query_starts": sequences + 1,
             "context_lengths": sequences,
@@ -120,7 +122,7 @@ class Programs:
     def lowerings(self) -> dict[str, Lowering]:
         limits, layout, config = self.shapes.limits, self._layout, self._config
         common = layout.dtype, layout.backend, _sizes((self._hidden, self._adjustments, self._last_tokens))
-        of_model = self._family, config, self._model.description, self.shapes.max_model_len
+        of_model = self._family, config, self._model.description, self.shapes.max_model_len, self.shapes.has_two_ropes
         of_forward = repr((common, of_model, _sizes(self.state)))
         of_sample = repr(
             (common, self._head.description, config.logit_cap, self.shapes.max_alternatives, self._has_drafts)
@@ -175,11 +177,12 @@ class Programs:
                 token_ids=jnp.where(given["token_ids"] == ON_DEVICE, pending, given["token_ids"]),
                 positions=positions,
                 rope_positions=positions,
+                is_long=given["token_is_long"] != 0 if self.shapes.has_two_ropes else None,
                 rows=Rows(given["query_starts"][-1], given["token_adapters"]),
                 previous_hidden=cache.hidden[given["hidden_sources"]] if self.shapes.lag else None,  # type: ignore[index]
             )
             model = self._model.rebuild(weights)
-            hidden, cache = model.step(batch, attend, cache, max_model_len=self.shapes.max_model_len)
+            hidden, cache = model.step(batch, attend, cache)
             if (kept := cache.hidden) is not None:
                 cache = cache._replace(
                     hidden=kept.at[given["hidden_targets"]].set(hidden.astype(kept.dtype), mode="drop")

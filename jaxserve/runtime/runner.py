@@ -1,5 +1,6 @@
 """Runs plans on the devices. Dispatch returns at once; the result is fetched later, from any thread."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -35,6 +36,7 @@ class Runner:
         self._fields = {bucket: shapes.batch_fields(bucket) for bucket in limits.token_buckets.sizes}
         self._slot_options = np.full(limits.num_slots + 1, sampler.idle_row(limits.num_slots))
         self._adapters, self._slot_adapters = adapters, np.zeros(limits.num_slots, np.int32)
+        self._slot_is_long = np.zeros(limits.num_slots, np.int32)
         self.reset()
 
     def release(self) -> None:
@@ -107,6 +109,7 @@ class Runner:
     def _load(self, load: SlotLoad) -> None:
         self._slot_options[load.slot] = sampler.slot_options(load)
         self._slot_adapters[load.slot], slot = load.adapter_slot, np.int32(load.slot)
+        self._slot_is_long[load.slot] = load.sampling.is_long
         if load.snapshot is not None:
             self._copy_state(self._limits.num_slots + load.snapshot, load.slot)
         if load.cached_pages[0]:
@@ -144,6 +147,8 @@ class Runner:
         packed[fields["token_pages"]].reshape(-1, bucket)[:, : len(owners)] = plan.token_pages
         if self._adapters:
             put("token_adapters", self._slot_adapters[token_slots])
+        if self._shapes.has_two_ropes:
+            put("token_is_long", self._slot_is_long[token_slots])
         for name, values in cells.items():
             put(name, values, padding=self._shapes.hidden_cells)
         put("query_starts", ends - counts, padding=len(owners))
@@ -179,7 +184,7 @@ def _fetch(
     if sampled and max(plan.row_alternatives) != NO_SCORES:
         logprobs, ranking = np.asarray(sampled.logprobs).tolist(), np.asarray(sampled.ranking).tolist()
         scores = {
-            row: TokenScores(logprobs[row][0], ranking[row][0], ranking[row][1 : k + 1], logprobs[row][1 : k + 1])
+            row: _scores(logprobs[row][: k + 1], ranking[row][: k + 1])
             for row, k in enumerate(plan.row_alternatives)
             if k != NO_SCORES
         }
@@ -191,3 +196,9 @@ def _fetch(
         broken=frozenset(broken),
         forward_ended_at=forward_ended_at,
     )
+
+
+def _scores(logprobs: list[float], ranking: list[int]) -> TokenScores:
+    """A mask may leave fewer alternatives than were asked for."""
+    end = len(logprobs) - logprobs[1:].count(-math.inf)
+    return TokenScores(logprobs[0], ranking[0], ranking[1:end], logprobs[1:end])

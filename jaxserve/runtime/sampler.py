@@ -26,15 +26,15 @@ XLA_VARIANTS: tuple[Variant, ...] = "plain", "filtered", "full"
 
 _GREEDY_BELOW = 1e-5
 _HUGE = 1e30
-# A token's history is one integer: two flags, and above them the times that it was generated.
-_IN_PROMPT, _STOPS, _GENERATED = 1, 2, 4
+# A token's history is one integer: three flags, and above them the times that it was generated.
+_IN_PROMPT, _STOPS, _LISTED, _GENERATED = 1, 2, 4, 8
 
 ROW = np.dtype(
     [
         (name, np.int32)
         for name in ("slot", "position", "target", "alternatives", "top_k", "adjusts", "may_stop_at", "draft")
     ]
-    + [(name, np.uint32) for name in ("is_masked", "key_high", "key_low")]
+    + [(name, np.uint32) for name in ("is_masked", "lists_tokens", "key_high", "key_low")]
     + [(name, np.float32) for name in ("temperature", "top_p", "min_p", "presence", "frequency", "repetition")]
 )
 """One row's options. `position` is that of the token being chosen, and `draft` the guess that it would follow."""
@@ -44,7 +44,7 @@ NO_DRAFT = -1
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Adjustments:
-    """For penalties, logit_bias and min_tokens. A slot's rows are garbage unless its sequence uses them."""
+    """For penalties, logit_bias, min_tokens and listed logprobs. A slot's rows are garbage until they are used."""
 
     history: Int[Array, "slots vocab"]
     bias: Float[Array, "slots vocab"]
@@ -74,6 +74,7 @@ def slot_options(load: SlotLoad) -> tuple[float, ...]:
         *(load.slot, 0, SAMPLE, NO_SCORES, sampling.top_k, sampling.adjusts_logits),
         # A grammar's masks see to min_tokens, since they know when nothing but a stop is left.
         *(0 if sampling.grammar else load.prompt_length + sampling.min_tokens, NO_DRAFT, False),
+        bool(sampling.logprob_token_ids),
         *divmod(load.noise_key, 1 << 32),
         0 if sampling.temperature < _GREEDY_BELOW else min(sampling.temperature, _HUGE),
         *(sampling.top_p, sampling.min_p, sampling.presence_penalty, sampling.frequency_penalty),
@@ -87,6 +88,7 @@ def slot_adjustments(load: SlotLoad, vocab_size: int) -> tuple[np.ndarray, np.nd
     history = (np.bincount(output, minlength=vocab_size) * _GENERATED).astype(np.int32)
     history[load.tokens[: load.prompt_length]] |= _IN_PROMPT
     history[list(load.sampling.stop_ids)] |= _STOPS
+    history[load.sampling.logprob_token_ids] |= _LISTED
     bias = np.zeros(vocab_size, np.float32)
     bias[list(load.sampling.logit_bias)] = list(load.sampling.logit_bias.values())
     return history, bias
@@ -153,13 +155,16 @@ def _sample_in_xla(
     adjusted = logits
     if variant == "full":
         adjusted = _adjust(logits, row, samples & (row["adjusts"] != 0), adjustments, leads)
-    masked = _mask(adjusted, masks, row["is_masked"] != 0)
+    is_masked = samples & (row["is_masked"] != 0)
+    masked = _mask(adjusted, masks, is_masked)
     chosen = _draw(masked, row, samples & (row["temperature"] > 0), filters=variant != "plain")
     tokens = jnp.where(samples, chosen, jnp.maximum(row["target"], 0))
     shape = (len(logits), 1 + max_alternatives)
     scores = jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)
     if variant == "full":
-        scores = _score(logits, tokens, max_alternatives)
+        history = adjustments.history.at[row["slot"]].get(mode="clip")
+        is_unlisted = (samples & (row["lists_tokens"] != 0))[:, None] & ((history & _LISTED) == 0)
+        scores = _score(_mask(logits, masks, is_masked), tokens, is_unlisted, max_alternatives)
     return Sampled(jnp.where(finite, tokens, -1), *scores)
 
 
@@ -183,7 +188,7 @@ def _adjust(
     generated, repetition = history // _GENERATED, row["repetition"][:, None]
     adjusted = logits + bias
     repeated = jnp.where(adjusted > 0, adjusted / repetition, adjusted * repetition)
-    adjusted = jnp.where((history & ~_STOPS) != 0, repeated, adjusted)
+    adjusted = jnp.where((history & ~(_STOPS | _LISTED)) != 0, repeated, adjusted)
     adjusted -= generated * row["frequency"][:, None] + (generated > 0) * row["presence"][:, None]
     too_soon = ((history & _STOPS) != 0) & (row["position"] < row["may_stop_at"])[:, None]
     return jnp.where(adjusts[:, None], jnp.where(too_soon, -jnp.inf, jnp.clip(adjusted, -_HUGE, _HUGE)), logits)
@@ -246,10 +251,12 @@ def _leading(scaled: Logits, weights: Logits, needed: Array) -> Bool[Array, "row
     return depth <= lax.fori_loop(0, 8, next_digit, jnp.zeros(len(scaled), jnp.uint32))[:, None]
 
 
-def _score(logits: Logits, tokens: Int[Array, " rows"], max_alternatives: int) -> tuple[Array, Array]:
+def _score(
+    logits: Logits, tokens: Int[Array, " rows"], is_unlisted: Bool[Array, "rows vocab"], max_alternatives: int
+) -> tuple[Array, Array]:
     own = _at(logits, tokens)
     rank = 1 + (logits > own).sum(-1, keepdims=True, dtype=jnp.int32)
-    top, top_ids = _top(logits, max_alternatives)
+    top, top_ids = _top(jnp.where(is_unlisted, -jnp.inf, logits), max_alternatives)
     # One subtraction serves both, so that a token's logprob equals its entry among the alternatives exactly.
     logprobs = jnp.concatenate([own, top], -1) - jax.nn.logsumexp(logits, -1, keepdims=True)
     return jnp.minimum(logprobs, 0), jnp.concatenate([rank, top_ids], -1)

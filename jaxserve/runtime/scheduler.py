@@ -56,7 +56,7 @@ class Scheduler:
                 # Without prefix caching, pages are still shared among the choices of one request.
                 cache_scope=sampling.cache_scope + (b"" if limits.prefix_caching else b"%d" % request.sequences[0].id),
                 prompt_logprobs=state.prompt_logprobs,
-                drafter=Drafter(limits.speculation) if limits.speculation else None,
+                drafter=Drafter(limits.speculation) if limits.speculation and sampling.may_draft else None,
             )
             if leader and len(prompt) > limits.page_size:
                 leader.followers.append(sequence)

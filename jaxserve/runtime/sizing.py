@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from jaxserve.config import EngineArgs
+from jaxserve.config.engine import AS_MUCH_AS_FITS
 from jaxserve.errors import StartupError
 from jaxserve.models.census import Census, weights_of
 from jaxserve.models.decoder import Decoder
@@ -27,7 +28,7 @@ CPU_POOL_BYTES = 2 * GIB
 def initial_shapes(args: EngineArgs, model: Decoder, memory: int | None = None) -> Shapes:
     """Everything but the pool's size, which stands at one page. `memory` is what a GPU may use."""
     config, defaults = model.config, model.layout.backend.defaults
-    if args.max_model_len and args.max_model_len > config.context_length:
+    if args.asked_context and args.asked_context > config.context_length:
         raise StartupError(
             f"max_model_len is {args.max_model_len:,} and the model's context is {config.context_length:,}. Lower it."
         )
@@ -52,11 +53,12 @@ def initial_shapes(args: EngineArgs, model: Decoder, memory: int | None = None) 
         num_adapter_slots=model.layout.adapter_slots,
         speculation=_speculation(args, room=2 * defaults.tolerated_padding),
     )
-    max_model_len = args.max_model_len or config.context_length
+    max_model_len = args.asked_context or config.context_length
     return Shapes(
         limits=limits,
         max_model_len=max_model_len,
         max_alternatives=min(args.max_logprobs, config.vocab_size),
+        has_two_ropes=bool(config.rope and config.rope.short_context),
         sampler_variants=("native",) if model.layout.backend.sampler else XLA_VARIANTS,
     )
 
@@ -121,7 +123,7 @@ def sampler_bytes_per_logit(devices: int) -> int:
 
 
 def with_pool(shapes: Shapes, args: EngineArgs, *, page_bytes: int, default_bytes: int) -> Shapes:
-    """Size the pool, and lower the context limit to what one sequence can reach alone in it."""
+    """Size the pool, which must let one sequence reach the context limit alone, unless max_model_len is auto."""
     num_pages = args.num_gpu_blocks_override or (args.kv_cache_memory_bytes or default_bytes) // page_bytes
     num_host_pages = int(args.swap_space * GIB) // (page_bytes * args.tensor_parallel_size)
     if args.swap_space and not (num_host_pages and args.swap_space * GIB < host_memory()):
@@ -137,9 +139,9 @@ def with_pool(shapes: Shapes, args: EngineArgs, *, page_bytes: int, default_byte
             f"fewer than a context of {shapes.max_model_len:,}."
         )
         remedy = "raise gpu_memory_utilization, tensor_parallel_size or kv_cache_memory_bytes"
-        if args.max_model_len or not capacity:
-            raise StartupError(f"{problem} Lower max_model_len, or {remedy}.")
-        logger.warning("%s max_model_len is now %s; for more, %s.", problem, f"{capacity:,}", remedy)
+        if args.max_model_len != AS_MUCH_AS_FITS or not capacity:
+            raise StartupError(f"{problem} Pass --max-model-len auto to take what fits, or {remedy}.")
+        logger.info("%s max_model_len is now %s; for more, %s.", problem, f"{capacity:,}", remedy)
     return replace(shapes, limits=limits, max_model_len=capacity)
 
 

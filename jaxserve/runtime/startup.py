@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +18,8 @@ from jaxserve.checkpoints.random_weights import randomise_weights
 from jaxserve.checkpoints.tensor_files import open_tensors
 from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError
+from jaxserve.heartbeat import beating
+from jaxserve.identity import ModelIdentity, digest, weights_digest
 from jaxserve.logs import is_json
 from jaxserve.messages import Add, Alive, CoreInfo, Ready, Sampling, SequenceState, Start, ToFront
 from jaxserve.models.backend import Backend, defaults_for
@@ -50,7 +53,7 @@ def start(
 ) -> Device:
     """`borrowed` are devices that a trainer uses too."""
     on_progress, args, files = partial(send, Alive()), EngineArgs(**message.args), message.files
-    blueprint, devices = Blueprint.read(args, files), borrowed or open_devices(args)
+    blueprint, devices = Blueprint.read(args, files, message.draft_files), borrowed or open_devices(args)
     mesh, defaults = make_mesh(devices), defaults_for(devices[0])
     memory = least_memory(args, devices)
     if memory and borrowed:
@@ -62,7 +65,10 @@ def start(
         refuse_unless_it_fits(blueprint, files, Machine(memory=whole, defaults=defaults))
 
     def load(blueprint: Blueprint, chooser_args: EngineArgs, *, is_checked: bool, title: str) -> Member:
-        tensors = None if args.load_format == "dummy" else open_tensors(blueprint.files, blueprint.family, on_progress)
+        tensors = None
+        if args.load_format != "dummy":
+            with beating(on_progress) if blueprint.files.repository else nullcontext():
+                tensors = open_tensors(blueprint.files, blueprint.family)
         if blueprint.is_mtp_head and tensors == {}:
             raise StartupError("This checkpoint has no mtp tensors. Use ngram or draft_model in speculative_config.")
         blueprint = blueprint if tensors is None else blueprint.knowing(tensors)
@@ -86,6 +92,7 @@ def start(
             for option in ("attention_backend", "matmul_backend")
         }
         members.append(load(draft, replace(args, **wanted), is_checked=False, title="Loading the draft"))
+    identity = _identify(members[0])
     lineup, store = Lineup(*members), Executables(devices)
     compile_all = partial(store.get, in_a_hurry=not message.is_first)
     programs = lineup.programs(shapes := _size_pool(lineup, compile_all, memory))
@@ -101,9 +108,14 @@ def start(
         parts = run, weights_of(model), weights_of(model.head), own.shapes, model.config.vocab_size, adapters
         runners.insert(0, DraftingRunner(runners[0], *parts) if runners else Runner(*parts))
     runner, weights = runners[0], LiveWeights([member.model for member in members], runners)
-    info = _describe(lineup, programs, devices)
+    info = _describe(lineup, programs, devices, identity)
     cost = StepCost(token=info.flops_per_token, row=info.flops_per_row, pair=info.flops_per_pair)
-    ready = Ready(info=info, seconds_per_work=_try_a_step(runner, shapes.limits, cost), adaptable=model.adaptable())
+    ready = Ready(
+        info=info,
+        seconds_per_work=_try_a_step(runner, shapes.limits, cost),
+        adaptable=model.adaptable(),
+        draft_files=draft.files if draft and not draft.is_mtp_head else None,
+    )
     return Device(
         runner=runner,
         limits=shapes.limits,
@@ -139,13 +151,17 @@ def _size_pool(lineup: Lineup, compile_all: Callable[..., dict[str, Any]], memor
         resident = sizing.bytes_per_device((lineup.weights, [each.state for each in programs]))
         default_bytes = sizing.spare_bytes(memory, resident + sizing.working_bytes(list(largest.values())))
     else:
-        most_needed = limits.num_slots * limits.pages_for(shapes.max_model_len) * page_bytes
-        default_bytes = min(sizing.CPU_POOL_BYTES // lineup.target.model.layout.mesh.size, most_needed)
+        devices, one_context = lineup.target.model.layout.mesh.size, limits.pages_for(shapes.max_model_len) * page_bytes
+        default_bytes = min(sizing.CPU_POOL_BYTES // devices, limits.num_slots * one_context)
+        spare = host_memory() * args.nnodes // args.data_parallel_size // devices - sizing.bytes_per_device(
+            lineup.weights
+        )
+        default_bytes = max(default_bytes, min(one_context, spare))  # Memory is committed only as pages are written.
     default_bytes = min(of_every_host(args, "pool", default_bytes))
     return sizing.with_pool(shapes, args, page_bytes=page_bytes, default_bytes=default_bytes)
 
 
-def _describe(lineup: Lineup, programs: list[Programs], devices: list[jax.Device]) -> CoreInfo:
+def _describe(lineup: Lineup, programs: list[Programs], devices: list[jax.Device], identity: ModelIdentity) -> CoreInfo:
     model, shapes = lineup.target.model, programs[0].shapes
     limits = shapes.limits
     return CoreInfo(
@@ -164,7 +180,23 @@ def _describe(lineup: Lineup, programs: list[Programs], devices: list[jax.Device
         hidden_size=model.config.hidden_size,
         has_head=model.config.has_head,
         has_equal_bits=model.layout.backend.has_equal_bits(is_recurrent=model.cache_layout.num_recurrent_layers > 0),
+        short_context=model.config.rope.short_context if model.config.rope else None,
+        identity=identity,
         **asdict(Census.of(model)),
+    )
+
+
+def _identify(member: Member) -> ModelIdentity:
+    """Once the weights are loaded, so that files which were replaced meanwhile are noticed."""
+    files, layout = member.blueprint.files, member.model.layout
+    weights = "random"
+    if member.blueprint.args.load_format != "dummy":
+        weights = Path(files.folder).name if files.repository else weights_digest(files)  # The hub's is a commit.
+    return ModelIdentity(
+        weights=weights,
+        config=digest([repr((member.blueprint.family, member.model.config)).encode()]),
+        dtype=jnp.dtype(layout.dtype).name,
+        layout=digest([repr((layout.mesh.size, layout.expert_parallel, layout.backend)).encode()]),
     )
 
 

@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 import re
+import secrets
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import lru_cache
@@ -19,6 +20,9 @@ from jaxserve.errors import InvalidRequestError, StartupError, brief
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+_CONTINUE_HERE = f"{secrets.randbits(100):031d}"
+SIGN = "jaxserve_probe"
+"""What `ChatTemplate.shows` looks for."""
 
 
 class ChatTemplate:
@@ -30,6 +34,14 @@ class ChatTemplate:
 
     def reads(self, name: str) -> bool:
         return name in self._words
+
+    def shows(self, conversation: list[dict[str, Any]], **variables: Any) -> bool:
+        """Whether it takes this conversation, and puts the SIGN from it in the prompt."""
+        try:
+            given = {"messages": conversation, "add_generation_prompt": True, **variables}
+            return SIGN in self._template.render(self._variables | given)
+        except Exception:
+            return False
 
     def render(
         self,
@@ -48,7 +60,12 @@ class ChatTemplate:
                 "continue_final_message needs add_generation_prompt off.", "continue_final_message"
             )
         conversation = [self._normalise(message, f"messages[{place}]") for place, message in enumerate(messages)]
-        own: dict[str, Any] = arrange(conversation) if arrange else {"messages": conversation}
+        if continue_final_message:
+            conversation[-1]["content"] += f"{_CONTINUE_HERE} "
+        try:
+            own: dict[str, Any] = arrange(conversation) if arrange else {"messages": conversation}
+        except RecursionError:
+            raise InvalidRequestError("The arguments of an earlier call are nested too deeply.", "messages") from None
         own["add_generation_prompt"] = add_generation_prompt
         if taken := [name for name in variables or () if name in own]:
             raise InvalidRequestError(f"chat_template_kwargs cannot set {taken[0]}.", "chat_template_kwargs")
@@ -56,7 +73,7 @@ class ChatTemplate:
             prompt = self._template.render({**self._variables, **(variables or {}), **own})
         except Exception as error:
             raise InvalidRequestError(f"The chat template rejects these messages: {error}", "messages") from error
-        return _cut_after(prompt, conversation[-1]["content"]) if continue_final_message else prompt
+        return _cut_after_final_message(prompt) if continue_final_message else prompt
 
     def _normalise(self, message: Any, name: str) -> dict[str, Any]:
         if not isinstance(message, Mapping):
@@ -129,23 +146,30 @@ def _with_parsed_arguments(calls: Any, name: str) -> list[dict[str, Any]]:
     try:
         parsed = [{**call, "function": dict(call["function"])} for call in calls]
         for function in (call["function"] for call in parsed):
-            if isinstance(arguments := function.get("arguments") or {}, str):
-                arguments = json.loads(arguments)
-            function["arguments"] = arguments
+            function["arguments"] = _as_object(function.get("arguments") or {})
             if not isinstance(function["name"], str):
                 raise TypeError
-    except (TypeError, KeyError, ValueError, RecursionError) as error:
-        raise InvalidRequestError.expected(
-            name, "a list of function calls with names and JSON arguments", calls
-        ) from error
+    except (TypeError, KeyError, ValueError) as error:
+        raise InvalidRequestError.expected(name, "a list of function calls with names", calls) from error
     return parsed
 
 
-def _cut_after(prompt: str, content: str) -> str:
-    for text in content, content.strip():  # Some templates trim what they are given.
-        if text and text in prompt:
-            return prompt[: prompt.rindex(text) + len(text)]
-    raise InvalidRequestError("The final message leaves no text in the prompt to continue.", "continue_final_message")
+def _as_object(arguments: Any) -> Mapping[str, Any]:
+    """A call that was cut off stays in a client's history for good, so it must not fail every later turn."""
+    try:
+        parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        parsed = None
+    return parsed if isinstance(parsed, Mapping) else {"invalid_arguments": arguments}
+
+
+def _cut_after_final_message(prompt: str) -> str:
+    before, found, after = prompt.rpartition(_CONTINUE_HERE)
+    if not found:
+        raise InvalidRequestError("The chat template leaves the final message's text out.", "continue_final_message")
+    is_trimmed = not after.startswith(" ")
+    before = before.replace(f"{_CONTINUE_HERE} ", "").replace(_CONTINUE_HERE, "")
+    return before.rstrip() if is_trimmed else before
 
 
 def _raise(message: str) -> NoReturn:

@@ -1,62 +1,106 @@
 """How one model converses: its chat template, and the formats in which it calls tools and reasons."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from jaxserve.errors import InvalidRequestError
 from jaxserve.text.chat import ChatTemplate, read_template
+from jaxserve.text.control_tokens import ControlTokens, Spellings
 from jaxserve.text.detokenizer import Detokenizer
 from jaxserve.text.formats import detection
-from jaxserve.text.formats.base import Start
+from jaxserve.text.formats.base import Conversation, Expected, Start
 from jaxserve.text.formats.lark import Lark
-from jaxserve.text.formats.parser import MarkerDetokenizer, Parser
+from jaxserve.text.formats.parser import AnswerStopMatcher, MarkerDetokenizer, Parser
+from jaxserve.text.formats.think import ThinkTags
+from jaxserve.text.prompt import TextPrompt
+from jaxserve.text.stops import StopMatcher
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.text.tool_prompt import ToolPrompt
 from jaxserve.text.tools import Tool, ToolUse
+
+# The tokens of reasoning that each effort allows, where the template has no setting for it. Higher ones have no limit.
+_EFFORT_BUDGETS = {"minimal": 512, "low": 2048, "medium": 8192}
+_OUTSIDE_ROLES = "user", "tool", "function", "ipython"
 
 
 class Dialect:
     """Safe to use from any thread."""
 
     def __init__(
-        self, source: str, tokenizer: Tokenizer, call_parser: str | None = None, reasoning_parser: str | None = None
+        self,
+        source: str,
+        tokenizer: Tokenizer,
+        call_parser: str | None = None,
+        reasoning_parser: str | None = None,
+        *,
+        tool_source: str | None = None,
     ) -> None:
-        self._template, self._tokenizer = ChatTemplate(source, tokenizer.special_tokens), tokenizer
-        self.source = source
+        """`tool_source` is another template, for chats with tools."""
+        self.source, self._tokenizer = source, tokenizer
+        self._template = ChatTemplate(source, tokenizer.special_tokens)
+        self._tool_template = ChatTemplate(tool_source or source, tokenizer.special_tokens)
         added = tokenizer.backend.get_added_tokens_decoder()
         self._token_ids = {token.content: token_id for token_id, token in added.items()}
-        has_token = self._token_ids.__contains__
-        self.parser_names = detection.choose_names(source, has_token, call_parser, reasoning_parser)
-        self._calls = detection.call_format(self.parser_names[0], source, has_token)
+        has_token, both = self._token_ids.__contains__, source + (tool_source or "")
+        self.parser_names = detection.choose_names(both, has_token, call_parser, reasoning_parser)
+        self._calls = detection.call_format(self.parser_names[0], both, has_token)
         self._reasoning = detection.reasoning_format(self.parser_names[1])
-        self._prompt = ToolPrompt(self._template, self._calls)
-        self._special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self._prompts = {each: ToolPrompt(each, self._calls) for each in (self._template, self._tool_template)}
+        self._control = ControlTokens(tokenizer, both, self._calls.markers + self._reasoning.markers)
+        # An application writes tags such as <think> on purpose, in its instructions and in the assistant's turns.
+        think_tags = self._reasoning.markers if isinstance(self._reasoning, ThinkTags) else ()
+        self._turn_tokens = Spellings(self._control.special.difference(think_tags))
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, chat_template: str | None, *parser_names: str | None) -> "Dialect | None":
         """None if the model has no chat template, and the engine's option gives none."""
-        source = tokenizer.chat_template if chat_template is None else read_template(chat_template)
-        return cls(source, tokenizer, *parser_names) if source else None
+        if chat_template is not None:
+            return cls(read_template(chat_template), tokenizer, *parser_names)
+        source = tokenizer.chat_template or tokenizer.tool_template
+        return cls(source, tokenizer, *parser_names, tool_source=tokenizer.tool_template) if source else None
 
-    def render_options(self, tools: Mapping[str, Tool]) -> dict[str, Any]:
-        """For `Admission.render_chat`."""
-        return {"template": self._template, "arrange": partial(self._prompt.arrange, tools=tools)}
+    def render(
+        self,
+        messages: Any,
+        tools: Mapping[str, Tool],
+        *,
+        variables: Mapping[str, Any] | None = None,
+        add_special_tokens: bool = False,
+        **options: bool,
+    ) -> TextPrompt:
+        """`options` are those of `ChatTemplate.render`. Only the template can write the tokens that mark a turn."""
+        template, hide = self._tool_template if tools else self._template, self._turn_tokens.hide
+        tools = {name: replace(tool, description=hide(tool.description)) for name, tool in tools.items()}
+        tools = {name: tool for name, tool in tools.items() if not tool.is_deferred} or tools
 
-    def reads(self, variable: str) -> bool:
-        return self._template.reads(variable)
+        def arrange(conversation: Conversation) -> dict[str, Any]:
+            hidden = [(self._control.all.hide if m["role"] in _OUTSIDE_ROLES else hide)(m) for m in conversation]
+            return self._prompts[template].arrange(hidden, tools)
+
+        source = template.render(messages, variables=hide(variables), arrange=arrange, **options)
+        return TextPrompt(source=source, add_special_tokens=add_special_tokens, control_tokens=self._control)
 
     def effort_variables(self, effort: str) -> dict[str, Any]:
         """How to tell the template of OpenAI's `reasoning_effort`."""
-        variables: dict[str, Any] = {}
-        if self._template.reads("enable_thinking"):
-            variables["enable_thinking"] = effort != "none"
-        if self._template.reads("reasoning_effort"):
-            variables["reasoning_effort"] = effort
-        if not variables and effort != "none":
-            problem = "This model's chat template has no setting for reasoning. Leave reasoning_effort out."
-            raise InvalidRequestError(problem, "reasoning_effort", code="unsupported_parameter")
-        return variables
+        variables = {"enable_thinking": effort != "none", "reasoning_effort": effort}
+        return {name: value for name, value in variables.items() if self._template.reads(name)}
+
+    def effort_budget(self, effort: str | None) -> int | None:
+        """The tokens of reasoning that an effort allows."""
+        if effort == "none":
+            return 0
+        return None if self._template.reads("reasoning_effort") else _EFFORT_BUDGETS.get(effort or "")
+
+    def reasoning_closer(self, param: str) -> int:
+        """The token that ends the reasoning. `param` is the field that needs it."""
+        if (token := self._token_ids.get(self._reasoning.closer or "")) is None:
+            problem = (
+                f"This model has no one token that ends its reasoning, so it cannot be limited. Leave {param} out."
+            )
+            raise InvalidRequestError(problem, param, code="unsupported_parameter")
+        return token
 
     def start(self, prompt: str, continued: str | None = None) -> Start:
         return self._reasoning.start(prompt, continued)
@@ -67,6 +111,9 @@ class Dialect:
     def parser(self, start: Start, use: ToolUse | None) -> Parser:
         return Parser(partial(self._reasoning.read, start=start, calls=self._calls, use=use))
 
+    def outside_reasoning(self, start: Start, stops: StopMatcher) -> StopMatcher:
+        return AnswerStopMatcher(stops, partial(self._reasoning.skip, start=start))
+
     def stop_ids(self) -> list[int]:
         """The tokens that end a turn of calls, which not every checkpoint lists among its own."""
         return [self._token_ids[stop] for stop in self._calls.stops if stop in self._token_ids]
@@ -74,27 +121,25 @@ class Dialect:
     def detokenizer(self, prompt: list[int], use: ToolUse | None) -> Detokenizer | None:
         """One that skips special tokens but for the parser's markers. None if no marker is special."""
         markers = self._reasoning.markers + (self._calls.markers if use else ())
-        kept = self._special_ids.intersection(map(self._token_ids.get, markers))
-        return MarkerDetokenizer(self._tokenizer, prompt, self._special_ids, kept) if kept else None
+        kept = self._tokenizer.special_ids.intersection(map(self._token_ids.get, markers))
+        return MarkerDetokenizer(self._tokenizer, prompt, self._tokenizer.special_ids, kept) if kept else None
 
-    def binds_calls(self, use: ToolUse | None, *, has_constraint: bool) -> bool:
-        """Whether calls are part of the grammar."""
-        return bool(use and (use.is_required or has_constraint or any(tool.is_strict for tool in use.tools.values())))
+    def grammar(self, start: Start, use: ToolUse | None, constraint: str | None, *, always: bool = False) -> str | None:
+        """What to enforce on a whole turn, given the grammar of its answer, if there is one.
 
-    def grammar(self, start: Start, use: ToolUse | None, constraint: str | None) -> str | None:
-        """What to enforce on a whole turn, given the grammar of its answer, if there is one."""
-        if not (use and self.binds_calls(use, has_constraint=constraint is not None)):
-            if constraint is None or start is Start.IN_ANSWER:
-                return constraint
-            use = None
-        lark = Lark(self._token_ids, binds_every_tool=bool(use and use.is_required))
-        calls = lark.rule(self._calls.grammar(lark, use)) if use else None
+        With `always`, a turn that is free to say anything gets a grammar too.
+        """
+        if not (use or always) and (constraint is None or start is Start.IN_ANSWER):
+            return constraint
+        lark = Lark(self._token_ids)
         if use and use.is_required:
             answer = None
-        elif use and constraint is None:
-            answer = lark.prose(self._calls.openers, self._calls.bare_starts(use))
-            if (between := self._calls.after_prose(lark)) is not None:
-                answer = f"{answer} ({between} {calls})?"
+        elif constraint is not None:
+            answer = lark.nested(constraint)
         else:
-            answer = constraint and lark.nested(constraint)
-        return lark.finish(self._reasoning.turn_grammar(lark, start, answer, calls))
+            answer = lark.rule(self._calls.free_grammar(lark, use) if use else f"{lark.prose(())}?")
+        expected = Expected(answer)
+        if use:
+            mentions = self._calls.mentions(lark, [self._reasoning.closer] if self._reasoning.closer else [])
+            expected = Expected(answer, lark.rule(self._calls.grammar(lark, use)), mentions, self._calls.tag)
+        return lark.finish(self._reasoning.turn_grammar(lark, start, expected))

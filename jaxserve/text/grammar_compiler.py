@@ -22,6 +22,8 @@ LIMITS = LLParserLimits(
 # The model chooses how to cut fixed text into tokens, so a matcher needs the tokens' bytes and no tokenizer.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 _QUOTED_SOURCE = re.compile(r"\n +\d+ \| .*|\n<non-verbose/>.*", re.DOTALL)
+_PLACE_IN_A_SCHEMA = re.compile(r"^at \d+\(\d+\): (?=failed to compile JSON schema)")
+"""It counts lines of our own Lark, which the caller never saw."""
 
 
 class GrammarError(ValueError):
@@ -62,6 +64,7 @@ class GrammarCompiler:
 def raise_if_failed(matcher: LLMatcher) -> None:
     if matcher.is_error():
         cause = " ".join(_QUOTED_SOURCE.sub("", matcher.get_error()).split())
+        cause = _PLACE_IN_A_SCHEMA.sub("", cause)
         if cause == "NoExtensionBias":
             cause = "no token can continue it"
         raise GrammarError(cause if len(cause) <= 400 else f"{cause[:200]} ... {cause[-200:]}")

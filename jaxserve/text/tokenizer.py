@@ -15,6 +15,7 @@ from jaxserve.errors import StartupError
 from jaxserve.model_files import ModelFiles
 from jaxserve.text.grammar_compiler import SPECIAL_MARK
 
+_TOKENIZER_FILES = "tokenizer.json", "tekken.json", "tokenizer.model", "vocab.json"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _PRINTABLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # Byte-level vocabularies spell a printable byte as itself, and number the others from U+0100.
@@ -29,6 +30,7 @@ class _Prepared(msgspec.Struct):
 
     backend: str
     chat_template: str | None
+    tool_template: str | None
     special_tokens: dict[str, Any]
     eos_token_id: int | None
     is_byte_level: bool
@@ -43,6 +45,8 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.chat_template, self.special_tokens = prepared.chat_template, prepared.special_tokens
+        self.tool_template = prepared.tool_template
+        """The one named tool_use, which some models have for chats with tools."""
         self.eos_token_id, self.longest_token = prepared.eos_token_id, prepared.longest_token
         self._is_byte_level = prepared.is_byte_level
         self._added = set(self.backend.get_added_tokens_decoder())
@@ -50,7 +54,24 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # Only the batch methods release the GIL.
-        return self.backend.encode_batch_fast([well_formed(text)], add_special_tokens=add_special_tokens)[0].ids
+        token_ids = self.backend.encode_batch_fast([well_formed(text)], add_special_tokens=False)[0].ids
+        return self.framed(token_ids) if add_special_tokens else token_ids
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(token for token, added in self.backend.get_added_tokens_decoder().items() if added.special)
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that are added before a text, and those after it."""
+        encoding = self.backend.encode("a")
+        own = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+
+    def framed(self, token_ids: list[int]) -> list[int]:
+        """Text that a chat template wrote has its BOS already, and a second one degrades a model."""
+        before, after = self.frame
+        return ([] if token_ids[: len(before)] == before else before) + token_ids + after
 
     def decode(self, token_ids: list[int], *, skip_special_tokens: bool = False) -> str:
         return self.backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
@@ -96,19 +117,20 @@ def well_formed(text: str) -> str:
 
 
 def _prepare(files: ModelFiles) -> _Prepared:
-    sources = [
-        path for path in sorted(Path(files.folder).iterdir()) if path.is_file() and path.suffix != ".safetensors"
-    ]
+    paths = [*Path(files.folder).iterdir(), *Path(files.folder).glob("additional_chat_templates/*")]
+    sources = [path for path in sorted(paths) if path.is_file() and path.suffix != ".safetensors"]
     stamps = [(str(path), path.stat().st_size, path.stat().st_ctime_ns) for path in sources]
     versions = [importlib.metadata.version(package) for package in ("transformers", "tokenizers")]
     store, key = DiskCache("tokenizers"), repr((_Prepared.__struct_fields__, versions, stamps))
     if stored := store.get(key):
         return msgspec.msgpack.decode(stored, type=_Prepared)
     loaded = _load_with_transformers(files)
-    backend, template = loaded.backend_tokenizer.to_str(), loaded.chat_template
+    backend = loaded.backend_tokenizer.to_str()
+    templates = loaded.chat_template if isinstance(loaded.chat_template, dict) else {"default": loaded.chat_template}
     prepared = _Prepared(
         backend=backend,
-        chat_template=template.get("default") if isinstance(template, dict) else template,
+        chat_template=templates.get("default"),
+        tool_template=templates.get("tool_use"),
         special_tokens={name: str(token) for name, token in loaded.special_tokens_map.items()},
         eos_token_id=loaded.eos_token_id,
         is_byte_level="ByteLevel" in str(msgspec.json.decode(backend).get("decoder")),
@@ -120,13 +142,19 @@ def _prepare(files: ModelFiles) -> _Prepared:
 
 def _load_with_transformers(files: ModelFiles) -> Any:
     name, advice = files.repository or files.folder, "Pass tokenizer, or skip_tokenizer_init to work with token ids."
-    if not any(Path(files.folder, file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not (found := [file for file in _TOKENIZER_FILES if Path(files.folder, file).exists()]):
         raise StartupError(f"{name} has no tokenizer. {advice}")
     logging.getLogger("transformers").addFilter(_is_not_about_torch)
     from transformers import AutoTokenizer
 
     try:
-        loaded = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+        if found[0] == "tekken.json":  # This also writes the chat template that Mistral's folders lack.
+            from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+            loaded = convert_tekken_tokenizer(str(Path(files.folder, found[0])))
+            loaded.add_bos_token = True  # As Mistral's own library does.
+            return loaded
+        loaded = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False, mistral_format=False)
     except Exception as error:
         raise StartupError(f"The tokenizer of {name} cannot be loaded: {str(error).strip()[:300]} {advice}") from error
     if not hasattr(loaded, "backend_tokenizer"):

@@ -5,15 +5,14 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from jaxserve.errors import InvalidRequestError
-from jaxserve.text.chat import ChatTemplate
+from jaxserve.text.chat import SIGN, ChatTemplate
 from jaxserve.text.formats.base import CallFormat, Conversation
 from jaxserve.text.formats.history import calls_of
 from jaxserve.text.tools import Tool, read_tools
+from jaxserve.text.turns import SYSTEM_ROLES, Turns, round_of_calls
 
-_SIGN = "jaxserve_probe"
 _QUESTION = {"role": "user", "content": "Hello"}
-_PROBES = read_tools([{"function": {"name": _SIGN, "description": "", "parameters": {"properties": {}}}}])
+_PROBES = read_tools([{"function": {"name": SIGN, "description": "", "parameters": {"properties": {}}}}])
 
 
 class ToolPrompt:
@@ -21,9 +20,14 @@ class ToolPrompt:
 
     def __init__(self, template: ChatTemplate, calls: CallFormat) -> None:
         self._template, self._calls = template, calls
+        self._turns = Turns(template, calls)
 
     def arrange(self, conversation: Conversation, tools: Mapping[str, Tool]) -> dict[str, Any]:
         """The template's variables for this conversation."""
+        variables = self._with_calls_and_tools(conversation, tools)
+        return variables | {"messages": self._turns.fit(variables["messages"])}
+
+    def _with_calls_and_tools(self, conversation: Conversation, tools: Mapping[str, Tool]) -> dict[str, Any]:
         if any("tool_calls" in message or message["role"] == "tool" for message in conversation):
             conversation = self._calls.adapt(conversation) if self._shows_calls else self._as_text(conversation)
         if not tools:
@@ -36,29 +40,15 @@ class ToolPrompt:
 
     @cached_property
     def _shows_tools(self) -> bool:
-        return self._shows([_QUESTION], tools=list(map(self._calls.describe, _PROBES.values())))
+        return self._template.shows([_QUESTION], tools=list(map(self._calls.describe, _PROBES.values())))
 
     @cached_property
     def _shows_tools_of_message(self) -> bool:
-        return self._shows(self._with_tools([_QUESTION], _PROBES))
+        return self._template.shows(self._with_tools([_QUESTION], _PROBES))
 
     @cached_property
     def _shows_calls(self) -> bool:
-        call = {"id": "a", "type": "function", "function": {"name": _SIGN, "arguments": {"a": 1}}}
-        asked = {"role": "assistant", "content": "", "tool_calls": [call]}
-        return self._shows(self._calls.adapt([_QUESTION, asked, {"role": "tool", "tool_call_id": "a", "content": "1"}]))
-
-    @cached_property
-    def _shows_system(self) -> bool:
-        return self._shows([{"role": "system", "content": _SIGN}, _QUESTION])
-
-    def _shows(self, conversation: Conversation, **variables: Any) -> bool:
-        try:
-            return _SIGN in self._template.render(
-                [_QUESTION], arrange=lambda _: {"messages": conversation, **variables}
-            )
-        except InvalidRequestError:
-            return False
+        return self._template.shows(self._calls.adapt(round_of_calls(SIGN)))
 
     def _with_tools(self, conversation: Conversation, tools: Mapping[str, Tool]) -> Conversation:
         first, *rest = _led_by_system(conversation)
@@ -75,8 +65,8 @@ class ToolPrompt:
                 "You will then be given its result. If you need no function, reply in words.",
             ]
         )
-        first, *rest = _led_by_system(conversation) if self._shows_system else conversation
-        parts = [first["content"], instructions] if self._shows_system else [instructions, first["content"]]
+        first, *rest = _led_by_system(conversation)
+        parts = [first["content"], instructions]
         return [first | {"content": "\n\n".join(filter(None, parts))}, *rest]
 
     def _as_text(self, conversation: Conversation) -> Conversation:
@@ -102,5 +92,5 @@ class ToolPrompt:
 
 
 def _led_by_system(conversation: Conversation) -> Conversation:
-    is_led = conversation[0]["role"] in ("system", "developer")
+    is_led = conversation[0]["role"] in SYSTEM_ROLES
     return conversation if is_led else [{"role": "system", "content": ""}, *conversation]

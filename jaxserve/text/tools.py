@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxserve.errors import InvalidRequestError, brief
+from jaxserve.text.json_schemas import Schema
 
 MAX_TOOLS = 512
 NAME = re.compile(r"[\w.:/-]{1,128}")
 NAME_LETTERS = re.compile(r"[\w.:/-]*")
-
-type Schema = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +18,8 @@ class Tool:
     name: str
     parameters: Schema
     is_strict: bool
+    is_deferred: bool = False
+    """Whether a message describes it, so that loading it leaves the start of the prompt as it was."""
     description: dict[str, Any]
     """The whole tool in OpenAI's shape, which is the one that templates expect."""
 
@@ -84,5 +85,6 @@ def _read_tool(tool: Any, field: str) -> Tool:
         name=name,
         parameters=parameters | {"type": "object"},
         is_strict=function.get("strict", False),
+        is_deferred=tool.get("is_deferred") is True,
         description={"type": "function", "function": function},
     )

@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ import jax.numpy as jnp
 from jaxserve.checkpoints.loading import load_weights
 from jaxserve.checkpoints.orbax_files import read_small_files, write_checkpoint
 from jaxserve.checkpoints.saving import tensors_of
-from jaxserve.checkpoints.tensor_files import open_tensors, read_index, stored_tensors
+from jaxserve.checkpoints.tensor_files import open_tensors, stored_tensors
 from jaxserve.checkpoints.tensors import Tensor
 from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError
@@ -26,11 +25,9 @@ from jaxserve.models.sharding import make_mesh
 from jaxserve.models.weights import find_modules
 from jaxserve.pallas_kernels.matmul_xla import PlainMatmul
 from jaxserve.runtime.blueprint import Blueprint
-from jaxserve.runtime.devices import nvidia_driver
+from jaxserve.runtime.devices import nvidia_driver, refuse_an_unchosen_cpu
 from jaxserve.training.lora import merged
 from jaxserve.training.origin import Origin, origin_of
-
-logger = logging.getLogger(__name__)
 
 _OPTIONS = (
     *("dtype", "tensor_parallel_size", "enable_expert_parallel", "quantization"),
@@ -50,22 +47,17 @@ def load_model(model: str, **options: Any) -> Decoder:
     files = ModelFiles.find(args.model, revision=args.revision, download_dir=args.download_dir)
     blueprint, devices = Blueprint.read(args, files), _devices(args.tensor_parallel_size)
     blueprint.log_what_is_not_used(files)
-    if rope := blueprint.config.rope:
-        rope = rope.up_to(args.max_model_len or blueprint.config.context_length)
-        blueprint = replace(blueprint, config=replace(blueprint.config, rope=rope))
-    tensors = open_tensors(files, blueprint.family, lambda: None)
+    tensors = open_tensors(files, blueprint.family)
     backend = Backend.of(defaults_for(devices[0]), matmul=PlainMatmul())  # XLA's operations have gradients.
     loaded = blueprint.knowing(tensors).build(make_mesh(devices), backend)
     if not loaded.config.has_head:
         raise StartupError(f"{args.model} is an embedding model. It has no head, and so no logits to train.")
     load_weights(loaded, tensors, lambda _: None)
-    names = read_index(files) or [tensor.name for tensor in stored_tensors(files)]
     loaded.origin = Origin(
         name=files.repository or files.folder,
-        files=files,
         config=files.read_config(args.hf_overrides),
         small_files=read_small_files(files),
-        unused_tensors=frozenset(name for name in names if not loaded.rename(name)),
+        unused_tensors=_hold_unused(files, loaded),
     )
     return loaded
 
@@ -78,17 +70,15 @@ def save_checkpoint(model: Decoder, folder: str | os.PathLike[str]) -> None:
     dtype = jnp.dtype(model.layout.dtype).name
     config = {key: value for key, value in origin.config.items() if key != "torch_dtype"} | {"dtype": dtype}
     small_files = origin.small_files | {"config.json": json.dumps(config, indent=2).encode()}
-    write_checkpoint(Path(folder).expanduser(), [*merged(model, tensors_of(model)), *_unused(origin)], small_files)
+    write_checkpoint(
+        Path(folder).expanduser(), [*merged(model, tensors_of(model)), *origin.unused_tensors], small_files
+    )
 
 
-def _unused(origin: Origin) -> list[Tensor]:
-    try:
-        return list(stored_tensors(origin.files, origin.unused_tensors.__contains__)) if origin.unused_tensors else []
-    except StartupError as error:
-        logger.warning(
-            "Tensors that the model does not hold, such as %s, are left out: %s", min(origin.unused_tensors), error
-        )
-        return []
+def _hold_unused(files: ModelFiles, model: Decoder) -> list[Tensor]:
+    """A mapped file takes no memory, and outlasts its name."""
+    unused = stored_tensors(files, lambda name: not model.rename(name))
+    return [tensor._replace(fetch=tensor.fetch((...,)).__getitem__) for tensor in unused]
 
 
 def _devices(count: int) -> list[jax.Device]:
@@ -100,4 +90,5 @@ def _devices(count: int) -> list[jax.Device]:
             jax.config.update("jax_num_cpu_devices", count)
     if len(devices := jax.local_devices()) < count:
         raise StartupError(f"tensor_parallel_size is {count}, and JAX sees {len(devices)} devices. Lower it.")
+    refuse_an_unchosen_cpu(devices[0], how="set JAX_PLATFORMS=cpu")
     return devices[:count]

@@ -3,19 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaxserve.checkpoints.tensors import Tensor
 from jaxserve.errors import brief
-from jaxserve.model_files import ModelFiles
 from jaxserve.models.decoder import Decoder
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Origin:
     name: str
-    files: ModelFiles
     config: dict[str, Any] = field(repr=False)
     small_files: dict[str, bytes] = field(repr=False)
-    """They are held here because the folder may be gone by the time the model is saved."""
-    unused_tensors: frozenset[str] = field(repr=False)
+    """These and the next are held here because the folder may be gone by the time the model is saved."""
+    unused_tensors: list[Tensor] = field(repr=False)
     """Such as those for drafts or for pictures."""
 
 

@@ -27,8 +27,23 @@ def http(server):
 
 
 @pytest.fixture
-def scripted(tiny_llm, monkeypatch):
-    """Makes a client of the app in this process, whose model has another template and says just what it is told."""
+def app_client(tiny_llm, monkeypatch):
+    """Makes a client of the app in this process, with other flags or another template."""
+
+    def connect(template=None, **flags):
+        monkeypatch.setattr(tiny_llm._front.args, "chat_template", template)
+        args = ServerArgs(served_model_name=["tiny"], **flags)
+        http = TestClient(build_app(Service(tiny_llm._front, args), args))
+        client = openai.OpenAI(base_url="http://testserver/v1", api_key="none", max_retries=0, http_client=http)
+        client.http = http
+        return client
+
+    return connect
+
+
+@pytest.fixture
+def scripted(tiny_llm, app_client, monkeypatch):
+    """The same, but the model says just what it is told."""
     admission = tiny_llm._front.admission
     admit = admission.admit
 
@@ -44,11 +59,8 @@ def scripted(tiny_llm, monkeypatch):
             return admit(*args, frame=lambda _: grammar, **options)
 
         monkeypatch.setattr(admission, "admit", admit_script)
-        monkeypatch.setattr(tiny_llm._front.args, "chat_template", TURNS + template)
-        args = ServerArgs(served_model_name=["tiny"], **flags)
-        http = TestClient(build_app(Service(tiny_llm._front, args), args))
-        client = openai.OpenAI(base_url="http://testserver/v1", api_key="none", max_retries=0, http_client=http)
-        client.http, client.threads, client.prompts = http, [], []
+        client = app_client(TURNS + template, **flags)
+        client.threads, client.prompts = [], []
         return client
 
     return connect

@@ -17,7 +17,7 @@ import trustme
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
-from jaxserve.api.listener import bind, listen
+from jaxserve.api.listener import bind, listen, tls_context
 from jaxserve.bench.faults import Fault, FaultFolder
 from jaxserve.bench.server_process import ServerProcess
 from jaxserve.cli import main
@@ -185,3 +185,23 @@ def test_the_chat_template_is_shown_only_if_the_operator_asks(scripted, http):
     assert http.get("/tokenizer_info").status_code == 404
     about = scripted("END", "a", enable_tokenizer_info_endpoint=True).http.get("/tokenizer_info").json()
     assert about["eos_token"] == "<|eos|>" and about["chat_template"].endswith("END")
+
+
+def test_a_renewed_certificate_serves_new_connections_and_a_half_written_one_does_not(tmp_path):
+    old, new, pem = trustme.CA(), trustme.CA(), tmp_path / "server.pem"
+    old.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    context = tls_context(ServerArgs(ssl_certfile=str(pem), enable_ssl_refresh=True))
+
+    def shake_hands(authority):
+        authority.configure_trust(trusting := ssl.create_default_context())
+        ours, theirs = socket.socketpair()
+        with ours, theirs, ThreadPoolExecutor() as pool:
+            accepted = pool.submit(context.wrap_socket, ours, server_side=True)
+            with trusting.wrap_socket(theirs, server_hostname="127.0.0.1") as client, accepted.result():
+                return client.version()
+
+    assert shake_hands(old)
+    pem.write_text("-----BEGIN")
+    assert shake_hands(old)
+    new.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    assert shake_hands(new)

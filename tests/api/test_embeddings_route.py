@@ -6,7 +6,7 @@ from langchain_openai import OpenAIEmbeddings
 TEXTS = ["an otter", "the quick brown fox " * 9]
 
 
-@pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}, {"dimensions": 8}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}, {"dimensions": 48}], ids=str)
 def test_the_sdk_gets_transformers_embeddings(client, tiny_reference, options):
     reply, tokens = (
         client.embeddings.create(model="tiny", input=TEXTS, **options),

@@ -94,7 +94,13 @@ def test_thinking_is_switched_by_the_request_then_by_the_servers_default(scripte
     client = through(scripted(template, "A</think>B", default_chat_template_kwargs={"enable_thinking": False}))
     assert said(both_ways(client))[0] == [("text", "A</think>B")]
     assert said(both_ways(client, thinking={"type": "adaptive"})) == ([("thinking", "A"), ("text", "B")], "end_turn")
-    assert said(both_ways(client, thinking={"type": "adaptive", "display": "omitted"}))[0] == [("text", "B")]
+    omitted = both_ways(client, thinking={"type": "adaptive", "display": "omitted"})
+    assert said(omitted)[0] == [("thinking", None), ("text", "B")]
+    inner = scripted(SHOWS_ALL, "C")
+    through(inner).messages.create(
+        **PLAIN | {"messages": [*HELLO, {"role": "assistant", "content": omitted.content}, *HELLO]}
+    )
+    assert "[assistant|A|B|" in inner.prompts[-1]
     assert said(both_ways(through(scripted(template, "A")), thinking={"type": "disabled"}))[0] == [("text", "A")]
 
 

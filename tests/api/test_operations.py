@@ -152,7 +152,7 @@ def test_a_stream_that_outlasts_the_drain_ends_with_an_error_event(start, faults
         assert server.process.wait(60) == 0
 
 
-def test_reloaded_weights_serve_running_streams_and_outlive_a_crash_and_a_wrong_checkpoint(
+def test_reloaded_weights_wait_for_running_streams_and_outlive_a_crash_and_a_wrong_checkpoint(
     start, faults, http, tmp_path
 ):
     def first_logprobs():
@@ -169,12 +169,13 @@ def test_reloaded_weights_serve_running_streams_and_outlive_a_crash_and_a_wrong_
     assert http.post("/reload_weights", json={"path": str(trained)}).status_code == 404
     with start("--enable-weight-reloading") as server:
         assert first_logprobs() != expected
-        faults.add(Fault(action="slow", seconds=0.02, once=False))
+        on_old_weights = complete(server, LONG).json()["choices"][0]["text"]
+        faults.add(Fault(action="slow", seconds=0.005, once=False))
         with running_stream(server) as response:
             assert reload(trained).json() == {"reloaded": str(trained)}
             faults.clear()
-            assert '"finish_reason":"length"' in response.read().decode()
-        assert server.metrics()["vllm:generation_tokens_total"] == LONG["max_tokens"]
+            events = [json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")]
+        assert "".join(event["choices"][0]["text"] for event in events) == on_old_weights
         for folder, problem in (tmp_path / "absent", "not a folder"), (source, "damaged"):
             assert (refusal := reload(folder)).status_code == 400 and problem in refusal.text
         assert server.metrics()["jaxserve:core_restarts_total"] == 0

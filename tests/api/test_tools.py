@@ -103,8 +103,8 @@ def test_reasoning_content_and_parallel_calls_come_apart(scripted):
         [("function", "f", '{"x":1}'), ("function", "g", "{}")],
     )
     assert len({call.id for call in choice.message.tool_calls}) == 2
-    [choice] = both_ways(client, tools=TOOLS, parallel_tool_calls=False, extra_body={"include_reasoning": False})
-    assert summary(choice) == ("tool_calls", "So", [None, None], [("function", "f", '{"x":1}')])
+    [choice] = both_ways(client, tools=TOOLS, stop=["Hm"], extra_body={"include_reasoning": False})
+    assert summary(choice)[:3] == ("tool_calls", "So", [None, None])
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def edit(path, **changes):
 def load(folder, *, defaults=CPU, **options):
     files, args = ModelFiles.find(str(folder)), EngineArgs(str(folder), dtype="float32", **options)
     blueprint = Blueprint.read(args, files)
-    tensors = open_tensors(files, blueprint.family, lambda: None)
+    tensors = open_tensors(files, blueprint.family)
     model = blueprint.knowing(tensors).build(
         make_mesh(jax.devices()[: args.tensor_parallel_size]), Backend.of(defaults)
     )
@@ -88,6 +88,7 @@ def test_the_index_decides_between_shards_that_hold_the_same_tensor(folder):
     ("shard", "message"), [("../other.safetensors", "outside its folder"), ("gone", "has no gone")]
 )
 def test_an_index_that_names_a_missing_or_foreign_file_is_refused(folder, shard, message):
+    (folder / "model.safetensors").unlink()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {NORM: shard}}))
     with pytest.raises(StartupError, match=message):
         load(folder)
@@ -125,3 +126,10 @@ def test_random_weights_run_from_a_config_alone(folder):
         assert len(llm.generate([5, 6], greedy(3))[0].outputs[0].token_ids) == 3
         with pytest.raises(ValueError, match="needs a tokenizer"):
             llm.generate("text")
+
+
+def test_a_whole_file_wins_over_a_stale_index(folder, tiny_reference):
+    stale = dict.fromkeys(load_file(folder / "model.safetensors"), "model-00001-of-00002.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": stale}))
+    with LLM(folder, **TINY) as llm:
+        tiny_reference.assert_greedy(*llm.generate([5, 6], greedy(3)))

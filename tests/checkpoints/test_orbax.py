@@ -85,7 +85,7 @@ def test_orbax_itself_restores_a_shard_onto_a_mesh(saved, tiny_model):
         np.testing.assert_array_equal(array, expected[name])
 
 
-def test_tensors_that_the_model_does_not_hold_are_kept(tiny_model, tmp_path, caplog):
+def test_tensors_that_the_model_does_not_hold_are_kept(tiny_model, tmp_path):
     source = shutil.copytree(tiny_model, tmp_path / "source")
     extras = {"mtp.fc.weight": torch.ones(3, 2).bfloat16(), "visual.on": torch.tensor(True), "visual.no": torch.ones(0)}
     save_file(load_file(source / "model.safetensors") | extras, source / "model.safetensors")
@@ -96,7 +96,7 @@ def test_tensors_that_the_model_does_not_hold_are_kept(tiny_model, tmp_path, cap
 
     shutil.rmtree(tmp_path / "converted")
     save_checkpoint(model, tmp_path / "trained")
-    assert "are left out" in caplog.text
+    assert extras.keys() <= {tensor.name for tensor in stored_tensors(ModelFiles(str(tmp_path / "trained")))}
     assert (tmp_path / "trained/tokenizer.json").exists()
     assert_same_weights(model, load_model(tmp_path / "trained"))
 

@@ -105,14 +105,22 @@ def test_quantising_at_load_rounds_each_row_as_torch_does(method, family, device
         Reference(model).assert_greedy(*llm.generate(random_prompts(40), greedy(logprobs=2, prompt_logprobs=2)))
 
 
-def test_an_fp8_cache_is_a_quarter_of_float32_and_rounds_as_torch_does(tmp_path):
+@pytest.mark.parametrize("scales", [None, [(0.013, 0.3), (0.07, 0.011)]], ids=["plain", "scaled"])
+def test_an_fp8_cache_is_a_quarter_of_float32_and_rounds_as_torch_does(tmp_path, scales):
     from transformers import DynamicCache
 
     class Rounding(DynamicCache):
-        def update(self, keys, values, *rest, **more):
-            return super().update(*(part.to(torch.float8_e4m3fn).float() for part in (keys, values)), *rest, **more)
+        def update(self, keys, values, layer, *rest, **more):
+            parts = zip((keys, values), scales[layer] if scales else (1, 1), strict=True)
+            rounded = ((part / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale for part, scale in parts)
+            return super().update(*rounded, layer, *rest, **more)
 
     model, [prompt] = save_family(CONFIGS["llama"](), tmp_path), random_prompts(40)
+    tensors = load_torch(tmp_path / "model.safetensors")
+    for layer, pair in enumerate(scales or ()):
+        for kind, scale in zip("kv", pair, strict=True):
+            tensors[f"model.layers.{layer}.self_attn.{kind}_scale"] = torch.tensor(scale)
+    save_torch(tensors, tmp_path / "model.safetensors")
     with LLM(tmp_path, **OPTIONS, kv_cache_dtype="fp8") as llm:
         [output] = llm.generate(prompt, greedy(1, prompt_logprobs=0))
         assert llm._front.info.pool_bytes == 2 * 32 * 2 * 2 * 16 * 16

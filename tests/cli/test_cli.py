@@ -48,7 +48,7 @@ def test_a_server_that_cannot_start_prints_one_line_and_no_traceback(port, messa
 def test_sampling_defaults_can_be_overridden(tiny_model, quick_cores):
     with LLM(tiny_model, **TINY, override_generation_config={"temperature": 0.25}, enforce_eager=True) as llm:
         assert llm.get_default_sampling_params().temperature == 0.25
-    for wrong in {"temperature": -1}, {"max_new_tokens": 5}, {"top_k": None}:
+    for wrong in {"temperature": -1}, {"num_beams": 5}, {"top_k": None}:
         with pytest.raises(StartupError, match="override_generation_config"):
             EngineArgs("m", override_generation_config=wrong)
 

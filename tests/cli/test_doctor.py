@@ -47,11 +47,11 @@ def test_a_gpu_that_jax_cannot_use_gets_its_fix(driver, plugins, fix, monkeypatc
     jax.devices()
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(jax.config, "update", lambda *_: None)
-    monkeypatch.setattr(devices.logger, "handlers", [])
+    monkeypatch.setattr(type(jax.config), "jax_platforms", None)
     monkeypatch.setattr(devices, "nvidia_driver", lambda: driver)
     monkeypatch.setattr(devices, "installed_cuda_plugins", lambda: plugins)
     [finding] = [finding for finding in device_probe.probe() if finding.fix and not finding.is_pending]
-    assert "cpu" in finding.state and fix in finding.fix
+    assert fix in finding.fix and "--device cpu" in finding.fix
 
 
 def test_a_gpu_too_old_for_the_kernels_is_told_so_and_a_sound_kernel_passes(monkeypatch):

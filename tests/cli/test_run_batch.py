@@ -8,6 +8,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+import msgspec
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
@@ -278,3 +279,17 @@ def test_an_output_that_is_deleted_under_the_job_is_written_again(batch):
     batch.on_post = lambda: batch.output.unlink(missing_ok=True)
     assert batch.run() == 0
     assert batch.ids == ["slow", "quick"]
+
+
+def test_a_job_does_not_resume_under_settings_that_change_its_answers(batch, tiny_llm, monkeypatch, capsys):
+    batch.write(request("a"))
+    assert batch.run() == 0
+    before, front = batch.output.read_bytes(), tiny_llm._front
+    batch.write(request("a"), request("b"))
+    with monkeypatch.context() as patch:
+        patch.setattr(front, "info", msgspec.structs.replace(front.info, dtype="bfloat16"))
+        patch.setattr(front.admission, "sampling_defaults", {"top_k": 3})
+        assert batch.run() != 0
+    assert "other settings: --dtype, sampling defaults." in capsys.readouterr().err
+    assert batch.output.read_bytes() == before
+    assert (batch.run(), batch.ids) == (0, ["a", "b"])

@@ -64,8 +64,8 @@ def test_each_flag_on_a_model_cards_line_is_either_used_or_gets_a_notice(line, n
             },
         ),
         ("--max-model-len 25.6k --kv-cache-memory-bytes 1G", {"max_model_len": 25600, "kv_cache_memory_bytes": 2**30}),
-        ("--max-model-len auto -q None", {}),
-        ("--max-model-len -1", {}),
+        ("--max-model-len auto -q None", {"max_model_len": -1}),
+        ("--max-model-len -1", {"max_model_len": -1}),
         ("-n 2 -r 1 -tp 2", {"nnodes": 2, "node_rank": 1, "tensor_parallel_size": 2}),
         ("--device-memory-utilization 0.5", {"gpu_memory_utilization": 0.5}),
         (
@@ -245,9 +245,7 @@ def test_a_faulty_config_file_gets_one_line(content, message, tmp_path, capsys):
 @pytest.mark.parametrize("declaration", [EngineArgs, AsyncEngineArgs])
 def test_keywords_follow_the_same_table_and_a_copy_repeats_no_notice(declaration, notices):
     overrides, unset = {"a": 1}, dict.fromkeys(["tokenizer_revision", "enable_prefix_caching", "block_size"])
-    args = declaration(
-        model="m", trust_remote_code=True, hf_overrides=overrides, rope_scaling=YARN, max_model_len=-1, **unset
-    )
+    args = declaration(model="m", trust_remote_code=True, hf_overrides=overrides, rope_scaling=YARN, **unset)
     assert replace(args) == args == declaration("m", hf_overrides={"a": 1, "rope_scaling": YARN})
     assert notices == ["trust_remote_code has no effect. No checkpoint's code is ever run."]
     assert overrides == {"a": 1} and "max_model_len" in inspect.signature(declaration).parameters

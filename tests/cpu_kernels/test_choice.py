@@ -63,7 +63,7 @@ def test_an_instruction_set_that_cannot_be_used_gives_way_to_the_next(choose, mo
 
 
 def test_libraries_from_other_source_are_never_loaded(choose, monkeypatch, caplog):
-    monkeypatch.setattr(targets, "source_digest", lambda: "changed")
+    monkeypatch.setattr(targets, "SOURCE_DIGEST", "changed")
     assert choose() == Backend.of(CPU)
     assert "Install jaxserve again" in caplog.text
 

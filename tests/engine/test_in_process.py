@@ -43,7 +43,18 @@ def test_new_weights_serve_with_no_stale_page_no_compile_and_no_trip_through_the
         Reference(trained).assert_greedy(output)
 
 
-def test_a_running_sequence_keeps_its_tokens_and_goes_on_with_the_new_weights(llm, trained, tiny_reference):
+def test_a_running_sequence_ends_on_the_weights_that_it_began_with(llm, trained, tiny_reference):
+    model, outputs = training.load_model(trained, dtype="float32"), []
+    streamer = threading.Thread(target=lambda: outputs.extend(llm.generate([PROMPTS[1]], greedy(450))))
+    streamer.start()
+    wait_until(lambda: stats_of(llm).generation_tokens > 3)
+    llm.update_weights(model)
+    streamer.join()
+    tiny_reference.assert_greedy(*outputs)
+    Reference(trained).assert_greedy(*llm.generate(PROMPTS[:1], PARAMS))
+
+
+def test_a_sleeping_sequence_keeps_its_tokens_and_goes_on_with_the_new_weights(llm, trained, tiny_reference):
     model, outputs, prompt = training.load_model(trained, dtype="float32"), [], PROMPTS[1]
     streamer = threading.Thread(target=lambda: outputs.extend(llm.generate([prompt], greedy(450))))
     streamer.start()

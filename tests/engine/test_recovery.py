@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jaxserve import LLM, EngineUnavailableError, RequestFailedError, SamplingParams
+from jaxserve import LLM, EngineUnavailableError, RequestFailedError, SamplingParams, StartupError
 from jaxserve.bench.faults import Fault, FaultFolder
 from jaxserve.engine import launcher
 from jaxserve.text.detokenizer import Detokenizer
@@ -196,3 +196,21 @@ def test_repeated_out_of_memory_shrinks_the_step_until_it_fits(tiny_model, rig):
         rig.faults.clear()
         assert tokens_of(outputs) == tokens_of(rig.expected)
         assert stats_of(llm).restarts["out_of_memory"] == 2
+
+
+def test_a_request_whose_drafts_crash_the_core_finishes_without_them_and_so_does_its_repeat(tiny_model, rig):
+    prompt, params = [44] * 12, greedy(30, logit_bias={44: 100})
+    with LLM(tiny_model, **TINY, speculative_config={"method": "ngram"}) as llm:
+        rig.faults.add(Fault("step_error", prompt=prompt, with_drafts=True, once=False))
+        outputs = [llm.generate(prompt, params)[0] for _ in range(2)]
+        rig.faults.clear()
+        assert tokens_of(outputs) == [[[44] * 30]] * 2
+        assert +stats_of(llm).restarts == {"step_error": 1}
+
+
+def test_a_first_start_that_hangs_is_given_up(tiny_model, rig, monkeypatch):
+    monkeypatch.setattr(launcher, "_FIRST_START_SECONDS", 1)
+    rig.faults.add(Fault("hang_at_start"))
+    with pytest.raises(StartupError, match="no progress for 1 s while starting"):
+        LLM(tiny_model, **TINY, step_timeout=1)
+    rig.faults.clear()

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import count
@@ -111,6 +112,21 @@ def test_a_reload_reaches_every_replica_and_every_later_core_and_costs_no_token(
     wait_until(lambda: machine.cores[1] is not killed)
     assert machine.cores[1].folder == folder
     fleet.finish(requests)
+
+
+def test_requests_that_come_during_a_reload_wait_for_it_and_can_be_aborted(start, machine, tiny_model, tmp_path):
+    fleet, folder = start(2), str(copytree(tiny_model, tmp_path / "trained"))
+    machine.slow_to_start.update((0, 1))
+    reloading = threading.Thread(target=fleet.front.reload, args=[folder])
+    reloading.start()
+    wait_until(lambda: fleet.front.replicas._held is not None)
+    kept, dropped = fleet.send(random_prompts(9, 9), 5)
+    fleet.front.abort(dropped)
+    wait_until(lambda: dropped.is_finished)
+    assert not kept.progress
+    machine.slow_to_start.clear()
+    reloading.join()
+    fleet.finish([kept])
 
 
 def test_moved_streams_go_ahead_of_requests_that_have_not_begun(start, machine):

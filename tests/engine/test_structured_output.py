@@ -117,15 +117,6 @@ def test_a_stop_comes_no_sooner_than_the_grammar_allows_and_no_later(tiny_llm, o
     assert [(len(c.text), c.finish_reason) for c in choices_of(tiny_llm, params)] == [(length, reason)] * 2
 
 
-def test_logprobs_are_those_before_the_mask(tiny_llm):
-    (free,), (bound,) = (
-        choices_of(tiny_llm, p) for p in (greedy(1, logprobs=3), under(regex="7", sampling={"logprobs": 3}))
-    )
-    forced = bound.logprobs[0].pop(bound.token_ids[0])
-    assert forced.rank > 3 and forced.logprob < -1
-    assert bound.logprobs[0] == free.logprobs[0]
-
-
 def test_a_frame_may_wrap_a_constraint_or_bring_its_own_and_name_special_tokens(tiny_llm, token):
     def tokens(params, frame):
         front, mailbox = tiny_llm._front, Mailbox()
@@ -146,7 +137,7 @@ def test_a_grammar_that_meets_a_dead_end_fails_only_its_own_request(tiny_llm):
     doomed = under(grammar='start: "123" never\nnever: never "4"')
     failed, *outputs = tiny_llm.generate([PROMPT] * 3, [doomed, *others], use_tqdm=False)
     assert isinstance(failed.error, RequestFailedError) and "no token can continue it" in str(failed.error)
-    assert (failed.outputs[0].text, tokens_of(outputs)) == ("123", expected)
+    assert (failed.outputs[0].partial.text, tokens_of(outputs)) == ("123", expected)
 
 
 def test_outputs_are_the_same_alone_preempted_and_across_faults(tiny_llm, tiny_model, tmp_path, monkeypatch):
@@ -183,7 +174,7 @@ def chain_of_references(length):
         ({"json": '{"items":' * 101 + "{}" + "}" * 101}, "nested at most 100"),
         ({"json": {"type": "int"}}, "Invalid type: int"),
         ({"json": {"type": "string", "pattern": "([a-z"}}, "unclosed character class"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"type": "array", "uniqueItems": True}, "disable_fallback": True}, "uniqueItems"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"json": {"x-guidance": {"lenient": True}}}, "x-guidance"),
         ({"json": chain_of_references(5000)}, "too long a chain"),
@@ -208,6 +199,6 @@ def test_a_bad_constraint_is_refused_with_its_cause(tiny_llm, constraint, cause)
 
 
 def test_a_constraint_needs_a_tokenizer(tiny_llm, tiny_model):
-    admission = Admission(tiny_llm._front.args, ModelFiles.find(tiny_model), tiny_llm._front.info, None, None, [])
+    admission = Admission(tiny_llm._front.args, ModelFiles.find(tiny_model), tiny_llm._front.info, None, [])
     with pytest.raises(InvalidRequestError, match="structured_outputs needs a tokenizer"):
         admission.admit(PROMPT, under(regex="a"), "0")

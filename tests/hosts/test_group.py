@@ -61,12 +61,17 @@ def test_tokens_and_logprobs_are_those_of_transformers(group):
         group.reference.assert_greedy(output)
 
 
-def test_hosts_sample_alike_under_a_grammar_and_penalties(group):
+def test_hosts_sample_alike_under_a_grammar_and_penalties(group, tiny_llm):
     grammar = StructuredOutputsParams(regex="[a-f]{12}")
     params = SamplingParams(seed=1, n=2, top_p=0.9, frequency_penalty=0.5, logprobs=1, structured_outputs=grammar)
     (output,) = group.llm.generate(random_prompts(4), params)
     assert all(re.fullmatch("[a-f]{12}", choice.text) for choice in output.outputs)
-    assert group.reference.errors(output).max() < 1e-3
+    expected, first = group.reference.logprobs(output.prompt_token_ids)[-1], output.outputs[0].logprobs[0]
+    alone = tiny_llm.generate(random_prompts(4), params)[0].outputs[0].logprobs[0]
+    assert all(
+        expected[token] < entry.logprob == pytest.approx(alone[token].logprob, abs=1e-3)
+        for token, entry in first.items()
+    )
 
 
 def test_an_embedding_is_that_of_transformers(group):

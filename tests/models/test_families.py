@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import transformers as hf
 
@@ -62,13 +63,22 @@ def test_experts_load_from_one_tensor_for_all_of_them(family, tmp_path):
     assert_matches(tmp_path, save_family(CONFIGS[family](), tmp_path, save_original_format=False))
 
 
-@pytest.mark.parametrize("length", [32, 100], ids=["short", "long"])
-def test_longrope_takes_the_factors_that_suit_the_context_limit(length, tmp_path):
+def test_longrope_takes_the_factors_that_suit_each_sequences_length(tmp_path):
     factors = {"short_factor": [1.0, 1.1, 1.2], "long_factor": [1.0, 3.0, 9.0]}
     config = CONFIGS["phi3"](original_max_position_embeddings=32, rope_scaling={"type": "longrope", **factors})
     reference = Reference(save_family(config, tmp_path))
-    with LLM(tmp_path, **OPTIONS | {"max_model_len": length}) as llm:
-        reference.assert_greedy(*llm.generate(random_prompts(length - 4), greedy(4, logprobs=2, prompt_logprobs=2)))
+    [stem] = random_prompts(60)
+    prompts = [stem[:length] for length in (20, 29, 32, 33, 60)]  # They would share pages, if their keys were alike.
+    with LLM(tmp_path, **OPTIONS | {"max_model_len": 100}) as llm:
+        outputs = llm.generate(prompts, greedy(7, n=2, logprobs=0, prompt_logprobs=0))
+    for prompt, output in zip(prompts, outputs, strict=True):
+        scored = [entry[token].logprob for token, entry in zip(prompt[1:], output.prompt_logprobs[1:], strict=True)]
+        np.testing.assert_allclose(scored, reference.logprobs(prompt)[range(len(prompt) - 1), prompt[1:]], atol=1e-3)
+        for choice in output.outputs:
+            assert len(choice.token_ids) == 7
+            for place, token in enumerate(choice.token_ids):
+                expected = reference.logprobs(prompt + choice.token_ids[:place])[-1]
+                assert choice.logprobs[place][token].logprob == pytest.approx(expected.max(), abs=1e-3)
 
 
 def test_hf_overrides_stretch_a_context_with_yarn(tmp_path, caplog):

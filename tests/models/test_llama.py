@@ -21,7 +21,7 @@ def test_a_sharded_checkpoint_with_biases_matches_on_more_devices_than_kv_heads(
 def test_generation_through_the_gpu_kernel_in_the_interpreter(tiny_model, tiny_reference, monkeypatch):
     monkeypatch.setenv(CORE_MODULE_VARIABLE, "tests.interpreted_core")
     options = {"dtype": "float16", "max_num_batched_tokens": 2, "max_num_seqs": 2, "num_gpu_blocks_override": 4}
-    with LLM(tiny_model, **TINY | options, step_timeout=200) as llm:
+    with LLM(tiny_model, **TINY | options, step_timeout=200, max_model_len="auto") as llm:
         assert llm._front.info.attention_backend == "pallas"
         outputs = llm.generate(random_prompts(15, 1), greedy(4, logprobs=2))
     for output in outputs:

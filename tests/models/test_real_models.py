@@ -19,7 +19,7 @@ PROMPTS = [
 @pytest.mark.parametrize("devices", [1, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in (2, 4))])
 def test_the_real_model_matches_alone_batched_chunked_preempted_and_cached(real_reference, devices, quick_cores):
     options = TINY | {"max_num_batched_tokens": 8, "num_gpu_blocks_override": 8, "tensor_parallel_size": devices}
-    with LLM(REAL_MODEL, **options) as llm:
+    with LLM(REAL_MODEL, **options, max_model_len="auto") as llm:
         [alone] = llm.generate(PROMPTS[0], greedy(6, logprobs=3, prompt_logprobs=2))
         batch = llm.generate(PROMPTS, greedy(30, logprobs=3))
         assert stats_of(llm).preemptions > 0
@@ -39,7 +39,7 @@ def test_the_real_model_matches_alone_batched_chunked_preempted_and_cached(real_
     "model", ["openai-community/gpt2", pytest.param("HuggingFaceTB/SmolLM2-360M", marks=pytest.mark.exhaustive)]
 )
 def test_a_published_folder_loads_unchanged_and_matches(model, quick_cores):
-    with LLM(model, **TINY) as llm:
+    with LLM(model, **TINY, max_model_len="auto") as llm:
         outputs = llm.generate(PROMPTS[1:4], greedy(6, logprobs=3, prompt_logprobs=2))
     reference = Reference(model)
     for prompt, output in zip(PROMPTS[1:4], outputs, strict=True):

@@ -103,7 +103,7 @@ def test_a_model_that_cannot_fit_is_refused_before_any_weights_are_fetched(quick
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     monkeypatch.setattr(startup, "host_memory", lambda: 100 << 30)
     monkeypatch.setattr(ModelFiles, "fetch", None)
-    with pytest.raises(StartupError, match=r"has 100\.0 GiB: 131\.4 for weights.*fit with --quantization int8"):
+    with pytest.raises(StartupError, match=r"has 100\.0 GiB: 131\.4 for weights.*fit with .*--quantization int8"):
         LLM(folder_for("llama-3.3-70b", tmp_path), skip_tokenizer_init=True, standby_core=False)
 
 

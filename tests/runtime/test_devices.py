@@ -1,11 +1,11 @@
-import logging
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import pytest
 from jax.sharding import AbstractMesh
 
-from jaxserve import EngineArgs
+from jaxserve import EngineArgs, StartupError
 from jaxserve.model_files import ModelFiles
 from jaxserve.models.backend import GPU, Backend
 from jaxserve.models.linear import Matrices
@@ -46,13 +46,16 @@ def test_an_unusable_gpu_comes_with_what_to_install(driver, plugins, advice):
     assert advice in devices.gpu_advice(driver, plugins)
 
 
-def test_falling_back_to_the_cpu_beside_a_gpu_is_announced(monkeypatch, caplog):
+def test_the_cpu_beside_an_unusable_gpu_is_refused_unless_it_was_chosen(monkeypatch):
+    cpu = devices.jax.devices()[0]
     monkeypatch.setattr(devices, "nvidia_driver", lambda: 535)
-    monkeypatch.setattr(devices.jax.config, "update", lambda *_: None)
-    monkeypatch.setattr(devices.os, "environ", {})
-    with caplog.at_level(logging.WARNING):
-        devices.open_devices(EngineArgs("any"))
-    assert "NVIDIA GPU (driver 535), and JAX cannot use it" in caplog.text
+    monkeypatch.setattr(devices, "jax", SimpleNamespace(config=SimpleNamespace(jax_platforms=None)))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.raises(StartupError, match=r"NVIDIA GPU \(driver 535\), and JAX cannot use it.*--device cpu"):
+        devices.check_kind(cpu, EngineArgs("any"))
+    with pytest.raises(StartupError, match="device is cuda"):
+        devices.check_kind(cpu, EngineArgs("any", device="cuda"))
+    devices.check_kind(cpu, EngineArgs("any", device="cpu"))
 
 
 def test_the_compile_counter_sees_even_an_eager_operation():

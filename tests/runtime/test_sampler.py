@@ -166,11 +166,13 @@ def test_no_option_lifts_a_token_over_a_mask(options):
     assert set(tokens[::2]) == {95}
 
 
-def test_logprobs_are_taken_before_temperature_bias_and_masks():
+def test_logprobs_are_taken_after_a_mask_and_before_temperature_and_bias():
     sampled = draw(keys=FEW, alternatives=5, temperature=0.3, logit_bias={4: 100}, only=[4, 5])
     expected, order = special.log_softmax(LOGITS), np.argsort(-LOGITS).tolist()
-    assert sampled.ranking[0].tolist() == [order.index(4) + 1, *order[:5]]
-    np.testing.assert_allclose(sampled.logprobs[0], expected[[4, *order[:5]]], atol=1e-5)
+    assert sampled.ranking[1].tolist() == [order.index(4) + 1, *order[:5]]  # Every other row has no mask.
+    np.testing.assert_allclose(sampled.logprobs[1], expected[[4, *order[:5]]], atol=1e-5)
+    allowed = special.log_softmax(LOGITS[[4, 5]])
+    np.testing.assert_allclose(sampled.logprobs[0], [allowed[0], *sorted(allowed)[::-1], *[-np.inf] * 3], atol=1e-5)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])

@@ -2,11 +2,15 @@ import json
 import typing
 
 import pytest
+from transformers import AutoTokenizer
 
-from jaxserve import InvalidRequestError, StartupError
+from jaxserve import StartupError
 from jaxserve.config import ServerArgs, alternatives
+from jaxserve.model_files import ModelFiles
 from jaxserve.text.dialect import Dialect
 from jaxserve.text.formats.base import Start
+from jaxserve.text.stops import StopMatcher
+from jaxserve.text.tokenizer import Tokenizer
 from tests.text.dialects import AUTO, FAMILIES, TOOLS, TURNS, dialect, tokenizer_with
 
 PING = {"ping": TOOLS["ping"]}
@@ -28,8 +32,7 @@ HISTORY = [
 
 
 def render(model, messages, tools=None):
-    options = model.render_options(tools or {})
-    return options.pop("template").render(messages, **options)
+    return model.render(messages, tools or {}).text
 
 
 def test_the_parsers_are_found_from_the_template_or_else_the_vocabulary():
@@ -125,8 +128,40 @@ def test_the_prompts_end_tells_whether_the_model_is_reasoning(prompt, continued,
 def test_reasoning_effort_goes_to_whichever_setting_the_template_has():
     assert dialect("harmony", "{{ reasoning_effort }}").effort_variables("low") == {"reasoning_effort": "low"}
     assert dialect("hermes", "{{ enable_thinking }}").effort_variables("none") == {"enable_thinking": False}
-    with pytest.raises(InvalidRequestError, match="no setting"):
-        dialect("plain").effort_variables("low")
+    assert dialect("harmony", "{{ reasoning_effort }}").effort_budget("low") is None
+    assert [dialect("hermes").effort_budget(effort) for effort in ("none", "low", "high")] == [0, 2048, None]
+
+
+def test_a_template_named_tool_use_serves_the_chats_that_have_tools(tiny_model, tmp_path):
+    saved = AutoTokenizer.from_pretrained(tiny_model)
+    saved.chat_template = {"default": TURNS, "tool_use": "<tool_call>{{ tools[0].function.name }}" + TURNS}
+    saved.save_pretrained(tmp_path)
+    model = Dialect.of(Tokenizer(ModelFiles(str(tmp_path))), None)
+    assert (render(model, [QUESTION]), render(model, [QUESTION], PING)) == ("(user)Time?", "<tool_call>ping(user)Time?")
+    assert model.parser_names[0] == "hermes"
+
+
+@pytest.mark.parametrize(
+    ("family", "start", "thought"),
+    [
+        ("hermes", Start.BEFORE_REASONING, "\n<think>\nSTOP.\n</think>\n\n"),
+        ("hermes", Start.BEFORE_REASONING, ""),
+        ("hermes", Start.IN_REASONING, "STOP.</think>"),
+        ("harmony", Start.BEFORE_REASONING, "<|channel|>analysis<|message|>STOP<|end|><|channel|>final<|message|>"),
+    ],
+)
+def test_a_stop_string_fires_in_the_answer_and_not_in_the_reasoning(family, start, thought):
+    text = f"{thought}So. STOP now"
+    for pieces in [text], list(text):
+        stops, passed = dialect(family).outside_reasoning(start, StopMatcher(["STOP", "\n"], include_stop=False)), ""
+        for piece in pieces:
+            passed += "" if stops.matched else stops.add(piece)
+        assert (passed + stops.flush(), stops.matched) == (f"{thought}So. ", "STOP")
+
+
+def test_reasoning_that_is_cut_off_passes_a_stop_matcher_whole():
+    stops = dialect("hermes").outside_reasoning(Start.IN_REASONING, StopMatcher(["a"], include_stop=False))
+    assert (stops.add("a </thi"), stops.flush(), stops.matched) == ("a ", "</thi", None)
 
 
 def test_only_the_special_tokens_that_are_markers_reach_the_parser():

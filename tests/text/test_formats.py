@@ -2,6 +2,7 @@ import json
 import random
 import re
 from collections import Counter
+from functools import cache
 from itertools import pairwise
 
 import jsonschema
@@ -15,7 +16,7 @@ from jaxserve.text.dialect import Dialect
 from jaxserve.text.formats.base import Start
 from jaxserve.text.grammar import to_lark
 from jaxserve.text.grammar_compiler import GrammarCompiler
-from jaxserve.text.tools import ToolUse, read_tools
+from jaxserve.text.tools import MAX_TOOLS, ToolUse, read_tools
 from tests.text.dialects import AUTO, FAMILIES, REQUIRED, TOOLS, dialect, function, parse, tokenizer_with
 
 BEFORE, INSIDE, AFTER = Start
@@ -25,6 +26,7 @@ TRICKY = r'{"town": "a \"}\" </tool_call> \\"}'
 CALL = '{"name": "get_time", "arguments": {"town": "Oslo"}}'
 LLAMA_CALL = CALL.replace("arguments", "parameters")
 XML_CALL = "<tool_call>\n<function=get_time>\n<parameter=town>\nOslo\n</parameter>\n</function>\n</tool_call>"
+OPEN_PARAMETERS = "<tool_call>\n<function=get>\n<parameter=note>\na\n\n<parameter=count>\n2\n</function>\n</tool_call>"
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 HARMONY_CALL = '<|channel|>commentary to=functions.get_time <|constrain|>json<|message|>{"town": "Oslo"}'
 
@@ -39,6 +41,12 @@ EXAMPLES = [
     ("hermes", f'<tool_call>{{"name": "new", "arguments": {TRICKY}}}</tool_call>Bye', "", "Bye", [("new", TRICKY)]),
     ("hermes", "<think>\n\n</think>\n\n a <think> b</think> ", "", " a <think> b</think> ", []),
     ("hermes", "<think>A <tool_call> may\n", "A <tool_call> may\n", "", []),
+    ("hermes", f"<think>Hm.\n<tool_call>\n{CALL}\n</tool_call>", "Hm.", "", [OSLO]),
+    ("hermes", f"<think>Hm <tool_call>{CALL}\n</think>Wait.", f"Hm <tool_call>{CALL}", "Wait.", []),
+    ("xml", f"<think>Hm <tool_call> tags.\n\n{XML_CALL}\n{XML_CALL}", "Hm <tool_call> tags.", "", [OSLO, OSLO]),
+    ("xml", XML_CALL.replace("</parameter>\n", ""), "", "", [OSLO]),
+    ("xml", OPEN_PARAMETERS, "", "", [("get", '{"note": "a\\n", "count": 2}')]),
+    ("mistral-args", "[THINK]Hm.[TOOL_CALLS]ping[ARGS]{}", "Hm.", "", [PING]),
     ("xml", f"Wait.\n\n{XML_CALL}\n<function=ping>\n</function>", "", "Wait.", [OSLO, PING]),
     ("xml", XML_CALL.replace("Oslo", '\n 1\n"2"\n'), "", "", [("get_time", r'{"town": "\n 1\n\"2\"\n"}')]),
     ("llama", LLAMA_CALL, "", "", [OSLO]),
@@ -129,6 +137,8 @@ def test_arguments_stream_before_their_call_ends(family):
         *[("count", "3", 3), ("count", "three", "three"), ("count", "NaN", "NaN"), ("loud", "True", True)],
         *[("unit", "1", "1"), ("note", "null", None), ("note", "12", "12"), ("note", '"a"', '"a"')],
         *[("spot", "[true]", [True]), ("unknown", '{"a": 1}', {"a": 1})],
+        *[("spot", "['a', True]", ["a", True]), ("unknown", "{'a': None}", {"a": None}), ("spot", "[a]", "[a]")],
+        *[("note", "['a']", "['a']"), ("spot", "{1, 2}", "{1, 2}"), ("spot", "[1e999,]", "[1e999,]")],
     ],
 )
 def test_an_xml_parameter_takes_its_type_from_the_schema(key, text, value):
@@ -223,7 +233,9 @@ def test_a_tool_with_any_schema_at_all_has_its_calls_read_and_a_grammar_written(
 
 
 def test_a_tool_whose_grammar_would_grow_without_bound_is_refused():
-    tools = read_tools([function("f", {f"p{place}": {"$ref": "#"} for place in range(3000)})])
+    tools = read_tools(
+        [function("f", {f"p{place}": {"$ref": "#"} for place in range(60)} | {"a": {"const": "a" * 30_000}})]
+    )
     with pytest.raises(InvalidRequestError, match="fewer or smaller"):
         dialect("xml").grammar(AFTER, ToolUse(tools=tools, is_required=True), None)
 
@@ -233,19 +245,84 @@ def answered(family, text):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_with_a_schema_or_a_strict_tool_the_model_may_still_choose_to_call(family):
+def test_with_a_schema_the_model_may_still_choose_to_call(family):
     write = dialect(family)._calls.write
     good, bad = write([("get_time", {"town": "Oslo"})]), write([("get_time", {})])
-    offered = function("get_time", {"town": {"type": "string"}}, ["town"])
-    offered["function"]["strict"] = True
-    strict = ToolUse(tools=read_tools([offered]) | {"get": TOOLS["get"]})
-    either = Enforced(family, BEFORE, strict)
-    assert either.accepts(good) and either.accepts(answered(family, "get_time is {it}.")) and not either.accepts(bad)
-    assert either.accepts(write([("get", {"only": "strict tools are held to their schemas"})]))
     schema = {"type": "object", "properties": {"name": {"type": "string"}}, "additionalProperties": False}
-    either = Enforced(family, BEFORE, strict, {"json": schema})
+    either = Enforced(family, BEFORE, AUTO, {"json": schema})
     assert either.accepts(good) and either.accepts(answered(family, '{"name": "Ada"}'))
     assert not either.accepts(answered(family, "Noon.")) and not either.accepts(bad)
+
+
+@pytest.mark.parametrize("markers", ["special", "plain", "text"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_under_auto_text_is_free_and_a_call_once_opened_is_valid(family, markers):
+    enforced, write = Enforced(family, BEFORE, AUTO, markers=markers), dialect(family)._calls.write
+    for text in "Noon.", "get_time is {it}.", '{"name": "Ada"}', "[1, 2]", 'See:\n```json\n{"a": 1}\n```', "a < b", "":
+        assert enforced.accepts(answered(family, text)), text
+    good = ("get_time", {"town": "Oslo"})
+    assert enforced.accepts(write([good]))
+    assert enforced.accepts(write([good, ("ping", {})])) == (family != "harmony")
+    for bad in ("get_time", {}), ("get_time", {"town": "Oslo", "more": 1}), ("get", {"count": 10}):
+        assert not enforced.accepts(write([bad])) and not enforced.accepts(write([good, bad]))
+    one = Enforced(family, BEFORE, ToolUse(tools=TOOLS, is_parallel=False), markers=markers)
+    assert one.accepts(write([good])) and not one.accepts(write([good, good]))
+    assert not one.accepts(write([good]) + " More.")
+
+
+@settings(max_examples=300)
+@given(garbled())
+def test_whatever_the_grammar_for_auto_allows_has_only_valid_calls(example):
+    family, text = example
+    if under_auto(family).accepts(text):
+        _, _, calls, is_whole = parse(dialect(family), [text], BEFORE)
+        assert is_whole == bool(calls)
+        for name, arguments in calls:
+            jsonschema.validate(json.loads(arguments), TOOLS[name].parameters)
+
+
+@cache
+def under_auto(family):
+    return Enforced(family, BEFORE, AUTO)
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("plain", f"Like so:\n```json\n[{CALL}]\n```"),
+        ("llama", f'<|python_tag|>{{"type": "function", {LLAMA_CALL[1:]}; {LLAMA_CALL}'),
+        ("plain", f'{{"name": "get_times"}} or so:\n```json\n{CALL}\n```'),
+        ("phi", f"functools[{CALL}]"),
+        ("hermes", f"<think>\nHm.\n</think>\n\nWait.\n<tool_call>\n{CALL}\n</tool_call>\nDone."),
+        ("hermes", f"<think>In <tool_call></tool_call> tags.\n<tool_call>\n{CALL}\n</tool_call>"),
+        ("hermes", f"<think><tool_call>\n{CALL}\n</tool_call>\nOr not.</think>Noon."),
+        ("xml", f"Wait.\n\n{XML_CALL.removeprefix('<tool_call>')}"),
+        ("xml", f"<think>A <tool_call>\nthen.\n{XML_CALL}"),
+        ("xml", XML_CALL.replace("</parameter>\n", "")),
+        ("xml", XML_CALL.replace("<parameter=town>", "<parameter=town>\n</function>")),
+        ("mistral-args", f"[THINK]Hm.[TOOL_CALLS]get_time[ARGS]{OSLO[1]}"),
+        ("glm", f"Wait.<|assistant|>get_time\n{OSLO[1]}"),
+        ("harmony", f"{ANALYSIS}<|channel|>commentary<|message|>So.<|end|><|start|>assistant{HARMONY_CALL}"),
+    ],
+    ids=range(14),
+)
+def test_under_auto_a_call_is_held_to_its_schema_wherever_a_model_makes_it(family, text):
+    enforced = Enforced(family, BEFORE, AUTO)
+    assert enforced.accepts(text) and not enforced.accepts(text.replace("town", "city"))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_most_tools_that_a_request_may_have_make_a_grammar(family):
+    offered = [function(f"mcp__server__tool{n}", {f"key{n}": {"type": "string"}}) for n in range(MAX_TOOLS)]
+    enforced = Enforced(family, BEFORE, ToolUse(tools=read_tools(offered)))
+    assert enforced.accepts(dialect(family)._calls.write([("mcp__server__tool77", {"key77": "a"})]))
+
+
+def test_xml_parameters_come_in_any_order_but_once_each():
+    enforced = Enforced("xml", AFTER, AUTO)
+    assert enforced.accepts(OPEN_PARAMETERS)
+    assert not enforced.accepts(OPEN_PARAMETERS.replace("note>\na", "count>\n1"))
+    assert not enforced.accepts(OPEN_PARAMETERS.replace("<parameter=count>\n2\n", ""))
 
 
 @pytest.mark.parametrize("markers", ["special", "plain", "text"])

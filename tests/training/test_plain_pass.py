@@ -61,9 +61,9 @@ def test_logprobs_gradients_and_saved_tensors_match_torch(family, devices, whole
     for (path, want), (_, got) in zip(expected, nnx.to_flat_state(gradients), strict=True):
         np.testing.assert_allclose(got, want, atol=5e-3 * np.abs(want).max() + 1e-7, err_msg=str(path))
 
-    stored = open_tensors(ModelFiles(str(tmp_path / "weights")), type(model), lambda: None)
+    stored = open_tensors(ModelFiles(str(tmp_path / "weights")), type(model))
     save_checkpoint(model, tmp_path / "saved")
-    saved = open_tensors(ModelFiles(str(tmp_path / "saved")), type(model), lambda: None)
+    saved = open_tensors(ModelFiles(str(tmp_path / "saved")), type(model))
     assert saved.keys() == stored.keys()
     for name, tensor in saved.items():
         np.testing.assert_array_equal(tensor.read(), stored[name].read(), name)

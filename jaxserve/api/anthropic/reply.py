@@ -11,7 +11,7 @@ from jaxserve.api.errors import ApiError, json_response
 from jaxserve.api.openai import chat
 from jaxserve.api.openai.reply import Json
 from jaxserve.api.service import Service
-from jaxserve.api.translation import Block, BlockReply, renaming
+from jaxserve.api.translation import Block, BlockReply, renaming, seal
 from jaxserve.outputs import RequestOutput
 
 _DELTAS = {
@@ -23,19 +23,20 @@ _DELTAS = {
 
 def count_tokens(service: Service, body: MessagesBody) -> Response:
     service.model_name(body.model)
-    translated = to_chat(service, body)
+    translated = to_chat(body)
     with renaming(NAMES):
         prompt, _ = chat.render_turn(service, translated)
-    tokens = service.front.admission.tokenizer("messages").encode(prompt.text, add_special_tokens=False)
+    tokens = prompt.encode(service.front.admission.tokenizer("messages"))
     return json_response({"input_tokens": len(tokens)})
 
 
 class MessagesReply(BlockReply):
     def __init__(self, service: Service, body: MessagesBody) -> None:
-        translated = to_chat(service, body)
+        translated = to_chat(body)
         with renaming(NAMES):
             super().__init__(service, translated)
         self._id, self._has_started = f"msg_{request_id.current()}", False
+        self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
 
     def first_events(self) -> list[Json]:
         return []  # message_start waits for the first token, when the cached share of the prompt is known.
@@ -53,7 +54,7 @@ class MessagesReply(BlockReply):
 
     def _summary(self) -> Json:
         message = {"id": self._id, "type": "message", "role": "assistant", "model": self._model}
-        return message | {"content": list(map(_content, self._blocks)), **self._ending(), "usage": self._usage()}
+        return message | {"content": list(map(self._content, self._blocks)), **self._ending(), "usage": self._usage()}
 
     def _ending(self) -> Json:
         stop, limit = self._request.choices[0].stop_reason, self._request.params.max_tokens
@@ -61,7 +62,7 @@ class MessagesReply(BlockReply):
             reason = None
         elif self._finish_reason == "length":
             reason = "max_tokens" if self._request.progress == limit else "model_context_window_exceeded"
-        elif self._finish_reason == "tool_calls" and any(_content(b)["type"] == "tool_use" for b in self._blocks):
+        elif self._finish_reason == "tool_calls" and any(self._content(b)["type"] == "tool_use" for b in self._blocks):
             reason = "tool_use"
         else:
             reason = "stop_sequence" if isinstance(stop, str) else "end_turn"
@@ -77,9 +78,11 @@ class MessagesReply(BlockReply):
         }
 
     def _opened(self, block: Block) -> list[Json]:
-        return [{"type": "content_block_start", "index": block.index, "content_block": _content(block)}]
+        return [{"type": "content_block_start", "index": block.index, "content_block": self._content(block)}]
 
     def _grew(self, block: Block, text: str) -> list[Json]:
+        if block.kind == "reasoning" and self._omits_thinking:
+            return []
         kind, key = _DELTAS[block.kind]
         return [{"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}]
 
@@ -87,16 +90,16 @@ class MessagesReply(BlockReply):
         stop = {"type": "content_block_stop", "index": block.index}
         if block.kind != "reasoning":
             return [stop]
-        signature = {"type": "signature_delta", "signature": block.id}
+        signature = {"type": "signature_delta", "signature": self._content(block)["signature"]}
         return [{"type": "content_block_delta", "index": block.index, "delta": signature}, stop]
 
-
-def _content(block: Block) -> Json:
-    if block.kind == "reasoning":  # Clients drop thinking that has no signature. Ours is never checked.
-        return {"type": "thinking", "thinking": block.text, "signature": block.id if block.text else ""}
-    if block.kind == "text":
-        return {"type": "text", "text": block.text}
-    with contextlib.suppress(ValueError, RecursionError):
-        given = msgspec.json.decode(block.text or "{}", type=dict)
-        return {"type": "tool_use", "id": f"toolu_{block.id[:24]}", "name": block.name, "input": given}
-    return {"type": "text", "text": f"{block.name}({block.text}"}  # A tool_use block can hold only an object.
+    def _content(self, block: Block) -> Json:
+        if block.kind == "reasoning":  # Clients drop thinking that has no signature. Ours is never checked.
+            text, signature = ("", seal(block.text)) if self._omits_thinking else (block.text, block.id)
+            return {"type": "thinking", "thinking": text, "signature": signature if block.text else ""}
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        with contextlib.suppress(ValueError, RecursionError):
+            given = msgspec.json.decode(block.text or "{}", type=dict)
+            return {"type": "tool_use", "id": f"toolu_{block.id[:24]}", "name": block.name, "input": given}
+        return {"type": "text", "text": f"{block.name}({block.text}"}  # A tool_use block can hold only an object.

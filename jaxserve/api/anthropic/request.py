@@ -1,14 +1,15 @@
 """The body of /v1/messages, and the chat that it stands for."""
 
+import re
 from typing import Any, ClassVar, Literal
 
 from msgspec import Struct, field
 
+from jaxserve.api.anthropic.tools import Toolbox
 from jaxserve.api.openai.reply import Json
-from jaxserve.api.openai.schema import CHAT_ONLY, ChatBody, Effort, say_once
-from jaxserve.api.service import Service
-from jaxserve.api.translation import SharedFields, add_message, joined
-from jaxserve.errors import InvalidRequestError, brief
+from jaxserve.api.openai.schema import CHAT_ONLY, ChatBody, Effort
+from jaxserve.api.translation import SharedFields, add_message, joined, unseal
+from jaxserve.errors import InvalidRequestError
 from jaxserve.text.chat import text_of
 
 NAMES = {
@@ -17,9 +18,12 @@ NAMES = {
     "stop$": "stop_sequences",
     "response_format": "output_config.format",
     "reasoning_effort": "thinking",
+    "thinking_token_budget": "thinking.budget_tokens",
     r"(tools\[\d+\])\.function\.parameters": r"\1.input_schema",
     r"(tools\[\d+\])\.function": r"\1",
 }
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
+"""Claude Code's note to Anthropic. It changes with each request, so nothing after it would be found in the cache."""
 
 
 class Message(Struct):
@@ -64,11 +68,14 @@ class MessagesBody(SharedFields, kw_only=True):
     """The older name of `output_config.format`."""
 
     def is_slow(self) -> bool:
-        return bool(self.tools or self.output_config.format or self.output_format or self.structured_outputs)
+        has_format = self.output_config.format or self.output_format or self.structured_outputs
+        has_budget = self.thinking or self.output_config.effort or self.thinking_token_budget is not None
+        return bool(self.tools or has_format or has_budget)
 
 
-def to_chat(service: Service, body: MessagesBody) -> ChatBody:
-    conversation, choice, form = _conversation(body), body.tool_choice, body.output_config.format or body.output_format
+def to_chat(body: MessagesBody) -> ChatBody:
+    toolbox, choice, form = Toolbox(body.tools), body.tool_choice, body.output_config.format or body.output_format
+    conversation = _conversation(body, toolbox)
     last = conversation[-1]
     is_prefilled = last["role"] == "assistant" and "tool_calls" not in last
     if is_prefilled and not any(last.get("content", ())):
@@ -79,65 +86,53 @@ def to_chat(service: Service, body: MessagesBody) -> ChatBody:
         continue_final_message=is_prefilled,
         max_tokens=body.max_tokens,
         stop=body.stop_sequences,
-        tools=[_tool(tool, f"tools[{place}]") for place, tool in enumerate(body.tools)],
+        tools=toolbox.offered(choice.name),
         tool_choice={"any": "required", "tool": named}.get(choice.type, choice.type),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
-        response_format=form and {"type": "json_schema", "json_schema": {"schema": form.schema}},
-        **_reasoning_fields(service, body),
+        response_format=form and {"type": "json_schema", "json_schema": {"schema": form.schema, "strict": True}},
+        **_reasoning_fields(body),
     )
 
 
-def _reasoning_fields(service: Service, body: MessagesBody) -> Json:
-    """Agents send these hints to every model, so one that cannot be followed is logged and not refused."""
+def _reasoning_fields(body: MessagesBody) -> Json:
     thinking, effort = body.thinking, body.output_config.effort
     if thinking and thinking.type == "disabled":
         return {"reasoning_effort": "none"}
-    fields: Json = {}
+    fields: Json = {"reasoning_effort": effort}
     if thinking:
         fields["chat_template_kwargs"] = {"enable_thinking": True} | (body.chat_template_kwargs or {})
-        fields["include_reasoning"] = thinking.display != "omitted"
         if thinking.budget_tokens is not None:
-            say_once(service.unknown_fields, "thinking.budget_tokens is not enforced: only max_tokens limits thinking.")
-    if effort and service.dialect and service.dialect.reads("reasoning_effort"):
-        fields["reasoning_effort"] = effort
-    elif effort:
-        say_once(service.unknown_fields, "output_config.effort has no effect: the chat template has no such setting.")
+            fields["thinking_token_budget"] = thinking.budget_tokens
     return fields
 
 
-def _conversation(body: MessagesBody) -> list[Json]:
+def _conversation(body: MessagesBody, toolbox: Toolbox) -> list[Json]:
     conversation: list[Json] = []
     if not body.messages:
         raise InvalidRequestError.expected("messages", "a list of at least one message", body.messages)
-    if body.system:
-        add_message(conversation, "system", content=text_of(body.system, "system"))
+    if system := _BILLING_LINE.sub("", text_of(body.system or "", "system")):
+        add_message(conversation, "system", content=system)
     for place, message in enumerate(body.messages):
         name, content = f"messages[{place}].content", message.content or ""
         for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
-            _add_block(conversation, message.role, block, name)
+            _add_block(conversation, message.role, block, name, toolbox)
     return joined(conversation)
 
 
-def _add_block(conversation: list[Json], role: str, block: Json, name: str) -> None:
+def _add_block(conversation: list[Json], role: str, block: Json, name: str, toolbox: Toolbox) -> None:
     match role, block:
         case "assistant", {"type": "tool_use", "id": str(call_id), "name": str(function), "input": dict(given)}:
             call = {"id": call_id, "type": "function", "function": {"name": function, "arguments": given}}
             add_message(conversation, role, tool_calls=call)
         case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
-            result = ("Error: " if block.get("is_error") else "") + text_of(block.get("content") or "", name)
+            content = toolbox.with_references_spelt_out(block.get("content") or "")
+            result = ("Error: " if block.get("is_error") else "") + text_of(content, name)
             conversation.append({"role": "tool", "tool_call_id": call_id, "content": result})
         case "assistant", {"type": "thinking", "thinking": str(thinking)}:
-            add_message(conversation, role, reasoning=thinking)
+            add_message(conversation, role, reasoning=thinking or unseal(block.get("signature")) or "")
         case "assistant", {"type": "redacted_thinking"}:  # Only the service that wrote it can read it.
             add_message(conversation, role)
         case _, {"type": "tool_use" | "tool_result" | "thinking" as kind}:
             raise InvalidRequestError(f"{name} has a {kind} block that lacks a field, or is not for a {role}.", name)
         case _:
-            add_message(conversation, role, content=text_of([block], name))
-
-
-def _tool(tool: Json, name: str) -> Json:
-    if tool.get("type") not in (None, "custom"):
-        raise InvalidRequestError(f"{name} is of type {brief(tool['type'])}, and only custom tools work.", name)
-    function = {"name": tool.get("name"), "description": tool.get("description")}
-    return {"function": function | {"parameters": tool.get("input_schema"), "strict": tool.get("strict")}}
+            add_message(conversation, role, content=text_of(toolbox.with_references_spelt_out([block]), name))

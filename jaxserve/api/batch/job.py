@@ -6,6 +6,7 @@ import os
 import sqlite3
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -15,6 +16,7 @@ from jaxserve.api.batch.ledger import Ledger
 from jaxserve.api.batch.output_file import OutputFile
 from jaxserve.api.batch.progress import Tally
 from jaxserve.api.batch.routes import Routes
+from jaxserve.api.batch.settings import stamp_of
 from jaxserve.config import EngineArgs, ServerArgs
 from jaxserve.engine.front import Front
 from jaxserve.errors import StartupError
@@ -28,6 +30,8 @@ def run_job(input_path: str, output_path: str, engine_args: EngineArgs, args: Se
     """Returns the exit status. Both files are checked before the model loads."""
     if args.lora_modules and not engine_args.enable_lora:
         raise StartupError("lora_modules needs enable_lora.")
+    if engine_args.scheduling_policy is None:  # Every line is its owner's, so any may go first.
+        engine_args = replace(engine_args, scheduling_policy="priority")
     try:
         with ExitStack() as stack:
             lines = stack.enter_context(closing(InputFile(input_path, os.path.normpath(engine_args.model))))
@@ -66,7 +70,9 @@ class _Job:
         self._line_ended = asyncio.Event()
 
     def connect(self, front: Front, args: ServerArgs) -> None:
-        self._engine = front, Routes(front, args)
+        routes = Routes(front, args)
+        self._output.hold_to(stamp_of(routes.service))
+        self._engine = front, routes
 
     async def run(self, lines: Iterable[Line]) -> None:
         try:

@@ -18,6 +18,7 @@ from typing import Any
 
 import msgspec
 
+from jaxserve.api.batch import settings
 from jaxserve.api.batch.input_file import ID_PREFIX, Line
 from jaxserve.api.batch.ledger import Ledger
 from jaxserve.errors import StartupError, brief
@@ -31,6 +32,8 @@ class _Result(msgspec.Struct):
     id: str
     custom_id: str | None
     error: Any = None
+    settings: str | None = None
+    """The first release wrote none."""
 
 
 class OutputFile:
@@ -38,6 +41,8 @@ class OutputFile:
         """Holds the file against other jobs until it is closed."""
         self._name, self._path, self._ledger = path, Path(os.path.realpath(path)), ledger
         self._copy_path = self._path.with_name(f".{self._path.name}.tmp")
+        self._earlier_stamps: set[str] = set()
+        self._stamp: str | None = None
         with self._writing():
             if os.path.exists(path) and not self._path.is_file():
                 raise StartupError(f"The output must be a file, from which a job can resume, and {path} is not one.")
@@ -54,8 +59,20 @@ class OutputFile:
                 self._take_stock()
         return num_answers
 
+    def hold_to(self, stamp: dict[str, str]) -> None:
+        """Put this stamp on each new result. Raises if an earlier answer has another."""
+        for earlier in self._earlier_stamps:
+            if changed := settings.differences(stamp, earlier):
+                raise StartupError(
+                    f"The answers in {self._name} were made with other settings: {', '.join(changed)}. "
+                    "No answer was changed. Run it as before, or name another output."
+                )
+        self._stamp = settings.as_text(stamp)
+
     def append(self, line: Line, response: dict[str, Any] | None, error: dict[str, Any] | None) -> None:
         result = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
+        if self._stamp and not error:
+            result["settings"] = self._stamp
         data, start = msgspec.json.encode(result) + b"\n", self._file.seek(0, os.SEEK_END)
         with self._writing():
             try:
@@ -108,6 +125,8 @@ class OutputFile:
                     continue
                 if (number := self._ledger.number_of(result.custom_id, result.id)) is None:
                     raise self._foreign(position, f"answers {brief(result.custom_id)} of another input or model")
+                if result.settings:
+                    self._earlier_stamps.add(result.settings)
                 is_open = not data.endswith(b"\n")
                 is_new = self._ledger.record(number, start, len(data) + is_open)
                 num_answers, has_others = num_answers + is_new, has_others or not is_new

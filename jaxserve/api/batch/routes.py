@@ -26,7 +26,8 @@ class Routes:
         # The job paces itself, so nothing is refused for want of room. A key of its own overrides the environment's.
         self._key = secrets.token_hex()
         args = replace(args, api_key=[self._key], max_queued_requests=1 << 40)
-        self._app = build_app(Service(front, args), args)
+        self.service = Service(front, args)
+        self._app = build_app(self.service, args)
         self._paths: list[str] = []
 
     async def post(self, url: str, body: bytes, request_id: str) -> Answer:

@@ -11,16 +11,16 @@ from jaxserve.text.formats.parser import Parser
 class Assistant:
     """One for each choice."""
 
-    def __init__(self, parser: Parser, *, is_parallel: bool, shows_reasoning: bool) -> None:
-        self._parser, self._is_parallel, self._shows_reasoning = parser, is_parallel, shows_reasoning
+    def __init__(self, parser: Parser, *, shows_reasoning: bool) -> None:
+        self._parser, self._shows_reasoning = parser, shows_reasoning
 
     def delta(self, choice: CompletionOutput) -> Json:
         parsed = self._parser.add(choice.text, is_last=choice.finish_reason is not None)
         delta: Json = {"content": parsed.content} if parsed.content else {}
         if parsed.reasoning and self._shows_reasoning:
             delta["reasoning"] = delta["reasoning_content"] = parsed.reasoning
-        if parsed.calls and (calls := [_call(call) for call in parsed.calls if self._is_parallel or not call.index]):
-            delta["tool_calls"] = calls
+        if parsed.calls:
+            delta["tool_calls"] = list(map(_call, parsed.calls))
         return delta
 
     def message(self, choice: CompletionOutput) -> Json:

@@ -1,36 +1,50 @@
 """/v1/chat/completions."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import chain
 
 from jaxserve.api.openai.assistant import Assistant
 from jaxserve.api.openai.constraints import blaming
 from jaxserve.api.openai.reply import Json, OpenAIReply
 from jaxserve.api.openai.schema import ChatBody, TokenizeBody
+from jaxserve.api.openai.tool_binding import looser_uses
 from jaxserve.api.service import Service
-from jaxserve.engine.admission import TextPrompt
 from jaxserve.engine.request import Request
 from jaxserve.errors import InvalidRequestError
+from jaxserve.messages import ThinkingBudget
 from jaxserve.outputs import CompletionOutput, Logprob, RequestOutput
-from jaxserve.sampling_params import SamplingParams, integer
+from jaxserve.sampling_params import integer
 from jaxserve.text.chat import text_of
 from jaxserve.text.dialect import Dialect
 from jaxserve.text.formats.base import Start
+from jaxserve.text.prompt import TextPrompt
 from jaxserve.text.tools import Tool, ToolUse, read_choice, read_tools
 
 
 def render(service: Service, body: ChatBody | TokenizeBody, tools: Mapping[str, Tool]) -> TextPrompt:
-    asked, variables, dialect = body.add_generation_prompt, body.chat_template_kwargs, service.dialect
-    if dialect and body.reasoning_effort:
-        variables = dialect.effort_variables(body.reasoning_effort) | (variables or {})
-    return service.front.admission.render_chat(
+    dialect, asked = service.front.admission.for_chats(service.dialect), body.add_generation_prompt
+    for_effort = dialect.effort_variables(body.reasoning_effort) if body.reasoning_effort else {}
+    return dialect.render(
         body.messages,
+        tools,
         add_special_tokens=bool(body.add_special_tokens),
         add_generation_prompt=not body.continue_final_message if asked is None else asked,
         continue_final_message=body.continue_final_message,
-        variables=service.template_defaults | (variables or {}),
-        **dialect.render_options(tools) if dialect else {},
+        variables=service.template_defaults | for_effort | (body.chat_template_kwargs or {}),
     )
+
+
+def _thinking_budget(dialect: Dialect, body: ChatBody, start: Start, max_tokens: int | None) -> ThinkingBudget | None:
+    """A model that does not reason keeps within any budget."""
+    tokens, param = dialect.effort_budget(body.reasoning_effort), "reasoning_effort"
+    if body.thinking_token_budget is not None and body.reasoning_effort != "none":
+        param = "thinking_token_budget"
+        tokens = integer(param, body.thinking_token_budget, -1, 2**31)
+    if tokens is None or not 0 <= tokens < (max_tokens or math.inf) or start is Start.IN_ANSWER:
+        return None
+    return ThinkingBudget(tokens=tokens, closer=dialect.reasoning_closer(param))
 
 
 def render_turn(service: Service, body: ChatBody) -> tuple[TextPrompt, ToolUse | None]:
@@ -50,49 +64,49 @@ class ChatReply(OpenAIReply):
         self._num_top = integer("top_logprobs", body.top_logprobs or 0, 0, self._admission.max_logprobs)
         if self._num_top and not body.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        limit = body.max_completion_tokens
-        params = self._sampling_params(
-            max_tokens=body.max_tokens if limit is None else integer("max_completion_tokens", limit, 0),
-            logprobs=self._num_top if body.logprobs else None,
-        )
-        (prompt, use), dialect = render_turn(service, body), service.dialect
-        assert dialect, "A model without a chat template renders nothing."
-        start = dialect.start(
-            prompt.text, text_of(body.messages[-1]["content"], "messages") if body.continue_final_message else None
-        )
-        if body.reasoning_effort == "none" and start is Start.IN_REASONING:
-            raise InvalidRequestError(
-                "reasoning_effort is none, but the prompt opens the reasoning.", "reasoning_effort"
-            )
-        self.requests = [self._admit(dialect, prompt, params, start, use)]
-        self._assistants = [
-            Assistant(
-                dialect.parser(start, use),
-                is_parallel=not use or use.is_parallel,
-                shows_reasoning=body.include_reasoning,
-            )
-            for _ in range(params.n if dialect.needs_parser(start, use) else 0)
-        ]
-
-    def _admit(
-        self, dialect: Dialect, prompt: TextPrompt, params: SamplingParams, start: Start, use: ToolUse | None
-    ) -> Request:
+        if body.logprob_token_ids and not body.logprobs:
+            raise InvalidRequestError("logprob_token_ids needs logprobs to be true.", "logprob_token_ids")
+        own: Json = {"logprobs": self._num_top if body.logprobs else None}
+        if body.max_completion_tokens is not None:
+            own["max_tokens"] = integer("max_completion_tokens", body.max_completion_tokens, 0)
+        params = self._sampling_params(usual_max_tokens=None, **own)
+        (prompt, use), dialect = render_turn(service, body), self._admission.for_chats(service.dialect)
+        continued = text_of(body.messages[-1].get("content") or "", "messages") if body.continue_final_message else None
+        start = dialect.start(prompt.text, continued)
         if use and not params.ignore_eos:
             stop_ids = set(dialect.stop_ids()) - self._admission.eos_ids
             params.stop_token_ids = sorted(stop_ids.union(params.stop_token_ids or ()))
-        admit = partial(self._admit_prompt, prompt, params, self._engine_id)
-        culprit = self._constraint_field
-        if dialect.binds_calls(use, has_constraint=bool(culprit)):
-            if culprit:  # The two make one grammar, so this is the way to tell which is at fault.
-                with blaming(culprit):
-                    admit()
-            culprit = "tools"
-        with blaming(culprit):
-            request = admit(frame=partial(dialect.grammar, start, use))
-        if params.skip_special_tokens and dialect.needs_parser(start, use):
-            for choice in request.choices:
+        budget = _thinking_budget(dialect, body, start, params.max_tokens)
+
+        def admit(bound: ToolUse | None) -> Request:
+            frame = partial(dialect.grammar, start, bound, always=budget is not None)
+            return self._admit_prompt(prompt, params, self._engine_id, frame=frame, thinking_budget=budget)
+
+        self.requests = [request := self._admit(service, admit, use)]
+        self._assistants = []
+        for choice in request.choices if dialect.needs_parser(start, use) else ():
+            self._assistants.append(Assistant(dialect.parser(start, use), shows_reasoning=body.include_reasoning))
+            if params.skip_special_tokens:
                 choice.detokenizer = dialect.detokenizer(request.prompt_token_ids, use) or choice.detokenizer
-        return request
+            if choice.stops:
+                choice.stops = dialect.outside_reasoning(start, choice.stops)
+
+    def _admit(self, service: Service, admit: Callable[[ToolUse | None], Request], use: ToolUse | None) -> Request:
+        """A constraint and the tools make one grammar, so each is tried alone to tell which is at fault."""
+        if self._constraint_field or not use:
+            with blaming(self._constraint_field):
+                request = admit(None)
+            if not use:
+                return request
+        with blaming("tools"):
+            for attempt in chain([use], looser_uses(service, use)):
+                try:
+                    return admit(attempt)
+                except InvalidRequestError as error:
+                    if error.param != "structured_outputs":
+                        raise
+                    refusal = error
+            raise refusal
 
     def whole(self, outputs: list[RequestOutput]) -> Json:
         return super().whole(outputs) | self._about_prompt(outputs[0])
@@ -140,5 +154,6 @@ class ChatReply(OpenAIReply):
             name, data = self._spell(token)
             return {"token": name, "logprob": logprobs[token].logprob, "bytes": list(data)}
 
-        likeliest = sorted(logprobs, key=lambda token: logprobs[token].rank)[: self._num_top]
-        return describe(token) | {"top_logprobs": list(map(describe, likeliest))}
+        ranked, listed = sorted(logprobs, key=lambda token: logprobs[token].rank), self._options.logprob_token_ids
+        others = [other for other in ranked if other in listed] if listed else ranked[: self._num_top]
+        return describe(token) | {"top_logprobs": list(map(describe, others))}

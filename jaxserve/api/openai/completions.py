@@ -1,17 +1,17 @@
 """/v1/completions."""
 
-import codecs
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxserve.api.openai.constraints import blaming
+from jaxserve.api.openai.offsets import TextOffsets
 from jaxserve.api.openai.reply import Json, OpenAIReply
 from jaxserve.api.openai.schema import CompletionBody
 from jaxserve.api.service import Service
-from jaxserve.engine.admission import TextPrompt
 from jaxserve.engine.request import Request
 from jaxserve.errors import InvalidRequestError
 from jaxserve.outputs import CompletionOutput, Logprob, RequestOutput
+from jaxserve.text.prompt import TextPrompt
 
 MAX_SEQUENCES = 4096
 """Prompts times n, in one call."""
@@ -33,7 +33,7 @@ def each_prompt(
     requests = []
     for place, prompt in enumerate(prompts):
         if isinstance(prompt, str):
-            prompt = TextPrompt(text=prompt, add_special_tokens=add_special_tokens)
+            prompt = TextPrompt(source=prompt, add_special_tokens=add_special_tokens)
         try:
             requests.append(admit(prompt, place))
         except InvalidRequestError as error:
@@ -43,29 +43,19 @@ def each_prompt(
     return requests
 
 
-class _Offsets:
-    """Where each of a choice's tokens starts in its text."""
-
-    def __init__(self) -> None:
-        self._decoder, self._letters = codecs.getincrementaldecoder("utf-8")("replace"), 0
-
-    def advance(self, data: bytes) -> int:
-        start = self._letters
-        self._letters += len(self._decoder.decode(data))
-        return start
-
-
 class CompletionReply(OpenAIReply):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, service: Service, body: CompletionBody) -> None:
         super().__init__(service, body)
         self._body = body
-        self._offsets: dict[tuple[int, int], _Offsets] = {}
-        own: Json = {"max_tokens": 16 if body.max_tokens is None else body.max_tokens, "logprobs": body.logprobs}
+        self._offsets: dict[tuple[int, int], TextOffsets] = {}
+        own: Json = {"logprobs": body.logprobs}
+        if body.logprob_token_ids and (body.logprobs is None or body.echo):
+            raise InvalidRequestError("logprob_token_ids needs logprobs to be set, and echo off.", "logprob_token_ids")
         if body.echo and body.logprobs is not None and body.prompt_logprobs is None:
             own["prompt_logprobs"] = body.logprobs
-        params = self._sampling_params(**own)
+        params = self._sampling_params(usual_max_tokens=16, **own)
         if body.echo:
             self._admission.tokenizer("echo")
 
@@ -82,21 +72,23 @@ class CompletionReply(OpenAIReply):
             return None
         fields: Json = {"text": choice.text, "logprobs": None}
         tokens, logprobs = choice.token_ids, list[dict[int, Logprob] | None](choice.logprobs or ())
+        offsets = []
         if is_first:
-            self._offsets[key] = _Offsets()
+            self._offsets[key] = TextOffsets(request.tokenizer, skips_special_tokens=request.params.skip_special_tokens)
             if body.echo:
                 prompt = request.prompt or self._admission.tokenizer("echo").decode(request.prompt_token_ids)
                 fields["text"] = prompt + choice.text
+                if body.logprobs is not None:
+                    offsets = self._offsets[key].of_prompt(request.prompt_token_ids, prompt)
                 tokens, logprobs = request.prompt_token_ids + tokens, (request.prompt_logprobs or []) + logprobs
             if body.prompt_logprobs is not None:
                 fields["prompt_logprobs"] = request.prompt_logprobs
             if body.return_token_ids:
                 fields["prompt_token_ids"] = request.prompt_token_ids
         if body.logprobs is not None:
-            names = list(map(self._spell, tokens))
             fields["logprobs"] = {
-                "tokens": [name for name, _ in names],
-                "text_offset": [self._offsets[key].advance(data) for _, data in names],
+                "tokens": [self._spell(token)[0] for token in tokens],
+                "text_offset": offsets + self._offsets[key].of_output(choice.token_ids),
                 "token_logprobs": [
                     entry[token].logprob if entry else None for token, entry in zip(tokens, logprobs, strict=False)
                 ],

@@ -74,7 +74,8 @@ def _format_options(response_format: dict[str, Any]) -> dict[str, Any]:
             "type": "json_schema",
             "json_schema": {"schema": dict(schema)},
         }:
-            return {"json": schema}
+            is_strict = isinstance(about := response_format.get("json_schema"), dict) and about.get("strict") is True
+            return {"json": schema, "disable_fallback": True} if is_strict else {"json": schema}
         case {"type": "json_object"}:
             return {"json_object": True}
         case {"type": "json_schema"}:

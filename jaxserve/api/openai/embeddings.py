@@ -20,6 +20,7 @@ class EmbeddingBody(Struct, kw_only=True):
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {
         **dict.fromkeys(("normalize", "use_activation"), (True,)),
         "messages": (),
+        "truncation_side": ("right",),
         "stream": (False,),
         "embed_dtype": ("float32",),
         "endianness": ("native", "little"),
@@ -39,13 +40,13 @@ class EmbeddingReply:
     is_stream = False
 
     def __init__(self, service: Service, body: EmbeddingBody) -> None:
-        admission, adapter, name = service.front.admission, service.adapter(body.model), uuid.uuid4().hex
+        admission, name = service.front.admission, uuid.uuid4().hex
+        options = service.admission_options(body.model, body.priority, body.cache_salt)
         params = admission.embedding_params(body.dimensions, body.truncate_prompt_tokens)
         self._body, self._model, self._id = body, service.model_name(body.model), f"embd-{request_id.current()}"
 
         def admit(prompt: Any, place: int) -> Request:
-            options: Json = {"adapter": adapter, "cache_salt": body.cache_salt, "embeds": True}
-            return admission.admit(prompt, params, f"{self._id}-{name[:12]}-{place}", body.priority, **options)
+            return admission.admit(prompt, params, f"{self._id}-{name[:12]}-{place}", embeds=True, **options)
 
         self.requests = each_prompt(body.input, admit, field="input", add_special_tokens=body.add_special_tokens)
 

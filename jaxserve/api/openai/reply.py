@@ -1,8 +1,10 @@
 """What chat and text completions have in common: sampling fields in, and the envelope and usage out."""
 
+import math
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
@@ -35,12 +37,8 @@ class OpenAIReply(ABC):
         self.id, self.is_stream = f"{self.ID_PREFIX}-{request_id.current()}", body.stream
         self._engine_id = f"{self.id}-{uuid.uuid4().hex[:12]}"  # A client may use one X-Request-Id for many calls.
         self._admission, self._options = service.front.admission, body
-        self._admit_prompt = partial(
-            self._admission.admit,
-            priority=body.priority,
-            adapter=service.adapter(body.model),
-            cache_salt=body.cache_salt,
-        )
+        admission_options = service.admission_options(body.model, body.priority, body.cache_salt)
+        self._admit_prompt: Callable[..., Request] = partial(self._admission.admit, **admission_options)
         self._envelope = {
             "id": self.id,
             "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
@@ -72,7 +70,7 @@ class OpenAIReply(ABC):
     def failure_events(self, error: ApiError) -> list[Json]:
         return [error.body]
 
-    def _sampling_params(self, **own: Any) -> SamplingParams:
+    def _sampling_params(self, *, usual_max_tokens: int | None, **own: Any) -> SamplingParams:
         given = {
             name: value
             for name in SamplingFields.__struct_fields__
@@ -81,7 +79,10 @@ class OpenAIReply(ABC):
         if self._constraint:
             given["structured_outputs"] = self._constraint
         kind = RequestOutputKind.DELTA if self.is_stream else RequestOutputKind.FINAL_ONLY
-        return SamplingParams(**self._admission.sampling_defaults | given | own, output_kind=kind)
+        defaults: Json = {"max_tokens": usual_max_tokens} | self._admission.sampling_defaults
+        if given.get("min_tokens", 0) > (defaults["max_tokens"] or math.inf):
+            defaults["max_tokens"] = usual_max_tokens
+        return SamplingParams(**defaults | given | own, output_kind=kind)
 
     def choices(self, place: int, output: RequestOutput) -> list[Json]:
         choices = []

@@ -13,14 +13,16 @@ from jaxserve.api.openai.reply import Json
 from jaxserve.api.openai.schema import ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
 from jaxserve.api.routing import add_post
 from jaxserve.api.service import Service
-from jaxserve.engine.admission import TextPrompt
 from jaxserve.errors import InvalidRequestError
+from jaxserve.text.prompt import TextPrompt
 from jaxserve.text.tools import read_tools
 
 
 def _is_slow(body: Any) -> bool:
     """Whether it may have a grammar to compile, tools to render, or an adapter to read."""
     if isinstance(body, adapters.LoadBody):
+        return True
+    if isinstance(body, ChatBody) and (body.reasoning_effort or body.thinking_token_budget is not None):
         return True
     has_tools = isinstance(body, ChatBody | TokenizeBody) and body.tools
     return bool(has_tools or (isinstance(body, GenerationBody) and constraints.asked_for(body)))
@@ -36,9 +38,9 @@ def _tokenize(service: Service, body: TokenizeBody) -> Response:
     if body.prompt is None:
         prompt = chat.render(service, body, read_tools(body.tools))
     else:
-        prompt = TextPrompt(text=body.prompt, add_special_tokens=body.add_special_tokens is not False)
+        prompt = TextPrompt(source=body.prompt, add_special_tokens=body.add_special_tokens is not False)
     tokenizer = admission.tokenizer(prompt.param)
-    tokens = tokenizer.encode(prompt.text, add_special_tokens=prompt.add_special_tokens)
+    tokens = prompt.encode(tokenizer)
     names = list(map(tokenizer.backend.id_to_token, tokens)) if body.return_token_strs else None
     context = service.front.info.max_model_len
     return json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names})

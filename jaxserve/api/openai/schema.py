@@ -22,6 +22,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("tools", "functions", "structural_tag", "documents"), ()),
     **dict.fromkeys(("audio", "prediction", "web_search_options", "verbosity", "mm_processor_kwargs"), ()),
     **dict.fromkeys(("bad_words", "allowed_token_ids", "logits_processors", "prompt_embeds"), ()),
+    **dict.fromkeys(("logprob_token_ids", "thinking_token_budget", "repetition_detection"), ()),
+    "truncation_side": ("left",),
     **dict.fromkeys(("suffix", "chat_template"), ("",)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     **dict.fromkeys(("use_beam_search", "store", "echo"), (False,)),
@@ -69,6 +71,7 @@ class SamplingFields(TuningFields, kw_only=True):
     max_tokens: int | None = None
     stop: str | list[str] | None = None
     prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] | None = None
 
 
 class GenerationBody(SamplingFields, kw_only=True):
@@ -110,6 +113,7 @@ class ChatBody(GenerationBody, kw_only=True):
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+    thinking_token_budget: int | None = None
 
 
 class TokenizeBody(Struct, kw_only=True):

@@ -1,15 +1,20 @@
 """A chat's reply as a response, with an output item for each block."""
 
 import itertools
+import json
 import time
 from typing import Any
 
 from jaxserve.api import request_id
 from jaxserve.api.errors import ApiError
 from jaxserve.api.openai.reply import Json
+from jaxserve.api.openai.schema import say_once
 from jaxserve.api.responses.request import NAMES, ResponsesBody, to_chat
+from jaxserve.api.responses.tools import TOOL_SEARCH, Toolbox
+from jaxserve.api.responses.truncation import without_old_turns
 from jaxserve.api.service import Service
-from jaxserve.api.translation import Block, BlockReply, renaming
+from jaxserve.api.translation import Block, BlockReply, renaming, seal
+from jaxserve.text.tokenizer import well_formed
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
@@ -17,9 +22,14 @@ _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "functi
 
 class ResponsesReply(BlockReply):
     def __init__(self, service: Service, body: ResponsesBody) -> None:
-        chat = to_chat(body)
+        self._toolbox, self._seals_reasoning = Toolbox(body.tools), "reasoning.encrypted_content" in body.include
+        chat = to_chat(body, self._toolbox)
+        if self._toolbox.lacks_web_search:
+            say_once(
+                service.unknown_fields, "This server cannot search the web, so the model is not offered that tool."
+            )
         with renaming(NAMES):
-            super().__init__(service, chat)
+            super().__init__(service, without_old_turns(service, chat) if body.truncation == "auto" else chat)
         self._numbers = itertools.count()
         self._items: list[Json] = []
         self._logprobs_sent = 0
@@ -85,12 +95,14 @@ class ResponsesReply(BlockReply):
         }
 
     def _opened(self, block: Block) -> list[Json]:
-        events = [self._event("output_item.added", output_index=block.index, item=_item(block, "in_progress", []))]
+        events = [self._event("output_item.added", output_index=block.index, item=self._item(block, "in_progress", []))]
         if block.kind != "call":
             events.append(self._event_in(block, "content_part.added", part=_part(block, [])))
         return events
 
     def _grew(self, block: Block, text: str) -> list[Json]:
+        if self._kind_of_call(block) not in (None, "function"):  # Its arguments are not what the client gets.
+            return []
         fields: Json = {"delta": text}
         if block.kind == "text":
             fields["logprobs"], self._logprobs_sent = self._logprobs[self._logprobs_sent :], len(self._logprobs)
@@ -99,7 +111,7 @@ class ResponsesReply(BlockReply):
     def _closed(self, block: Block) -> list[Json]:
         done = f"{_EVENTS[block.kind]}.done"
         if block.kind == "call":
-            parts, events = [], [self._event_in(block, done, name=block.name, arguments=block.text)]
+            parts, events = [], self._call_closed(block)
         else:
             fields: Json = {"text": block.text}
             if block.kind == "text":
@@ -108,8 +120,39 @@ class ResponsesReply(BlockReply):
                 self._logprobs_sent = 0
             parts = [_part(block, fields.get("logprobs", []))]
             events = [self._event_in(block, done, **fields), self._event_in(block, "content_part.done", part=parts[0])]
-        self._items.append(_item(block, "incomplete" if self._status == "incomplete" else "completed", parts))
+        self._items.append(self._item(block, "incomplete" if self._status == "incomplete" else "completed", parts))
         return [*events, self._event("output_item.done", output_index=block.index, item=self._items[-1])]
+
+    def _kind_of_call(self, block: Block) -> str | None:
+        return None if block.name is None else self._toolbox.declared(block.name).kind
+
+    def _call_closed(self, block: Block) -> list[Json]:
+        call = self._call(block)
+        if "input" in call:
+            delta = self._event_in(block, "custom_tool_call_input.delta", delta=call["input"])
+            return [delta, self._event_in(block, "custom_tool_call_input.done", input=call["input"])]
+        if call["type"] == "function_call":
+            return [self._event_in(block, "function_call_arguments.done", name=call["name"], arguments=block.text)]
+        return []
+
+    def _call(self, block: Block) -> Json:
+        kind, name, namespace = self._toolbox.declared(block.name or "")
+        call: Json = {"call_id": f"call_{block.id[:24]}"}
+        if kind == TOOL_SEARCH:
+            return {"type": "tool_search_call", **call, "execution": "client", "arguments": _whole_arguments(block)}
+        call |= {"name": name, "namespace": namespace} if namespace else {"name": name}
+        if kind == "custom":
+            return {"type": "custom_tool_call", **call, "input": _whole_arguments(block).get("input", block.text)}
+        return {"type": "function_call", **call, "arguments": block.text}
+
+    def _item(self, block: Block, status: str, parts: list[Json]) -> Json:
+        item = {"id": _id(block), "status": status}
+        if block.kind == "call":
+            return self._call(block) | item
+        if block.kind == "reasoning":
+            sealed = {"encrypted_content": seal(block.text)} if self._seals_reasoning and parts else {}
+            return {"type": "reasoning", **item, "summary": [], "content": parts, **sealed}
+        return {"type": "message", **item, "role": "assistant", "content": parts}
 
     def _event(self, name: str, /, **fields: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
@@ -128,11 +171,9 @@ def _part(block: Block, logprobs: list[Json]) -> Json:
     return {"type": _EVENTS[block.kind], "text": block.text, **extras}
 
 
-def _item(block: Block, status: str, parts: list[Json]) -> Json:
-    item = {"id": _id(block), "status": status}
-    if block.kind == "call":
-        call = {"call_id": f"call_{block.id[:24]}", "name": block.name, "arguments": block.text}
-        return {"type": "function_call", **item, **call}
-    if block.kind == "reasoning":
-        return {"type": "reasoning", **item, "summary": [], "content": parts}
-    return {"type": "message", **item, "role": "assistant", "content": parts}
+def _whole_arguments(block: Block) -> Json:
+    """Empty for a call that was cut off."""
+    try:
+        return json.loads(well_formed(json.dumps(json.loads(block.text), ensure_ascii=False)))
+    except (ValueError, RecursionError):
+        return {}

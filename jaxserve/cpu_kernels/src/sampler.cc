@@ -10,11 +10,11 @@ namespace {
 // These mirror sampler.ROW and the constants beside it.
 struct Options {
   int32_t slot, position, target, alternatives, top_k, adjusts, may_stop_at, draft;
-  uint32_t is_masked, key_high, key_low;
+  uint32_t is_masked, lists_tokens, key_high, key_low;
   float temperature, top_p, min_p, presence, frequency, repetition;
 };
 constexpr int32_t kSample = -1, kNoScores = -1, kNoDraft = -1;
-constexpr int32_t kStops = 2, kGenerated = 4;
+constexpr int32_t kStops = 2, kListed = 4, kGenerated = 8;
 constexpr float kHuge = 1e30f;
 
 // One row of numbers, padded to whole vectors.
@@ -49,7 +49,8 @@ void adjust(Row row, const Options& options, const int32_t* history, const float
   for (int64_t token = 0; token < row.size; token++) {
     int32_t generated = history[token] / kGenerated;
     float logit = row.data[token] + bias[token];
-    if (history[token] & ~kStops) logit = logit > 0 ? logit / options.repetition : logit * options.repetition;
+    if (history[token] & ~(kStops | kListed))
+      logit = logit > 0 ? logit / options.repetition : logit * options.repetition;
     logit -= generated * options.frequency + (generated > 0) * options.presence;
     row.data[token] = (history[token] & kStops) && !may_stop ? -kInfinity : std::clamp(logit, -kHuge, kHuge);
   }
@@ -129,19 +130,25 @@ int32_t draw(Row row, Row weights, const Options& options) {
   return winner;
 }
 
-// The token's logprob and rank, and then the logprobs and ids of the `count` best tokens.
-void score(Row row, int32_t token, int64_t count, float* logprobs, int32_t* ranking) {
+// The token's logprob and rank, and then the logprobs and ids of the `count` best tokens. With a `history`, those are
+// the best of the tokens that it lists.
+void score(Row row, int32_t token, const int32_t* history, int64_t count, float* logprobs, int32_t* ranking) {
   float peak = row.peak(), own = row.data[token];
   Floats sums = 0;
   Ints better = 0;
+  row.each([&](int32_t, Floats some) {
+    sums += exponential(some - peak);
+    better -= some > own;
+  });
+  for (int64_t id = 0; history && id < row.size; id++) {
+    if (!(history[id] & kListed)) row.data[id] = -kInfinity;
+  }
   int32_t* top = ranking + 1;
   int64_t held = 0;
   auto is_better = [&](int32_t a, int32_t b) {
     return row.data[a] > row.data[b] || (row.data[a] == row.data[b] && a < b);
   };
   row.each([&](int32_t first, Floats some) {
-    sums += exponential(some - peak);
-    better -= some > own;
     if (held == count && (!count || !any(some > row.data[top[0]]))) return;
     for (int32_t id = first; id < std::min<int64_t>(first + kLanes, row.size); id++) {  // A heap, with its worst first.
       if (held == count && !is_better(id, top[0])) continue;
@@ -177,9 +184,11 @@ Problem sample(Call call) {
     token = -1;
     if (!read_logits(own_logits, row)) return;
     token = std::clamp<int64_t>(options.target, 0, vocab - 1);
-    if (options.target == kSample) {
+    int64_t offset = std::clamp<int64_t>(options.slot, 0, histories.dim(0) - 1) * vocab;
+    const uint32_t* allowed = masks.as<uint32_t>() + number * masks.dim(1);
+    bool samples = options.target == kSample;
+    if (samples) {
       if (options.adjusts) {
-        int64_t offset = std::clamp<int64_t>(options.slot, 0, histories.dim(0) - 1) * vocab;
         int32_t* history = counts + thread * padded;
         std::copy_n(histories.as<int32_t>() + offset, vocab, history);
         for (const Options* lead = rows; lead <= &options; lead++) {  // The drafts that lead up to this row.
@@ -188,13 +197,15 @@ Problem sample(Call call) {
         }
         adjust(row, options, history, biases.as<float>() + offset);
       }
-      if (options.is_masked) mask(row, masks.as<uint32_t>() + number * masks.dim(1));
+      if (options.is_masked) mask(row, allowed);
       token = options.temperature > 0 ? draw(row, weights, options) : best(row);
     }
     if (options.alternatives == kNoScores) return;
     read_logits(own_logits, row);
-    score(row, token, std::min<int64_t>(options.alternatives, width - 1), all_logprobs.as<float>() + number * width,
-          all_rankings.as<int32_t>() + number * width);
+    if (samples && options.is_masked) mask(row, allowed);
+    const int32_t* listing = samples && options.lists_tokens ? histories.as<int32_t>() + offset : nullptr;
+    score(row, token, listing, std::min<int64_t>(options.alternatives, width - 1),
+          all_logprobs.as<float>() + number * width, all_rankings.as<int32_t>() + number * width);
   });
   return nullptr;
 }

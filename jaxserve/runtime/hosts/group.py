@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,6 +18,7 @@ from msgspec import structs
 from jaxserve.config import EngineArgs
 from jaxserve.config.vllm import as_flag
 from jaxserve.errors import StartupError
+from jaxserve.heartbeat import beating
 from jaxserve.hosts.channel import Channel, ChannelError
 from jaxserve.hosts.identity import OF_THE_MODEL, differences, identify
 from jaxserve.hosts.protocol import BEAT_SECONDS, EXIT_CAUSES, Beat, Ended, FromAgent, Join, Rejected, ToAgent, Welcome
@@ -59,7 +61,9 @@ class Group:
         self._start, self._args, self._send, self._exit = start, EngineArgs(**start.args), send, exit
         if self._args.node_rank:
             raise StartupError(f"Host {self._args.node_rank} takes no requests. Start it with `jaxserve serve`.")
-        self._secret, self._identity = read_secret(), identify(self._args, start.files)
+        self._secret = read_secret()
+        with beating(partial(send, Alive())):
+            self._identity = identify(self._args, start.files)
         files, named = start.files, str(Path(self._args.model).expanduser().resolve())
         self._checkpoint = None if start.is_first or files.repository or files.folder == named else files.folder
         # A loss has to be noticed before the front's watchdog takes it for a step that hangs.

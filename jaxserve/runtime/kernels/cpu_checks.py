@@ -207,6 +207,7 @@ def check_sampler(kernel: NativeSampler, *, rows: int = 48, vocab_size: int = 30
         "adjusts": [0, 1],
         "may_stop_at": [6],
         "is_masked": [0, 1],
+        "lists_tokens": [0, 1],
         "temperature": [0, 0.7, 2],
         "top_p": [1, 0.8],
         "min_p": [0, 0.05],
@@ -219,10 +220,10 @@ def check_sampler(kernel: NativeSampler, *, rows: int = 48, vocab_size: int = 30
     options["key_high"], options["key_low"] = rng.integers(1 << 32, size=(2, rows))
     options["slot"] = np.arange(rows) // 3
     options["draft"] = np.where(np.arange(rows) % 3, rng.integers(vocab_size, size=rows), sampler.NO_DRAFT)
-    history = rng.choice(np.array([0, 0, 0, 1, 2, 4, 9], np.int32), (rows, vocab_size))
+    history = rng.choice(np.array([0, 0, 4, 1, 2, 8, 21], np.int32), (rows, vocab_size))
     masks = rng.integers(-(1 << 31), 1 << 31, (rows, mask_words(vocab_size)), np.int32)
-    history[:, 0] = 0  # Some token is always allowed.
-    masks[:, 0] |= 1
+    history[:, :3] = 4  # Some tokens are always allowed, and listed.
+    masks[:, 0] |= 7
     adjustments = sampler.Adjustments(history=jnp.asarray(history), bias=jnp.asarray(_normal(rows, vocab_size)))
     arguments = (
         2 * _normal(rows, vocab_size, seed=seed + 1),

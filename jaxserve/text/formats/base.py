@@ -2,8 +2,8 @@
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from jaxserve.text.formats.lark import Lark
 from jaxserve.text.formats.message import Message
@@ -22,6 +22,10 @@ class CallFormat(ABC):
     """All that the parser must see, though it may be a special token."""
     stops: tuple[str, ...] = ()
     """Tokens that end a turn of calls."""
+    tag: str | None = None
+    """The opener that models also write while they reason, if there is one."""
+    after_tag: tuple[str, ...] = ()
+    """What shows that the tag opens a call, and is not just mentioned. If there is nothing, it always opens one."""
 
     def bare_starts(self, use: ToolUse) -> tuple[str, ...]:
         """What may begin a call with no opener, at the start of an answer."""
@@ -36,12 +40,32 @@ class CallFormat(ABC):
         """An expression for a turn of one or more calls."""
 
     @abstractmethod
+    def free_grammar(self, lark: Lark, use: ToolUse) -> str:
+        """An expression for any answer in which each call, once opened, is valid."""
+
+    @abstractmethod
     def write(self, calls: list[Call]) -> str:
         """Calls as the model would write them."""
 
-    def after_prose(self, lark: Lark) -> str | None:
-        """What stands between free text and the calls that `grammar` allows. None if they cannot follow text."""
-        return ""
+    def mentions(self, lark: Lark, avoiding: Sequence[str]) -> list[str] | None:
+        """Expressions for talk of calls within reasoning. None if no call can be made there."""
+        if self.tag is None or not lark.is_token(self.tag):
+            return None
+        if not self.after_tag:
+            return []
+        return [
+            f"{lark.marker(marker)} {lark.prose([*avoiding, self.tag], self.after_tag * (marker == self.tag))}?"
+            for marker in filter(lark.is_token, self.markers)
+        ]
+
+    def _among_text(self, lark: Lark, use: ToolUse, after_openers: Sequence[str]) -> str:
+        """A `free_grammar`, given an expression for the rest of a call after each of the openers."""
+        call = lark.either(
+            f"{lark.text_through(opener, self.openers)} {rest}"
+            for opener, rest in zip(self.openers, after_openers, strict=True)
+        )
+        text = lark.prose(self.openers)
+        return f"{call}* {text}?" if use.is_parallel else f"({call} | {text})?"
 
     def describe(self, tool: Tool) -> dict[str, Any]:
         """A tool as this format's templates need it."""
@@ -83,8 +107,20 @@ class Start(enum.Enum):
     IN_ANSWER = enum.auto()
 
 
+class Expected(NamedTuple):
+    """Expressions for what a turn may hold beside reasoning. It has an answer or calls."""
+
+    answer: str | None
+    calls: str | None = None
+    mentions: list[str] | None = None
+    """As `CallFormat.mentions` gives them."""
+    tag: str | None = None
+
+
 class ReasoningFormat(ABC):
     markers: tuple[str, ...] = ()
+    closer: str | None = None
+    """What ends the reasoning."""
 
     @abstractmethod
     def start(self, prompt: str, continued: str | None) -> Start:
@@ -97,5 +133,9 @@ class ReasoningFormat(ABC):
         """Read a whole turn."""
 
     @abstractmethod
-    def turn_grammar(self, lark: Lark, start: Start, answer: str | None, calls: str | None) -> str:
-        """An expression for free reasoning, and then one of the two."""
+    def skip(self, text: Scanner, start: Start) -> Reading[None]:
+        """Read up to where the answer begins."""
+
+    @abstractmethod
+    def turn_grammar(self, lark: Lark, start: Start, expected: Expected) -> str:
+        """An expression for free reasoning, and then an answer or calls."""

@@ -32,8 +32,9 @@ class GlmCalls(CallFormat):
         )
         return f"{call} ({lark.marker(_TURN)} {call})*" if use.is_parallel else call
 
-    def after_prose(self, lark: Lark) -> str | None:
-        return lark.marker(_TURN)
+    def free_grammar(self, lark: Lark, use: ToolUse) -> str:
+        text = lark.prose(self.openers, self.bare_starts(use))
+        return f"({text} ({lark.marker(_TURN)} {self.grammar(lark, use)})?)?"
 
     def write(self, calls: list[Call]) -> str:
         return _TURN.join(f"{name}\n{json.dumps(arguments, ensure_ascii=False)}" for name, arguments in calls)

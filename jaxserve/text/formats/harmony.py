@@ -8,15 +8,16 @@ import json
 import re
 from typing import Any
 
-from jaxserve.text.formats.base import Call, CallFormat, Conversation, ReasoningFormat, Start
+from jaxserve.text.formats.base import Call, CallFormat, Conversation, Expected, ReasoningFormat, Start
 from jaxserve.text.formats.history import one_call_a_turn
 from jaxserve.text.formats.lark import Lark
 from jaxserve.text.formats.message import Message
-from jaxserve.text.formats.scanner import Reading, Scanner
+from jaxserve.text.formats.scanner import Reading, Scanner, discard
 from jaxserve.text.tools import NAME, Tool, ToolUse
 
 _START, _CHANNEL, _CONSTRAIN, _BODY = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
+_CALL_CHANNELS = '("commentary" | "analysis")'
 _RECIPIENT = re.compile(rf"to=functions\.({NAME.pattern})")
 _EMPTY_HEADER = re.compile(r"(<\|start\|>\w*)?(<\|channel\|>\w*)?")
 
@@ -24,6 +25,7 @@ _EMPTY_HEADER = re.compile(r"(<\|start\|>\w*)?(<\|channel\|>\w*)?")
 class Harmony(CallFormat, ReasoningFormat):
     markers = (_START, _CHANNEL, _CONSTRAIN, _BODY, *_ENDS)
     stops = ("<|call|>",)
+    closer = "<|end|>"
 
     def start(self, prompt: str, continued: str | None) -> Start:
         return Start.BEFORE_REASONING if continued is None else Start.IN_ANSWER
@@ -53,12 +55,22 @@ class Harmony(CallFormat, ReasoningFormat):
     def read_calls(self, text: Scanner, message: Message, use: ToolUse, opener: str | None) -> Reading[None]:
         yield from self.read(text, message, Start.BEFORE_REASONING, self, use)
 
-    def turn_grammar(self, lark: Lark, start: Start, answer: str | None, calls: str | None) -> str:
+    def skip(self, text: Scanner, start: Start) -> Reading[None]:
+        if start is Start.BEFORE_REASONING and (yield from text.peek(_CHANNEL, _START, " to=")):
+            header: list[str] = []
+            while (yield from text.through([_BODY], header.append)) and f"{_CHANNEL}analysis" in "".join(header):
+                header.clear()
+                yield from text.through(_ENDS, discard)
+
+    def turn_grammar(self, lark: Lark, start: Start, expected: Expected) -> str:
         channel, constrain, body = map(lark.marker, (_CHANNEL, _CONSTRAIN, _BODY))
-        again = f'{lark.text_through("<|end|>")} {lark.marker(_START)} "assistant"'
+        again = f'{lark.text_through("<|end|>", self.markers)} {lark.marker(_START)} "assistant"'
+        answer, calls = expected.answer, expected.calls
         if start is Start.IN_ANSWER:
-            return answer or f"{again} {calls}"
+            return lark.either(filter(None, (answer, calls and f"{again} {calls}")))
         final = answer and f'{channel} "final" (" " {constrain} /json|JSON/)? {body} {answer}'
+        if answer and calls:  # The model may tell the user what it is about to call.
+            calls = f'({channel} "commentary" {body} {again})? {calls}'
         return f'({channel} "analysis" {body} {again})? {lark.either(filter(None, (final, calls)))}'
 
     def grammar(self, lark: Lark, use: ToolUse) -> str:
@@ -68,12 +80,13 @@ class Harmony(CallFormat, ReasoningFormat):
         options = []
         for name, tool in use.tools.items():
             recipient = f'" " {lark.literal(f"to=functions.{name}")}'
-            header = f'({channel} "commentary" {recipient} | {recipient} {channel} "commentary")'
+            header = f"({channel} {_CALL_CHANNELS} {recipient} | {recipient} {channel} {_CALL_CHANNELS})"
             options.append(f"{header} {kind} {lark.json(lark.arguments(tool))}")
         return lark.either(options)
 
-    def after_prose(self, lark: Lark) -> str | None:
-        return None
+    def free_grammar(self, lark: Lark, use: ToolUse) -> str:
+        """Calls are messages of their own."""
+        return f"{lark.prose(self.markers)}?"
 
     def write(self, calls: list[Call]) -> str:
         return f"<|call|>{_START}assistant".join(

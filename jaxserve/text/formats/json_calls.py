@@ -6,13 +6,15 @@ from typing import Any, ClassVar
 
 from jaxserve.text.formats.base import Call, CallFormat, Conversation
 from jaxserve.text.formats.history import one_call_a_turn
-from jaxserve.text.formats.lark import Lark
+from jaxserve.text.formats.lark import ANY_SPACE, ANY_TEXT, Lark
 from jaxserve.text.formats.message import Message
 from jaxserve.text.formats.scanner import Reading, Scanner
 from jaxserve.text.formats.schemas import embedded
 from jaxserve.text.tools import NAME, Tool, ToolUse
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
+_UP_TO_THE_NAME = rf'{ANY_SPACE} /(\[\s*)?\{{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"/'
+_UP_TO_THE_ARGUMENTS = r'/,[ \n]{0,32}"(arguments|parameters)": ?/'
 
 
 class JsonCalls(CallFormat):
@@ -69,8 +71,27 @@ class JsonCalls(CallFormat):
         message.add_arguments(arguments or "{}")
         return True
 
-    def after_prose(self, lark: Lark) -> str | None:
-        return None if self.MAY_BE_BARE else ""
+    def free_grammar(self, lark: Lark, use: ToolUse) -> str:
+        """For calls that may be bare. Until an offered tool has been named, JSON is text like any other."""
+        openers = " | ".join(map(lark.literal, self.openers))
+        first_lead = lark.terminal(f"({ANY_TEXT} ({openers}))? {_UP_TO_THE_NAME}")
+        later_lead = lark.terminal(f"{ANY_TEXT} ({openers}) {_UP_TO_THE_NAME}")
+        names = {name: lark.literal(f'{name}"') for name in use.tools}
+        offered = lark.terminal(" | ".join(names.values()))
+        text, other_text = lark.text_unlike([first_lead]), lark.text_unlike([offered, later_lead])
+        past_another_name = lark.rule(lark.terminal(f"{later_lead} & ~({offered} {ANY_TEXT})"), "[lazy]")
+        lead = f"{lark.rule(first_lead, '[lazy]')} {past_another_name}*"
+        first = lark.either(
+            f"{names[name]} {_UP_TO_THE_ARGUMENTS} {lark.json(lark.arguments(tool))}"
+            for name, tool in use.tools.items()
+        )
+        others = rf"(/[,;][ \n]{{0,8}}|\n/ {self._one_call(lark, use)})*" if use.is_parallel else ""
+        closers = [closer for closer in self.BRACKETS.values() if closer]
+        spelt = " | ".join(lark.literal(closer) for closer in closers if not lark.is_token(closer))
+        ending = lark.terminal(r"/\n?\]?\n?/" + (f" ({spelt})?" if spelt else ""))
+        ending += "".join(f" {lark.marker(closer)}?" for closer in filter(lark.is_token, closers))
+        tokens = "".join(f"({text}? {lark.marker(opener)})? " for opener in filter(lark.is_token, self.openers))
+        return rf"{tokens}({text} | {lead} ({other_text} | {first} /[ \n]{{0,32}}\}}/ {others} {ending})?)?"
 
     def _one_call(self, lark: Lark, use: ToolUse) -> str:
         # As one schema, a call can be told from an answer in JSON however long the two run alike.
@@ -127,11 +148,18 @@ class PlainCalls(JsonCalls):
 
 class HermesCalls(JsonCalls):
     BRACKETS: ClassVar = {"<tool_call>": "</tool_call>"}
+    tag = "<tool_call>"
+    after_tag = ("{", "[")
 
     def grammar(self, lark: Lark, use: ToolUse) -> str:
-        opener, closer = lark.marker("<tool_call>"), lark.marker("</tool_call>")
-        call = lark.rule(rf'{opener} "\n" {self._one_call(lark, use)} "\n" {closer}')
+        call = lark.rule(f"{lark.marker('<tool_call>')} {self._after_opener(lark, use)}")
         return rf'{call} ("\n" {call})*' if use.is_parallel else call
+
+    def free_grammar(self, lark: Lark, use: ToolUse) -> str:
+        return self._among_text(lark, use, [self._after_opener(lark, use)])
+
+    def _after_opener(self, lark: Lark, use: ToolUse) -> str:
+        return lark.rule(rf'"\n" {self._one_call(lark, use)} "\n" {lark.marker("</tool_call>")}')
 
     def write(self, calls: list[Call]) -> str:
         return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in self._objects(calls))

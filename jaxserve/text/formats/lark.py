@@ -1,29 +1,30 @@
 """Builds a grammar in llguidance's dialect of Lark. Each method returns an expression that may stand in a sequence."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from jaxserve.sampling_params import MAX_GRAMMAR_LENGTH
 from jaxserve.text.formats.schemas import closed
 from jaxserve.text.grammar import json_rule, refusal
-from jaxserve.text.tools import Schema, Tool
+from jaxserve.text.json_schemas import Schema, enforceable
+from jaxserve.text.tools import Tool
 
-_ANY_TEXT = "/(?s:.*)/"
+ANY_TEXT = "/(?s:.*)/"
+ANY_SPACE = r"/[ \t\r\n]*/"
 _LONGEST = 4 * MAX_GRAMMAR_LENGTH
 """Of all the rules, repeats included. It bounds the work, since each parameter may repeat its tool's schema."""
 
 
 class Lark:
-    def __init__(self, token_ids: Mapping[str, int], *, binds_every_tool: bool) -> None:
+    def __init__(self, token_ids: Mapping[str, int]) -> None:
         """`token_ids` holds the markers that are tokens of their own."""
-        self._token_ids, self._binds_every_tool = token_ids, binds_every_tool
+        self._token_ids = token_ids
         self._names: dict[tuple[str, str], str] = {}
         self._length = 0
 
     def finish(self, start: str) -> str:
-        return f"start: {start}\n" + "".join(
-            f"{name}{options}: {body}\n" for (options, body), name in self._names.items()
-        )
+        rules = (f"{name}{options}: {body}\n" for (options, body), name in self._names.items())
+        return f"start: {start}\n" + "".join(rules)
 
     def rule(self, body: str, options: str = "") -> str:
         self._length += len(body)
@@ -32,6 +33,19 @@ class Lark:
                 f"The grammar for this request would be over {_LONGEST:,} characters. Send fewer or smaller schemas."
             )
         return self._names.setdefault((options, body), f"rule{len(self._names)}")
+
+    def terminal(self, body: str) -> str:
+        return self._names.setdefault(("", body), f"TEXT{len(self._names)}")
+
+    def counting_rules(self, count: int, write: Callable[..., Sequence[str]]) -> str:
+        """Rules that share 64 bits of state. `write` gets their names, and returns their bodies. The first starts."""
+        names = [f"rule{len(self._names)}_{place}" for place in range(count)]
+        for name, body in zip(names, write(*names), strict=True):
+            self._names["::_", f"{body} // {name}"] = name
+        return f"{names[0]}::0x0"
+
+    def is_token(self, marker: str) -> bool:
+        return marker in self._token_ids
 
     def either(self, options: Iterable[str]) -> str:
         return self.rule(" | ".join(options))
@@ -50,17 +64,18 @@ class Lark:
 
     def arguments(self, tool: Tool) -> Schema:
         """The schema to hold a tool's arguments to."""
-        return closed(tool.parameters) if self._binds_every_tool or tool.is_strict else {"type": "object"}
+        return closed(enforceable(tool.parameters, is_strict=tool.is_strict))
 
-    def text_through(self, marker: str) -> str:
-        """Any text, and the first of this marker."""
-        if marker in self._token_ids:
-            return f"({self.prose([marker])}? {self.marker(marker)})"
-        return self.rule(f"{_ANY_TEXT} {self.literal(marker)}", "[lazy]")
+    def text_through(self, marker: str, avoiding: Sequence[str] = ()) -> str:
+        """Text that spells out neither this marker nor those to avoid, and then the marker."""
+        body = f"{self.prose(dict.fromkeys([*avoiding, marker]))}? {self.marker(marker)}"
+        return f"({body})" if self.is_token(marker) else self.rule(body, "[lazy]")
 
     def prose(self, markers: Iterable[str], starts: Iterable[str] = ()) -> str:
         """Some text that spells out none of the markers, and begins with none of the starts."""
-        banned = [f"{_ANY_TEXT} {self.literal(marker)}" for marker in markers]
-        banned += [rf"/[ \t\r\n]*/ {self.literal(start)}" for start in starts]
-        body = "/(?s:.+)/" + (f" & ~(({' | '.join(banned)}) {_ANY_TEXT})" if banned else "")
-        return self._names.setdefault(("", body), f"TEXT{len(self._names)}")
+        banned = [f"{ANY_TEXT} {self.literal(marker)}" for marker in markers]
+        return self.text_unlike(banned + [f"{ANY_SPACE} {self.literal(start)}" for start in starts])
+
+    def text_unlike(self, beginnings: Sequence[str]) -> str:
+        """Some text that begins with nothing that these expressions match."""
+        return self.terminal("/(?s:.+)/" + (f" & ~(({' | '.join(beginnings)}) {ANY_TEXT})" if beginnings else ""))

@@ -17,6 +17,7 @@ class MistralCalls(JsonCalls):
     """Reads both forms. `has_args` picks the one to enforce and to write."""
 
     BRACKETS: ClassVar = {"[TOOL_CALLS]": None}
+    tag = "[TOOL_CALLS]"
 
     def __init__(self, *, has_args: bool) -> None:
         super().__init__()
@@ -37,14 +38,19 @@ class MistralCalls(JsonCalls):
             message.close_call(is_whole=(yield from text.json_text(message.add_arguments)))
 
     def grammar(self, lark: Lark, use: ToolUse) -> str:
-        opener = lark.marker("[TOOL_CALLS]")
+        call = f"({lark.marker('[TOOL_CALLS]')} {self._after_opener(lark, use)})"
+        return f"{call}+" if self._has_args and use.is_parallel else call
+
+    def free_grammar(self, lark: Lark, use: ToolUse) -> str:
+        return self._among_text(lark, use, [self._after_opener(lark, use)])
+
+    def _after_opener(self, lark: Lark, use: ToolUse) -> str:
         if not self._has_args:
-            return f'{opener} " "? {self._list(lark, use)}'
+            return f'" "? {self._list(lark, use)}'
         between = lark.rule(f"({lark.marker('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/)? {lark.marker('[ARGS]')}")
-        call = lark.either(
+        return lark.either(
             f"{lark.literal(name)} {between} {lark.json(lark.arguments(tool))}" for name, tool in use.tools.items()
         )
-        return f"({opener} {call})" + "+" * use.is_parallel
 
     def write(self, calls: list[Call]) -> str:
         if not self._has_args:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from jaxserve.text.detokenizer import Detokenizer
 from jaxserve.text.formats.message import Delta, Message
 from jaxserve.text.formats.scanner import Reading, Scanner
+from jaxserve.text.stops import StopMatcher
 from jaxserve.text.tokenizer import Tokenizer
 
 
@@ -25,6 +26,35 @@ class Parser:
     @property
     def has_whole_calls(self) -> bool:
         return self._message.num_calls > 0 and not self._message.has_broken_call
+
+
+class AnswerStopMatcher(StopMatcher):
+    """Lets reasoning pass, and finds stop strings in the answer alone."""
+
+    __slots__ = ("_num_passed", "_skipping", "_text")
+
+    def __init__(self, like: StopMatcher, skip: Callable[[Scanner], Reading[None]]) -> None:
+        super().__init__(like._stops, include_stop=like._include_stop)
+        self._text, self._num_passed = Scanner(), 0
+        self._skipping: Reading[None] | None = skip(self._text)
+
+    def add(self, piece: str, *, may_stop: bool = True) -> str:
+        if self._skipping is None:
+            return super().add(piece, may_stop=may_stop)
+        text = self._text
+        text.text += piece
+        is_in_answer = next(self._skipping, True)
+        reasoning = text.text[self._num_passed : text.position]
+        if is_in_answer:
+            self._skipping = None
+            return reasoning + super().add(text.text[text.position :], may_stop=may_stop)
+        if not self._num_passed and reasoning.isspace():  # It may yet turn out to begin the answer.
+            return ""
+        self._num_passed = text.position
+        return reasoning
+
+    def flush(self) -> str:
+        return self._text.text[self._num_passed :] if self._skipping else super().flush()
 
 
 class MarkerDetokenizer(Detokenizer):

@@ -18,6 +18,10 @@ _OUTSIDE_STRING = re.compile(r'["{}\[\]<]')
 _INSIDE_STRING = re.compile(r'["\\]')
 
 
+def discard(text: str) -> None:
+    """A sink for text that is not wanted."""
+
+
 class Scanner:
     __slots__ = ("is_closed", "position", "text")
 

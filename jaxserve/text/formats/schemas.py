@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxserve.text.tools import Schema
+from jaxserve.text.json_schemas import Schema, resolve
 
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$defs", "definitions"}
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
@@ -76,14 +76,7 @@ def types_of(schema: Any, root: Schema) -> set[str]:
             case {"const": value}:
                 types.add(type_of(value))
             case {"$ref": str(reference)}:
-                pending.append(_resolve(reference, root))
+                pending.append(resolve(reference, root))
             case {"anyOf": list(options)} | {"oneOf": list(options)} | {"allOf": list(options)}:
                 pending += options
     return types
-
-
-def _resolve(reference: str, root: Schema) -> Any:
-    found: Any = root
-    for step in reference.split("/")[1:]:
-        found = found.get(step) if isinstance(found, dict) else None
-    return found

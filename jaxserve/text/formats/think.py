@@ -1,9 +1,9 @@
 """Reasoning between two tags at the start of a turn, and models that do not reason at all."""
 
-from jaxserve.text.formats.base import CallFormat, ReasoningFormat, Start
+from jaxserve.text.formats.base import CallFormat, Expected, ReasoningFormat, Start
 from jaxserve.text.formats.lark import Lark
 from jaxserve.text.formats.message import Message
-from jaxserve.text.formats.scanner import Reading, Scanner
+from jaxserve.text.formats.scanner import Reading, Scanner, discard
 from jaxserve.text.tools import ToolUse
 
 
@@ -16,13 +16,17 @@ class NoReasoning(ReasoningFormat):
     ) -> Reading[None]:
         yield from calls.read_answer(text, message, use) if use else text.rest(message.add_content)
 
-    def turn_grammar(self, lark: Lark, start: Start, answer: str | None, calls: str | None) -> str:
-        return lark.either(filter(None, (answer, calls)))
+    def skip(self, text: Scanner, start: Start) -> Reading[None]:
+        yield from ()
+
+    def turn_grammar(self, lark: Lark, start: Start, expected: Expected) -> str:
+        return lark.either(filter(None, (expected.answer, expected.calls)))
 
 
 class ThinkTags(NoReasoning):
     def __init__(self, opener: str, closer: str) -> None:
         self.markers = self._opener, self._closer = opener, closer
+        self.closer = closer
 
     def start(self, prompt: str, continued: str | None) -> Start:
         if continued is not None:
@@ -36,17 +40,58 @@ class ThinkTags(NoReasoning):
     def read(
         self, text: Scanner, message: Message, start: Start, calls: CallFormat, use: ToolUse | None
     ) -> Reading[None]:
-        if start is not Start.IN_ANSWER:
-            has_opened = yield from text.take_after_spaces(self._opener)
-            if has_opened or start is Start.IN_REASONING:
-                yield from text.take("\n")
-                yield from text.through([self._closer], message.add_reasoning, trim="\n")
-                yield from text.take("\n\n", "\n")
+        if (yield from self._enter(text, start)):
+            yield from text.take("\n")
+            if (yield from self._read_reasoning(text, message, calls if use else None)):
+                yield from self._leave(text)
         yield from super().read(text, message, start, calls, use)
 
-    def turn_grammar(self, lark: Lark, start: Start, answer: str | None, calls: str | None) -> str:
-        body = super().turn_grammar(lark, start, answer, calls)
+    def skip(self, text: Scanner, start: Start) -> Reading[None]:
+        if (yield from self._enter(text, start)):
+            yield from self._leave(text)
+
+    def _enter(self, text: Scanner, start: Start) -> Reading[bool]:
+        """Whether the turn begins with reasoning."""
+        if start is Start.IN_ANSWER:
+            return False
+        return bool((yield from text.take_after_spaces(self._opener))) or start is Start.IN_REASONING
+
+    def _leave(self, text: Scanner) -> Reading[None]:
+        yield from text.through([self._closer], discard)
+        yield from text.take("\n\n", "\n")
+
+    def _read_reasoning(self, text: Scanner, message: Message, calls: CallFormat | None) -> Reading[bool]:
+        """Stops before the closer, and says so, or before calls that no closer follows.
+
+        A call before the closer was only rehearsed, so text is held back from a call on until that is known.
+        """
+        markers = [self._closer, calls.tag] if calls and calls.tag else [self._closer]
+        while marker := (yield from text.until(markers, message.add_reasoning, trim="\n")):
+            if marker == self._closer:
+                return True
+            assert calls
+            start = text.position
+            yield from text.through([marker], discard)
+            after_tag = text.position
+            is_call = not calls.after_tag or (yield from text.take_after_spaces(*calls.after_tag))
+            text.position = after_tag
+            if is_call and not (yield from text.until([self._closer], discard, trim="\n")):
+                text.position = start
+                return False
+            message.add_reasoning(text.text[start : text.position])
+        return False
+
+    def turn_grammar(self, lark: Lark, start: Start, expected: Expected) -> str:
+        body = super().turn_grammar(lark, start, expected)
         if start is Start.IN_ANSWER:
             return body
-        rest = rf"{lark.text_through(self._closer)} /\n\n?/?"
-        return f"{rest} {body}" if start is Start.IN_REASONING else f"({lark.marker(self._opener)} {rest})? {body}"
+        answered = rf"/\n\n?/? {body}"
+        if expected.tag and expected.mentions is not None and lark.is_token(self._closer):
+            musing = f"{lark.prose([self._closer, expected.tag])}?"
+            if expected.mentions:
+                musing = lark.rule(f"{musing} {lark.either(expected.mentions)}*")
+            rehearsals = f"({expected.calls} {musing})*"
+            rest = f"{musing} ({rehearsals} {lark.marker(self._closer)} {answered} | {expected.calls})"
+        else:
+            rest = f"{lark.text_through(self._closer)} {answered}"
+        return rest if start is Start.IN_REASONING else f"({lark.marker(self._opener)} {rest} | {body})"

@@ -1,23 +1,24 @@
 """The calls of Qwen3-Coder and Qwen3.5: a tag for each parameter, around text whose type only the schema tells."""
 
+import ast
 import json
-import re
 from typing import Any
 
 from jaxserve.text.formats.base import Call, CallFormat
 from jaxserve.text.formats.lark import Lark
 from jaxserve.text.formats.message import Message
 from jaxserve.text.formats.scanner import Reading, Scanner
-from jaxserve.text.formats.schemas import asks_only, property_schema, type_of, types_of
-from jaxserve.text.tools import NAME_LETTERS, Schema, ToolUse
-
-_KEY_LETTERS = re.compile(r"[^<>\n]*")
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+from jaxserve.text.formats.schemas import type_of, types_of
+from jaxserve.text.formats.xml_grammar import KEY_LETTERS, VALUE_ENDS, parameters_grammar
+from jaxserve.text.json_schemas import Schema
+from jaxserve.text.tools import NAME_LETTERS, ToolUse
 
 
 class XmlCalls(CallFormat):
     openers = ("<tool_call>", "<function=")  # These models sometimes leave the outer tag out.
     markers = ("<tool_call>", "</tool_call>")
+    tag = "<tool_call>"
+    after_tag = ("<function=",)
 
     def read_calls(self, text: Scanner, message: Message, use: ToolUse, opener: str | None) -> Reading[None]:
         if opener == "<tool_call>" and not (yield from text.take_after_spaces("<function=")):
@@ -36,13 +37,12 @@ class XmlCalls(CallFormat):
         yield from text.take_after_spaces("</tool_call>")
 
     def grammar(self, lark: Lark, use: ToolUse) -> str:
-        function = lark.either(
-            f"{lark.literal(f'<function={name}>\n')} {_body(lark, lark.arguments(tool))}"
-            for name, tool in use.tools.items()
-        )
-        opener, closer = lark.marker("<tool_call>"), lark.marker("</tool_call>")
-        call = lark.rule(rf'{opener} "\n" {function} "</function>\n" {closer}')
+        call = lark.rule(rf'{lark.marker("<tool_call>")} "\n<function=" {_function(lark, use)}')
         return rf'{call} ("\n" {call})*' if use.is_parallel else call
+
+    def free_grammar(self, lark: Lark, use: ToolUse) -> str:
+        function = _function(lark, use)
+        return self._among_text(lark, use, [rf'"\n<function=" {function}', function])
 
     def write(self, calls: list[Call]) -> str:
         def parameters(arguments: Any) -> str:
@@ -70,7 +70,7 @@ def _read_parameters(text: Scanner, message: Message, schema: Schema) -> Reading
             message.add_arguments("}")
             return True
         is_parameter = yield from text.take_after_spaces("<parameter=")
-        key = yield from text.run_of(_KEY_LETTERS)
+        key = yield from text.run_of(KEY_LETTERS)
         if not (is_parameter and (yield from text.take(">"))):
             text.position = start
             return False
@@ -86,60 +86,43 @@ def _read_value(text: Scanner, message: Message, types: set[str]) -> Reading[boo
     is_text = types == {"string"}  # Which streams, since it may be a whole file.
     sink = (lambda piece: message.add_arguments(_json(piece)[1:-1])) if is_text else pieces.append
     message.add_arguments('"' * is_text)
-    if not (yield from text.until(["</parameter>"], sink, trim="\n")):
+    if not (ending := (yield from text.until(VALUE_ENDS, sink, trim="\n"))):
         message.add_arguments("".join(pieces))
         return False
-    end = text.text.index("</parameter>", text.position)
-    sink(text.text[text.position : end][:-1])  # Only the last newline belongs to the tag.
-    text.position = end + len("</parameter>")
+    end = text.text.index(ending, text.position)
+    newlines = text.text[text.position : end]
+    is_closed = ending == "</parameter>"
+    sink(newlines[:-1] if is_closed else newlines)  # Only the last newline belongs to the tag.
+    text.position = end + len(ending) if is_closed else end
     message.add_arguments('"' if is_text else _typed("".join(pieces), types))
     return True
 
 
 def _typed(text: str, types: set[str]) -> str:
     """The JSON for a parameter's text. What fits none of the schema's other types is a string."""
-    spelt = _PYTHON_WORDS.get(text.strip(), text.strip())
     try:
+        spelt = _as_json(text.strip())
         kind = type_of(json.loads(spelt, parse_constant=int))  # int refuses NaN and Infinity.
-    except (ValueError, RecursionError):
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return _json(text)
     fits = kind != "string" and (kind in types or (kind == "integer" and "number" in types))
     return spelt if fits or "string" not in types else _json(text)
 
 
-def _body(lark: Lark, schema: Schema) -> str:
-    """A function's parameters as tags, or as one JSON object where tags cannot be held to the schema."""
-    properties, required = schema.get("properties", {}), schema.get("required", [])
-    if asks_only(schema, "type", "properties", "required", "additionalProperties"):
-        values = {key: _value(lark, key, schema) for key in properties if _KEY_LETTERS.fullmatch(key)}
-        tags = [
-            f"({lark.literal(f'<parameter={key}>\n')} {value})" + "?" * (key not in required)
-            for key, value in values.items()
-        ]
-        if schema.get("additionalProperties") is not False and not properties and not required:
-            return rf"(/<parameter=[^<>\n]+>\n/ {_any_text(lark)})*"
-        if all(values.values()) and values.keys() == properties.keys() >= set(required):
-            return " ".join(tags)
-    return rf'{lark.json(schema)} "\n"'
+def _as_json(text: str) -> str:
+    """The templates print values as Python does, such as `True` and `['a']`, and so the models have learnt to."""
+    try:
+        json.loads(text)
+    except ValueError:
+        if text in ("True", "False", "None") or text.startswith(("[", "{")):
+            return _json(ast.literal_eval(text))
+        raise
+    return text
 
 
-def _any_text(lark: Lark) -> str:
-    return rf'{lark.text_through("</parameter>")} "\n"'
-
-
-def _value(lark: Lark, key: str, root: Schema) -> str | None:
-    schema = root["properties"][key]
-    if not (types := types_of(schema, root)):
-        return None
-    options = schema["anyOf"] if asks_only(schema, "anyOf") else [schema]
-    is_any_of_its_types = all(asks_only(option, "type") for option in options)
-    if "string" not in types:
-        # The templates print a boolean as Python does, and so the models have learnt to.
-        words = ['"True"', '"False"'] if is_any_of_its_types and "boolean" in types else []
-        return rf'{lark.either([lark.json(property_schema(root, key)), *words])} "\n</parameter>\n"'
-    if is_any_of_its_types:
-        return _any_text(lark)
-    if types == {"string"} and asks_only(schema, "type", "enum") and isinstance(schema.get("enum"), list):
-        words = [word for word in schema["enum"] if isinstance(word, str) and "</parameter>" not in word]
-        return lark.either(lark.literal(f"{word}\n</parameter>\n") for word in words) if words else None
-    return None
+def _function(lark: Lark, use: ToolUse) -> str:
+    """All of a call that follows `<function=`."""
+    return lark.either(
+        f"{lark.literal(f'{name}>')} {parameters_grammar(lark, lark.arguments(tool))}"
+        for name, tool in use.tools.items()
+    )
