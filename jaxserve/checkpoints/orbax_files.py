@@ -26,7 +26,10 @@ from jaxserve.model_files import ModelFiles
 MANIFEST, VERSION = "jaxserve.json", 1
 
 _SHARD_BYTES, _CHUNK_BYTES = 256 << 20, 4 << 20
-_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*")
+_SMALL_FILES = (
+    *("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*"),
+    *("additional_chat_templates/*.jinja", "1_Pooling/config.json"),
+)
 
 
 class _Entry(msgspec.Struct):
@@ -88,7 +91,7 @@ def read_small_files(files: ModelFiles) -> dict[str, bytes]:
     """The config, the tokenizer, the template and the like."""
     paths = {path for pattern in _SMALL_FILES for path in Path(files.folder).glob(pattern) if path.is_file()}
     wanted = (path for path in sorted(paths) if path.name != MANIFEST and not path.name.endswith(".index.json"))
-    return {path.name: path.read_bytes() for path in wanted}
+    return {str(path.relative_to(files.folder)): path.read_bytes() for path in wanted}
 
 
 def write_checkpoint(
@@ -107,8 +110,9 @@ def write_checkpoint(
             entries |= {tensor.name: _Entry(shard, tensor.type, tensor.stored_shape) for tensor in some}
             on_progress(sum(tensor.stored_bytes for tensor in some))
         for name, content in small_files.items():
+            (new / name).parent.mkdir(exist_ok=True)
             (new / name).write_bytes(content)
-        manifest = Manifest(VERSION, [weights, *small_files], entries)
+        manifest = Manifest(VERSION, [weights, *dict.fromkeys(Path(name).parts[0] for name in small_files)], entries)
         (new / MANIFEST).write_text(json.dumps(msgspec.to_builtins(manifest)))
 
 

@@ -26,6 +26,8 @@ _BEYOND_GRAMMARS = (
 _FORMATS = "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"
 _MOST_NAMES = 1024
 _LARGEST_BOUND = 10**18
+_LONGEST_COUNTED = 4096
+"""Counting takes several states of the lexer for each letter, and a request that runs out of them fails."""
 _HEX = "[0-9a-f]"
 
 # llguidance's own formats allow the year 0, a 61st second and any 29 February, which Python cannot parse.
@@ -69,6 +71,9 @@ def enforceable(root: Schema, *, is_strict: bool) -> Schema:
                 raise InvalidRequestError(f"{problem}. Leave it out, or turn strict off.", "structured_outputs")
             _say_once(problem)
             del schema[keyword]
+        if isinstance(most := schema.get("maxLength"), int) and most > _LONGEST_COUNTED and not is_strict:
+            del schema["maxLength"]
+            _say_once(f"maxLength is too large to be counted in the field {brief(field)}")
         if "oneOf" in schema and "anyOf" not in schema and not is_strict:  # Its cases may overlap.
             schema["anyOf"] = schema.pop("oneOf")
         return schema
@@ -96,7 +101,7 @@ def resolve(reference: str, root: Schema) -> Any:
 
 @lru_cache(maxsize=1024)
 def _say_once(problem: str) -> None:
-    logger.warning("%s, so the output may break it. A strict schema is refused instead. This is said once.", problem)
+    logger.warning("%s, so the output may break it, since the schema is not strict. This is said once.", problem)
 
 
 def _rewritten(schema: Any, rewrite: _Rewrite, field: str) -> Any:

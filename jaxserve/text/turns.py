@@ -25,6 +25,8 @@ class Turns:
         self._template, self._calls = template, calls
 
     def fit(self, conversation: Conversation) -> Conversation:
+        if not self._can_be_tried:
+            return conversation
         opening = list(takewhile(lambda message: message["role"] in SYSTEM_ROLES, conversation))
         rest = conversation[len(opening) :]
         if any(message["role"] not in self._roles_shown_anywhere for message in opening[1:]):
@@ -70,6 +72,11 @@ class Turns:
             else:
                 fitted.append(message)
         return fitted
+
+    @cached_property
+    def _can_be_tried(self) -> bool:
+        """A template of the operator's own may fail without variables that only a request has."""
+        return self._template.shows([_QUESTION | {"content": SIGN}])
 
     @cached_property
     def _roles_shown_anywhere(self) -> list[str]:

@@ -190,3 +190,11 @@ def test_a_partial_copy_is_refused(saved, harm):
     harm(max(saved.glob("weights-*/*/*/d/*"), key=os.path.getsize))
     with pytest.raises(StartupError, match="is damaged"):
         load(saved)
+
+
+def test_a_template_in_a_subfolder_is_kept_and_its_checkpoint_can_be_replaced(tiny_model, tmp_path):
+    source, name = shutil.copytree(tiny_model, tmp_path / "source"), "additional_chat_templates/tool_use.jinja"
+    (source / name).parent.mkdir()
+    (source / name).write_text("{{ tools }}")
+    assert convert(source, tmp_path / "converted") == convert(source, tmp_path / "converted") == 0
+    assert (tmp_path / "converted" / name).read_text() == "{{ tools }}"

@@ -62,3 +62,12 @@ print(describe_environment(jax.devices()))
     printed = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
     first, second = printed.stdout.splitlines()
     assert first == second and jaxserve.identity.CODE in first
+
+
+def test_a_new_core_takes_the_draft_model_that_the_first_one_found(tiny_model, tmp_path, quick_cores):
+    (latest := tmp_path / "latest").symlink_to(tiny_model)
+    with LLM(tiny_model, **TINY, speculative_config={"model": str(latest)}) as llm:
+        expected, supervisor = tokens_of(llm.generate(PROMPTS, greedy())), llm._front.supervisor
+        latest.unlink()
+        llm._front.run(lambda: supervisor.interrupt(supervisor.launcher.restart))
+        assert tokens_of(llm.generate(PROMPTS, greedy())) == expected

@@ -318,6 +318,21 @@ def test_the_most_tools_that_a_request_may_have_make_a_grammar(family):
     assert enforced.accepts(dialect(family)._calls.write([("mcp__server__tool77", {"key77": "a"})]))
 
 
+@pytest.mark.parametrize(
+    ("bounds", "good", "bad"),
+    [
+        ({"minLength": 1, "maxLength": 4}, ["a", "a\nb\n", "<b>"], ["", "abcde"]),
+        ({"pattern": r"^wf_[a-z/]{2,}$"}, ["wf_a/b"], ["wf_a", "xwf_ab", "wf_ab\n"]),
+        ({"pattern": r"\d"}, ["a1\nb"], ["ab"]),
+        ({"format": "uri", "maxLength": 10**6}, ["a"], []),
+    ],
+)
+def test_an_xml_string_with_bounds_stays_a_tag(bounds, good, bad):
+    use = ToolUse(tools=read_tools([function("f", {"s": {"type": "string"} | bounds}, ["s"])]))
+    enforced, write = Enforced("xml", AFTER, use), dialect("xml")._calls.write
+    assert [text for text in good + bad if enforced.accepts(write([("f", {"s": text})]))] == good
+
+
 def test_xml_parameters_come_in_any_order_but_once_each():
     enforced = Enforced("xml", AFTER, AUTO)
     assert enforced.accepts(OPEN_PARAMETERS)

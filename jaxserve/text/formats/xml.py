@@ -123,6 +123,5 @@ def _as_json(text: str) -> str:
 def _function(lark: Lark, use: ToolUse) -> str:
     """All of a call that follows `<function=`."""
     return lark.either(
-        f"{lark.literal(f'{name}>')} {parameters_grammar(lark, lark.arguments(tool))}"
-        for name, tool in use.tools.items()
+        f"{lark.literal(f'{name}>')} {parameters_grammar(lark, tool)}" for name, tool in use.tools.items()
     )
