@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxserve.text.turns import SYSTEM_ROLES, Turns, round_of_calls
 
 _QUESTION = {"role": "user", "content": "Hello"}
 _PROBES = read_tools([{"function": {"name": SIGN, "description": "", "parameters": {"properties": {}}}}])
+_BARE_PROBES = read_tools([{"function": {"name": SIGN, "parameters": {"properties": {"a": {"type": "string"}}}}}])
 
 
 class ToolPrompt:
@@ -33,6 +35,8 @@ class ToolPrompt:
         if not tools:
             return {"messages": conversation}
         if self._shows_tools:
+            if self._needs_descriptions:
+                tools = {name: _described_throughout(tool) for name, tool in tools.items()}
             return {"messages": conversation, "tools": list(map(self._calls.describe, tools.values()))}
         if self._shows_tools_of_message:
             return {"messages": self._with_tools(conversation, tools)}
@@ -41,6 +45,10 @@ class ToolPrompt:
     @cached_property
     def _shows_tools(self) -> bool:
         return self._template.shows([_QUESTION], tools=list(map(self._calls.describe, _PROBES.values())))
+
+    @cached_property
+    def _needs_descriptions(self) -> bool:
+        return not self._template.shows([_QUESTION], tools=list(map(self._calls.describe, _BARE_PROBES.values())))
 
     @cached_property
     def _shows_tools_of_message(self) -> bool:
@@ -89,6 +97,17 @@ class ToolPrompt:
                 told.append(message)
             follows_result = role == "tool"
         return told
+
+
+def _described_throughout(tool: Tool) -> Tool:
+    """With a description, if only an empty one, for the function and for each of its parameters."""
+    properties = {
+        name: {"description": ""} | schema if isinstance(schema, dict) else schema
+        for name, schema in tool.description["function"].get("parameters", {}).get("properties", {}).items()
+    }
+    function = {"description": ""} | tool.description["function"]
+    function["parameters"] = function.get("parameters", {}) | {"properties": properties}
+    return replace(tool, description=tool.description | {"function": function})
 
 
 def _led_by_system(conversation: Conversation) -> Conversation:

@@ -84,7 +84,8 @@ class Turns:
         for role in SYSTEM_ROLES:
             late = {"role": role, "content": SIGN}
             trials = [_SYSTEM, late, _QUESTION], [_QUESTION, late], [_QUESTION, _ANSWER, late, _QUESTION]
-            if all(map(self._template.shows, trials)):
+            keeps_the_first = [_SYSTEM | {"content": SIGN}, _QUESTION, late | {"content": "Be kind."}]
+            if all(map(self._template.shows, (*trials, keeps_the_first))):
                 shown.append(role)
         return shown
 

@@ -132,6 +132,12 @@ def test_reasoning_effort_goes_to_whichever_setting_the_template_has():
     assert [dialect("hermes").effort_budget(effort) for effort in ("none", "low", "high")] == [0, 2048, None]
 
 
+def test_a_template_that_needs_descriptions_gets_empty_ones():
+    source = """{% for t in tools %}{{ t.function.name + t.function.description }}
+{% for p in t.function.parameters.properties.values() %}{{ p.description + '!' }}{% endfor %}{% endfor %}"""
+    assert render(dialect("hermes", source), [QUESTION], PING | {"get_time": TOOLS["get_time"]}) == "ping\nget_time\n!"
+
+
 def test_a_template_named_tool_use_serves_the_chats_that_have_tools(tiny_model, tmp_path):
     saved = AutoTokenizer.from_pretrained(tiny_model)
     saved.chat_template = {"default": TURNS, "tool_use": "<tool_call>{{ tools[0].function.name }}" + TURNS}

@@ -15,7 +15,7 @@ FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 NAMES = [
     *("llama3", "llama3_1", "llama3_2", "smollm2", "mistral", "mistral_v2", "mistral_v3", "qwen2", "qwen2_5", "qwen3"),
     *("qwen3_instruct_2507", "qwen3_thinking_2507", "qwen3_coder", "qwen3_5_think", "qwen3_5_nothink", "gemma"),
-    *("gemma3", "phi3", "phi4", "phi4_mini", "gptoss"),
+    *("gemma3", "phi3", "phi4", "phi4_mini", "gptoss", "deepseek_r1_distill"),
 ]
 TAGS = re.compile(r"<\|[\w/]+\|>|<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]")
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
