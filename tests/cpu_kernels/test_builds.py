@@ -35,11 +35,14 @@ def test_the_code_for_avx512_and_amx_passes_on_a_model_of_their_instructions(tmp
     def modelled(target):
         return target and target._replace(features=BY_NAME["avx2"].features, base=modelled(target.base))
 
-    targets = [modelled(BY_NAME[name]) for name in ("avx512", "avx512_vnni", "avx512_bf16", "amx")]
-    flags = ["-include", str(HERE / "modelled_x86.h"), "-Wno-psabi", "-O1"]
-    plain, *others = build(targets, tmp_path, flags)
-    run_kernel_tests([plain])
-    run_kernel_tests(others, "-k", "(bfloat16 or int8 or fp8) and not attention and not pool")
+    names = "avx512", "avx512_vnni", "avx512_bf16", "amx"
+    targets = [modelled(BY_NAME[name]) for name in names if BY_NAME[name] not in runnable_targets()]
+    if not targets:
+        pytest.skip("this processor runs them all")
+    libraries = build(targets, tmp_path, ["-include", str(HERE / "modelled_x86.h"), "-Wno-psabi", "-O1"])
+    if targets[0].name == "avx512":  # The others differ from it only in their matmuls.
+        run_kernel_tests([libraries.pop(0)])
+    run_kernel_tests(libraries, "-k", "(bfloat16 or int8 or fp8) and not attention and not pool")
 
 
 def test_the_kernels_pass_under_the_address_sanitiser(tmp_path):
