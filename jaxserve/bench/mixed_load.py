@@ -76,10 +76,10 @@ class MixedLoad:
             self.errors.append(stream.error)
         elif hangs_up:
             self.outcomes["hung up"] += 1
-        elif self._are_same(_answers(stream), self._references[number]):
+        elif self._are_same(answers := _answers(stream), self._references[number]):
             self.outcomes["identical"] += 1
         else:
-            self._doubtful.append((number, _answers(stream)))
+            self._doubtful.append((number, answers))
 
     async def judge(self) -> None:
         """Decide whether each stream that left the fault-free run did so at a near-tie, or is damaged."""

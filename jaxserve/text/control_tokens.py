@@ -57,13 +57,13 @@ class ControlTokens:
         self._tokenizer = tokenizer
         added = tokenizer.backend.get_added_tokens_decoder()
         in_use = template + " ".join(markers)
-        self._ids = {
-            token.content: token_id
+        self._spellings = {
+            token_id: token.content
             for token_id, token in added.items()
             if token.special or (re.fullmatch(r"<.+>|\[.+\]", token.content) and token.content in in_use)
         }
         self.special = frozenset(token.content for token in added.values() if token.special)
-        self.all = Spellings(self._ids)
+        self.all = Spellings(self._spellings.values())
 
     def encode(self, rendered: str, *, add_special_tokens: bool) -> list[int]:
         """Whatever was hidden is encoded as text."""
@@ -71,13 +71,12 @@ class ControlTokens:
             return self._tokenizer.encode(rendered, add_special_tokens=add_special_tokens)
         backend, true_ids = self._literal_tokenizer
         marked = reveal(self.all.pattern.sub(lambda match: _GENUINE + match[0], rendered))
-        control_ids = {token_id: spelling for spelling, token_id in self._ids.items()}
         token_ids = []
         for token in backend.encode_batch_fast([well_formed(marked)], add_special_tokens=False)[0].ids:
             if token in true_ids:
                 token_ids.append(true_ids[token])
-            elif token in control_ids:  # Some vocabularies can also reach one by merging its letters.
-                token_ids += [piece.id for letter in control_ids[token] for piece in backend.model.tokenize(letter)]
+            elif spelling := self._spellings.get(token):  # Some vocabularies can also reach one by merging its letters.
+                token_ids += [piece.id for letter in spelling for piece in backend.model.tokenize(letter)]
             else:
                 token_ids.append(token)
         return self._tokenizer.framed(token_ids) if add_special_tokens else token_ids
@@ -88,7 +87,7 @@ class ControlTokens:
         description = json.loads(self._tokenizer.backend.to_str())
         added = description["added_tokens"]
         for token in added:
-            if token["content"] in self._ids:
+            if token["id"] in self._spellings:
                 token["content"] = _GENUINE + token["content"]
         backend = tokenizers.Tokenizer.from_str(json.dumps(description))
         return backend, {backend.token_to_id(token["content"]): token["id"] for token in added}

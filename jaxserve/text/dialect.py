@@ -40,7 +40,7 @@ class Dialect:
         """`tool_source` is another template, for chats with tools."""
         self.source, self._tokenizer = source, tokenizer
         self._template = ChatTemplate(source, tokenizer.special_tokens)
-        self._tool_template = ChatTemplate(tool_source or source, tokenizer.special_tokens)
+        self._tool_template = ChatTemplate(tool_source, tokenizer.special_tokens) if tool_source else self._template
         added = tokenizer.backend.get_added_tokens_decoder()
         self._token_ids = {token.content: token_id for token_id, token in added.items()}
         has_token, both = self._token_ids.__contains__, source + (tool_source or "")
@@ -72,8 +72,8 @@ class Dialect:
     ) -> TextPrompt:
         """`options` are those of `ChatTemplate.render`. Only the template can write the tokens that mark a turn."""
         template, hide = self._tool_template if tools else self._template, self._turn_tokens.hide
-        tools = {name: replace(tool, description=hide(tool.description)) for name, tool in tools.items()}
         tools = {name: tool for name, tool in tools.items() if not tool.is_deferred} or tools
+        tools = {name: replace(tool, description=hide(tool.description)) for name, tool in tools.items()}
 
         def arrange(conversation: Conversation) -> dict[str, Any]:
             hidden = [(self._control.all.hide if m["role"] in _OUTSIDE_ROLES else hide)(m) for m in conversation]

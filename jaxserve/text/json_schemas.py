@@ -99,6 +99,12 @@ def resolve(reference: str, root: Schema) -> Any:
     return found
 
 
+def length_quantifier(schema: Schema) -> str | None:
+    """A string's bounds as a regular expression counts, such as `{1,4}`. None if they are not whole numbers."""
+    counts = f"{schema.get('minLength', 0)},{schema.get('maxLength', '')}"
+    return f"{{{counts}}}" if re.fullmatch(r"\d+,\d*", counts) else None
+
+
 @lru_cache(maxsize=1024)
 def _say_once(problem: str) -> None:
     logger.warning("%s, so the output may break it, since the schema is not strict. This is said once.", problem)
@@ -182,6 +188,6 @@ def _pattern_of_names(names: Schema) -> str | None:
             return f"^(?:{'|'.join(re.escape(str(name)) for name in listed)})$"
         case {"pattern": str(pattern)} if names.keys() <= {"pattern", "format"}:
             return pattern if without_look_aheads(pattern) == [pattern] else None
-    counts = f"{names.get('minLength', 0)},{names.get('maxLength', '')}"
-    is_of_lengths = names.keys() <= {"minLength", "maxLength"} and re.fullmatch(r"\d+,\d*", counts)
-    return rf"^[\s\S]{{{counts}}}$" if is_of_lengths else None
+    if names.keys() <= {"minLength", "maxLength"} and (quantifier := length_quantifier(names)):
+        return rf"^[\s\S]{quantifier}$"
+    return None

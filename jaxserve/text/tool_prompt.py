@@ -10,9 +10,8 @@ from jaxserve.text.chat import SIGN, ChatTemplate
 from jaxserve.text.formats.base import CallFormat, Conversation
 from jaxserve.text.formats.history import calls_of
 from jaxserve.text.tools import Tool, read_tools
-from jaxserve.text.turns import SYSTEM_ROLES, Turns, round_of_calls
+from jaxserve.text.turns import QUESTION, SYSTEM_ROLES, Turns, round_of_calls
 
-_QUESTION = {"role": "user", "content": "Hello"}
 _PROBES = read_tools([{"function": {"name": SIGN, "description": "", "parameters": {"properties": {}}}}])
 _BARE_PROBES = read_tools([{"function": {"name": SIGN, "parameters": {"properties": {"a": {"type": "string"}}}}}])
 
@@ -44,15 +43,15 @@ class ToolPrompt:
 
     @cached_property
     def _shows_tools(self) -> bool:
-        return self._template.shows([_QUESTION], tools=list(map(self._calls.describe, _PROBES.values())))
+        return self._template.shows([QUESTION], tools=list(map(self._calls.describe, _PROBES.values())))
 
     @cached_property
     def _needs_descriptions(self) -> bool:
-        return not self._template.shows([_QUESTION], tools=list(map(self._calls.describe, _BARE_PROBES.values())))
+        return not self._template.shows([QUESTION], tools=list(map(self._calls.describe, _BARE_PROBES.values())))
 
     @cached_property
     def _shows_tools_of_message(self) -> bool:
-        return self._template.shows(self._with_tools([_QUESTION], _PROBES))
+        return self._template.shows(self._with_tools([QUESTION], _PROBES))
 
     @cached_property
     def _shows_calls(self) -> bool:

@@ -13,7 +13,7 @@ from jaxserve.text.formats.base import CallFormat, Conversation
 
 SYSTEM_ROLES = "system", "developer"
 _RESULT_ROLES = "tool", "observation"
-_QUESTION = {"role": "user", "content": "Hello"}
+QUESTION = {"role": "user", "content": "Hello"}
 _ANSWER = {"role": "assistant", "content": "Hi"}
 _SYSTEM = {"role": "system", "content": "Be brief."}
 
@@ -39,7 +39,7 @@ class Turns:
         # A template that shows it only at the end of a conversation does so in the last user's message.
         users = [place for place, message in enumerate(rest) if message["role"] == "user"]
         if not users:
-            return [_joined(_QUESTION, *opening), *rest]
+            return [_joined(QUESTION, *opening), *rest]
         place = users[-1] if self._shows_system else users[0]
         return [*rest[:place], _joined(rest[place], *opening, rest[place]), *rest[place + 1 :]]
 
@@ -56,9 +56,9 @@ class Turns:
                 fitted.append(_joined(message, *waiting, message))
                 waiting = []
             else:
-                fitted += [_joined(_QUESTION, *waiting), message] if waiting else [message]
+                fitted += [_joined(QUESTION, *waiting), message] if waiting else [message]
                 waiting = []
-        return [*fitted, _joined(_QUESTION, *waiting)] if waiting else fitted
+        return [*fitted, _joined(QUESTION, *waiting)] if waiting else fitted
 
     def _taking_turns(self, conversation: Conversation) -> Conversation:
         fitted = conversation[:1]
@@ -76,40 +76,40 @@ class Turns:
     @cached_property
     def _can_be_tried(self) -> bool:
         """A template of the operator's own may fail without variables that only a request has."""
-        return self._template.shows([_QUESTION | {"content": SIGN}])
+        return self._template.shows([QUESTION | {"content": SIGN}])
 
     @cached_property
     def _roles_shown_anywhere(self) -> list[str]:
         shown = []
         for role in SYSTEM_ROLES:
             late = {"role": role, "content": SIGN}
-            trials = [_SYSTEM, late, _QUESTION], [_QUESTION, late], [_QUESTION, _ANSWER, late, _QUESTION]
-            keeps_the_first = [_SYSTEM | {"content": SIGN}, _QUESTION, late | {"content": "Be kind."}]
+            trials = [_SYSTEM, late, QUESTION], [QUESTION, late], [QUESTION, _ANSWER, late, QUESTION]
+            keeps_the_first = [_SYSTEM | {"content": SIGN}, QUESTION, late | {"content": "Be kind."}]
             if all(map(self._template.shows, (*trials, keeps_the_first))):
                 shown.append(role)
         return shown
 
     @cached_property
     def _shows_system(self) -> bool:
-        return self._template.shows([_SYSTEM | {"content": SIGN}, _QUESTION])
+        return self._template.shows([_SYSTEM | {"content": SIGN}, QUESTION])
 
     @cached_property
     def _always_shows_system(self) -> bool:
-        return self._shows_system and self._template.shows([_SYSTEM | {"content": SIGN}, _QUESTION, _ANSWER])
+        return self._shows_system and self._template.shows([_SYSTEM | {"content": SIGN}, QUESTION, _ANSWER])
 
     @cached_property
     def _shows_repeats(self) -> bool:
-        return self._template.shows([_QUESTION, _QUESTION | {"content": SIGN}])
+        return self._template.shows([QUESTION, QUESTION | {"content": SIGN}])
 
     @cached_property
     def _shows_user_after_result(self) -> bool:
-        return self._template.shows([*self._calls.adapt(round_of_calls("f")), _QUESTION | {"content": SIGN}])
+        return self._template.shows([*self._calls.adapt(round_of_calls("f")), QUESTION | {"content": SIGN}])
 
 
 def round_of_calls(name: str) -> Conversation:
     call = {"id": "a", "type": "function", "function": {"name": name, "arguments": {"a": 1}}}
     asked = {"role": "assistant", "content": "", "tool_calls": [call]}
-    return [_QUESTION, asked, {"role": "tool", "tool_call_id": "a", "content": "1"}]
+    return [QUESTION, asked, {"role": "tool", "tool_call_id": "a", "content": "1"}]
 
 
 def _is_to_the_model(message: dict[str, Any]) -> bool:

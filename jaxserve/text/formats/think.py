@@ -24,18 +24,19 @@ class NoReasoning(ReasoningFormat):
 
 
 class ThinkTags(NoReasoning):
+    closer: str
+
     def __init__(self, opener: str, closer: str) -> None:
-        self.markers = self._opener, self._closer = opener, closer
-        self.closer = closer
+        self.markers = self._opener, self.closer = opener, closer
 
     def start(self, prompt: str, continued: str | None) -> Start:
         if continued is not None:
             return (
-                Start.IN_REASONING if continued.rfind(self._opener) > continued.rfind(self._closer) else Start.IN_ANSWER
+                Start.IN_REASONING if continued.rfind(self._opener) > continued.rfind(self.closer) else Start.IN_ANSWER
             )
         if (prompt := prompt.rstrip()).endswith(self._opener):
             return Start.IN_REASONING
-        return Start.IN_ANSWER if prompt.endswith(self._closer) else Start.BEFORE_REASONING
+        return Start.IN_ANSWER if prompt.endswith(self.closer) else Start.BEFORE_REASONING
 
     def read(
         self, text: Scanner, message: Message, start: Start, calls: CallFormat, use: ToolUse | None
@@ -57,7 +58,7 @@ class ThinkTags(NoReasoning):
         return bool((yield from text.take_after_spaces(self._opener))) or start is Start.IN_REASONING
 
     def _leave(self, text: Scanner) -> Reading[None]:
-        yield from text.through([self._closer], discard)
+        yield from text.through([self.closer], discard)
         yield from text.take("\n\n", "\n")
 
     def _read_reasoning(self, text: Scanner, message: Message, calls: CallFormat | None) -> Reading[bool]:
@@ -65,9 +66,9 @@ class ThinkTags(NoReasoning):
 
         A call before the closer was only rehearsed, so text is held back from a call on until that is known.
         """
-        markers = [self._closer, calls.tag] if calls and calls.tag else [self._closer]
+        markers = [self.closer, calls.tag] if calls and calls.tag else [self.closer]
         while marker := (yield from text.until(markers, message.add_reasoning, trim="\n")):
-            if marker == self._closer:
+            if marker == self.closer:
                 return True
             assert calls
             start = text.position
@@ -75,7 +76,7 @@ class ThinkTags(NoReasoning):
             after_tag = text.position
             is_call = not calls.after_tag or (yield from text.take_after_spaces(*calls.after_tag))
             text.position = after_tag
-            if is_call and not (yield from text.until([self._closer], discard, trim="\n")):
+            if is_call and not (yield from text.until([self.closer], discard, trim="\n")):
                 text.position = start
                 return False
             message.add_reasoning(text.text[start : text.position])
@@ -86,12 +87,12 @@ class ThinkTags(NoReasoning):
         if start is Start.IN_ANSWER:
             return body
         answered = rf"/\n\n?/? {body}"
-        if expected.tag and expected.mentions is not None and lark.is_token(self._closer):
-            musing = f"{lark.prose([self._closer, expected.tag])}?"
+        if expected.tag and expected.mentions is not None and lark.is_token(self.closer):
+            musing = f"{lark.prose([self.closer, expected.tag])}?"
             if expected.mentions:
                 musing = lark.rule(f"{musing} {lark.either(expected.mentions)}*")
             rehearsals = f"({expected.calls} {musing})*"
-            rest = f"{musing} ({rehearsals} {lark.marker(self._closer)} {answered} | {expected.calls})"
+            rest = f"{musing} ({rehearsals} {lark.marker(self.closer)} {answered} | {expected.calls})"
         else:
-            rest = f"{lark.text_through(self._closer)} {answered}"
+            rest = f"{lark.text_through(self.closer)} {answered}"
         return rest if start is Start.IN_REASONING else f"({lark.marker(self._opener)} {rest} | {body})"

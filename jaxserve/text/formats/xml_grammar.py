@@ -6,7 +6,7 @@ from llguidance import regex_to_lark
 
 from jaxserve.text.formats.lark import ANY_TEXT, Lark
 from jaxserve.text.formats.schemas import asks_only, property_schema, types_of
-from jaxserve.text.json_schemas import Schema
+from jaxserve.text.json_schemas import Schema, length_quantifier
 from jaxserve.text.tools import Tool
 
 KEY_LETTERS = re.compile(r"[^<>\n]*")
@@ -86,12 +86,12 @@ def _value(lark: Lark, key: str, root: Schema, *, is_strict: bool) -> str | None
 
 
 def _bound_text(schema: Schema) -> str | None:
-    counts = f"{schema.get('minLength', 0)},{schema.get('maxLength', '')}"
+    quantifier = length_quantifier(schema)
     pattern = _PLAIN_PATTERN.fullmatch(str(schema.get("pattern", ""))[:_LONGEST_PATTERN])
-    if not (pattern and re.fullmatch(r"\d+,\d*", counts)) or len(pattern[0]) == _LONGEST_PATTERN:
+    if not (pattern and quantifier) or len(pattern[0]) == _LONGEST_PATTERN:
         return None
     start, body, end = pattern.groups()
-    of_length = f"/(?s:.{{{counts}}})/"
+    of_length = f"/(?s:.{quantifier})/"
     if not pattern[0]:
         return of_length
     return f"{of_length} & ({'' if start else ANY_TEXT} /(?:{regex_to_lark(body, 'dw')})/ {'' if end else ANY_TEXT})"
