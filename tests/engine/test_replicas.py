@@ -268,12 +268,18 @@ def test_a_replica_that_does_not_find_its_devices_stops_the_start(start, machine
 @pytest.mark.parametrize("seed", range(4))
 def test_no_token_is_lost_or_repeated_among_random_deaths_and_aborts(start, machine, seed):
     rng, fleet, kept, size = random.Random(seed), start(2 + seed % 2), [], 2 + seed % 2
+
+    def kill(gpu, cause):
+        # A request that dies twice alone, at one token, is rightly blamed. The engine's thread knows who has died once.
+        if not any(trial.strikes for trial in fleet.supervisors[gpu].blame._trials):
+            machine.cores[gpu].die(cause)
+
     for turn in range(12):
         *batch, doomed = fleet.send(random_prompts(*rng.choices(range(1, 60), k=5), seed=turn), 25, n=1 + turn % 2)
         kept += batch
         wait_until(lambda batch=batch: batch[0].progress)
         for gpu in rng.sample(range(size), rng.randint(1, 2)):
-            machine.kill(gpu, rng.choice(["killed", "crash"]))
+            fleet.front._loop.call_soon_threadsafe(kill, gpu, rng.choice(["killed", "crash"]))
         fleet.front.abort(doomed)
     fleet.finish(kept)
     fleet.wait_until_whole()
