@@ -1,6 +1,7 @@
 """What crosses between the front and the core, and how it is framed: a length, then MessagePack."""
 
 import asyncio
+import struct
 from typing import Any, Literal
 
 import msgspec
@@ -50,7 +51,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] = {}
+    logit_bias: bytes = b""
+    """From `pack_bias`, since it may name every token, and is sent with each request of a call."""
     min_tokens: int = 0
     stop_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
@@ -70,6 +72,10 @@ class Sampling(Struct, frozen=True, kw_only=True):
     def adjusts_logits(self) -> bool:
         penalised = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
         return bool(penalised or self.logit_bias or self.min_tokens or self.logprob_token_ids)
+
+
+def pack_bias(bias: dict[int, float]) -> bytes:
+    return b"".join(struct.pack("<if", token, value) for token, value in bias.items())
 
 
 class SequenceState(Struct, frozen=True, kw_only=True):
@@ -111,6 +117,9 @@ class Add(_Message, frozen=True):
     sampling: Sampling
     sequences: list[SequenceState]
     priority: int = 0
+    tenant: str = ""
+    call: int | None = None
+    """With `tenant`, whose share of the slots these count against."""
 
 
 class Abort(_Message, frozen=True):
@@ -134,6 +143,9 @@ class Reset(_Message, frozen=True):
 
 class Alive(_Message, frozen=True):
     """Sent while starting, at each sign of progress, and while idle."""
+
+    awaits_grammars: bool = False
+    """There is work, and no step can run until a grammar has been compiled or a mask made."""
 
 
 class CheckingKernel(_Message, frozen=True):

@@ -47,3 +47,16 @@ def wait_until(condition, seconds=120):
         assert time.monotonic() < deadline, "The condition never came true."
         time.sleep(0.01)
     return value
+
+
+def read_here(monkeypatch):
+    """Bodies are read in this process, where a test's patches apply, and are packed and unpacked as usual."""
+    from jaxserve.api.intake import readers, reading
+
+    async def read_in(self, lane, task, body, claim):
+        outcome, packed = reading.read(self._context, task, body)
+        self._accept(outcome, claim)
+        return reading.unpack(self._context, packed)
+
+    monkeypatch.setattr(readers.Readers, "_read_in", read_in)
+    monkeypatch.setattr(readers.Readers, "start", lambda _: None)

@@ -1,36 +1,28 @@
 """The ASGI application."""
 
-import os
-from functools import partial
-from operator import methodcaller
-
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from prometheus_client import generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 import jaxserve
-from jaxserve.api import page, reloading
-from jaxserve.api.anthropic.reply import MessagesReply, count_tokens
-from jaxserve.api.anthropic.request import MessagesBody
+from jaxserve.api import page, reloading, routing
 from jaxserve.api.errors import ApiError, json_response
 from jaxserve.api.guard import Guard
 from jaxserve.api.metrics import build_registry
 from jaxserve.api.openai.routes import build_router
 from jaxserve.api.origins import OriginCheck
-from jaxserve.api.responses.reply import ResponsesReply
-from jaxserve.api.responses.request import ResponsesBody
-from jaxserve.api.routing import add_post
 from jaxserve.api.service import Service
 from jaxserve.config import ServerArgs
 
 
 def build_app(service: Service, args: ServerArgs) -> FastAPI:
     app = FastAPI(title="jaxserve", version=jaxserve.__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
-    from_environment = os.environ.get("JAXSERVE_API_KEY") or os.environ.get("VLLM_API_KEY")
-    keys = args.api_key or ([from_environment] if from_environment else [])
     app.add_middleware(
-        Guard, api_keys=keys, check_origin=OriginCheck(args), sends_request_id=args.enable_request_id_headers
+        Guard,
+        api_keys=service.api_keys,
+        check_origin=OriginCheck(args),
+        sends_request_id=args.enable_request_id_headers,
     )
     if args.allowed_origins:  # Outside the guard: a preflight has no key, and a page must be able to read an error.
         app.add_middleware(
@@ -41,12 +33,12 @@ def build_app(service: Service, args: ServerArgs) -> FastAPI:
             allow_credentials=args.allow_credentials,
             expose_headers=["x-request-id", "request-id", "retry-after", "x-should-retry"],
         )
+    app.include_router(routing.build_router(service))
     app.include_router(build_router(service))
-    app.include_router(_translations(service))
     app.include_router(page.build_router(service))
     if args.enable_weight_reloading:
         app.include_router(reloading.build_router(service))
-    registry = build_registry(service.front, service.model_names[0])
+    registry = build_registry(service.front, service.model_names[0], service)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
@@ -78,12 +70,3 @@ def build_app(service: Service, args: ServerArgs) -> FastAPI:
         return Response(generate_latest(registry), media_type="text/plain; version=0.0.4; charset=utf-8")
 
     return app
-
-
-def _translations(service: Service) -> APIRouter:
-    router = APIRouter()
-    post = partial(add_post, router, service, is_slow=methodcaller("is_slow"))
-    post("/v1/responses", "Answer in the format of OpenAI's Responses API", ResponsesBody, ResponsesReply)
-    post("/v1/messages", "Answer in the format of Anthropic's Messages API", MessagesBody, MessagesReply)
-    post("/v1/messages/count_tokens", "Count a conversation's tokens", MessagesBody, count_tokens)
-    return router

@@ -1,37 +1,18 @@
-"""Reads a request's JSON body, within stated limits."""
+"""Parses a request's JSON body."""
 
-import asyncio
 import json
 from typing import Any
 
 import msgspec
-from starlette.requests import ClientDisconnect, Request
 
 from jaxserve.api.errors import ApiError
 from jaxserve.text.tokenizer import well_formed
 
 MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 128
-BODY_SECONDS = 120
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB. Send less at a time.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect) as error:
-        raise ApiError(408, f"The whole body did not arrive within {BODY_SECONDS} s.") from error
-    return bytes(body)
-
-
-def parse_object(body: bytes) -> dict[str, Any]:
+def parse_object(body: bytes | bytearray) -> dict[str, Any]:
     too_deep = ApiError(400, f"The body nests more than {MAX_DEPTH} levels deep.")
     try:
         try:

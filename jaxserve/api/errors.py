@@ -13,6 +13,7 @@ from jaxserve.text.tokenizer import well_formed
 
 logger = logging.getLogger(__name__)
 
+_LONGEST_MESSAGE = 8192
 _TYPES = {
     401: "authentication_error",
     404: "not_found_error",
@@ -36,7 +37,11 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.headers = status, headers
         kind = _TYPES.get(status, "invalid_request_error")
-        self.body = {"error": {"message": well_formed(message), "type": kind, "param": param, "code": code}}
+        message = well_formed(message[:_LONGEST_MESSAGE])  # A template's complaint may quote a whole prompt.
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ApiError, (self.status, self.body["error"]["message"]), self.__dict__
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
@@ -54,6 +59,10 @@ class ApiError(Exception):
             case HTTPException():
                 return cls(error.status_code, f"{error.detail}. /openapi.json lists the routes.", headers=error.headers)
         logger.error("A request failed in the server.", exc_info=error)
+        return cls.unexpected(error)
+
+    @classmethod
+    def unexpected(cls, error: Exception) -> "ApiError":
         return cls.of(RequestFailedError(f"This request failed: {type(error).__name__}: {error}"))
 
     @property

@@ -1,102 +1,122 @@
 """Runs one HTTP call's requests, and sends the reply whole or as server-sent events, in any wire format."""
 
 import asyncio
-from typing import Any, Protocol, cast
+import time
+from collections.abc import Iterable, Iterator
+from itertools import chain, count
+from typing import cast
 
-import msgspec
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Scope, Send
 
-from jaxserve.api.errors import ApiError, json_response
-from jaxserve.api.spans import Spans
-from jaxserve.engine.front import Front
+from jaxserve.api.call import Json, Reply, StreamingReply
+from jaxserve.api.errors import ApiError
+from jaxserve.api.intake.budget import Claim
+from jaxserve.api.service import Service
+from jaxserve.api.writing import json_pieces
 from jaxserve.engine.mailbox import Mailbox
 from jaxserve.engine.request import Request
-from jaxserve.outputs import RequestOutput
 
 KEEP_ALIVE_SECONDS = 1.0
+_SLICE_SECONDS = 0.005
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_call_numbers = count()
 
 
-class Reply(Protocol):
-    """One call's answer in a wire format. `place` is a request's index in `requests`."""
+class Generation:
+    """The engine has only a window of a call's requests at a time, so a call of any size costs it the same."""
 
-    requests: list[Request]
-    is_stream: bool
-    """If so, it is a StreamingReply."""
-
-    def whole(self, outputs: list[RequestOutput]) -> Any: ...
-
-
-class StreamingReply(Reply, Protocol):
-    names_events: bool
-    """Whether each event is sent under the name of its `type`. Otherwise a stream ends with [DONE]."""
-
-    def first_events(self) -> list[Any]: ...
-    def events(self, place: int, output: RequestOutput) -> list[Any]: ...
-    def last_events(self) -> list[Any]: ...
-    def failure_events(self, error: ApiError) -> list[Any]: ...
-
-
-class Generation(Response):
-    """Making one starts its requests. They are aborted when it ends, however it ends."""
-
-    def __init__(self, front: Front, reply: Reply, spans: Spans | None = None) -> None:
-        super().__init__()
-        self._front, self._reply, self._spans = front, cast(StreamingReply, reply), spans
-        self._running = {request: place for place, request in enumerate(reply.requests)}
+    def __init__(self, service: Service, reply: Reply, claim: Claim, scope: Scope, *, seed: int) -> None:
+        """`seed` is for a call that brought none."""
+        self._service = service
+        self._reply = cast(StreamingReply, reply)
+        self._call = reply.call
+        self._claim = claim
+        self._scope = scope
+        self._seed = seed
+        self._number = next(_call_numbers)
+        self._arrived_at = time.monotonic()
+        self._running: dict[Request, int] = {}
+        """Each with its place in the call."""
         self._mailbox: Mailbox[Request] = Mailbox()
-        self._is_disconnected = False
-        front.submit(reply.requests, self._mailbox)
+        self._num_held_back = 0
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch_for_disconnect(receive))
+    async def run(self, send: Send) -> None:
+        """The requests are aborted when this ends, however it ends."""
+        self._hold_back(self._call.num_sequences)
         try:
+            await self._start_requests()
             if self._reply.is_stream:
                 await self._stream(send)
             else:
-                await (await self._collect())(scope, receive, send)
+                await self._wait_for_all()
+                await self._service.pacer.respond(json_pieces(self._reply.whole()), send)
         finally:
-            watcher.cancel()
-            self._abort()
-            if self._spans:
-                self._spans.record(scope, self._reply.requests)
+            self._hold_back(-self._num_held_back)
+            for request in list(self._running):
+                self._service.front.abort(request)
+                self._close(request)
 
-    async def _watch_for_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._is_disconnected = True
-        self._abort()  # Which ends the wait for news.
+    async def _start_requests(self) -> None:
+        call, choices = self._call, self._call.settings.params.n
+        started_at = time.thread_time()
+        while self._num_held_back and len(self._running) < self._service.context.window:
+            place = len(call.requests)
+            request = self._request_for(place)
+            self._service.front.submit([request], self._mailbox)
+            call.requests.append(request)
+            self._running[request] = place
+            self._hold_back(-choices)
+            worked = time.thread_time() - started_at
+            if worked > _SLICE_SECONDS:
+                await self._service.pacer.rest(worked)
+                started_at = time.thread_time()
 
-    def _abort(self) -> None:
-        for request in self._reply.requests:
-            self._front.abort(request)
+    def _request_for(self, place: int) -> Request:
+        call = self._call
+        seed = self._seed + place if call.settings.params.seed is None else call.settings.params.seed
+        request = self._service.front.admission.request(
+            call.request_id(place), call.prompts[place], call.settings, seed
+        )
+        request.tenant = self._claim.tenant
+        request.call = self._number
+        request.arrived_at = self._arrived_at
+        self._reply.adopt(request)
+        return request
 
-    async def _collect(self) -> Response:
+    def _hold_back(self, num_sequences: int) -> None:
+        self._num_held_back += num_sequences
+        self._service.num_held_back += num_sequences
+
+    def _close(self, request: Request) -> None:
+        del self._running[request]
+        self._claim.free_places(len(request.choices))
+        if self._service.spans:
+            self._service.spans.record(self._scope, request)
+
+    async def _wait_for_all(self) -> None:
         while self._running:
             for request in await self._mailbox.wait():
                 if request.error:
                     raise request.error
-                self._running.pop(request, None)
-        if self._is_disconnected:
-            return Response(status_code=499)
-
-        def build() -> Response:
-            return json_response(self._reply.whole([output for r in self._reply.requests if (output := r.take())]))
-
-        params = self._reply.requests[0].params
-        is_quick = params.logprobs is None and params.prompt_logprobs is None
-        return build() if is_quick else await asyncio.to_thread(build)
+                self._close(request)
+            await self._start_requests()
 
     async def _stream(self, send: Send) -> None:
+        is_quiet = False
+
         async def write(data: bytes, *, more: bool = True) -> None:
+            nonlocal is_quiet
+            is_quiet = False
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
-        is_quiet = False
+        async def write_events(events: Iterable[Json]) -> None:
+            rest = await self._service.pacer.write_slices(self._encode(events), write)
+            if rest:
+                await write(rest)
 
         async def tick() -> None:
             nonlocal is_quiet
@@ -108,35 +128,34 @@ class Generation(Response):
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         ticker = asyncio.create_task(tick())
-        data = self._encode(self._reply.first_events())
         try:
-            while self._running and not self._is_disconnected:
-                if data:
-                    await write(data)
-                    is_quiet = False
-                news = await self._mailbox.wait()
-                data = b"" if news else b": keep-alive\n\n"
-                for request in news:
-                    if request.params.prompt_logprobs is None or request.prompt_logprobs:
-                        data += self._take_events(request)
-                    else:
-                        data += await asyncio.to_thread(self._take_events, request)
-                    if request.is_closed and request.error:
-                        raise request.error
-            data += self._encode(self._reply.last_events())
+            await write_events(self._reply.first_events())
+            while self._running:
+                changed = await self._mailbox.wait()
+                if not changed:
+                    await write(b": keep-alive\n\n")
+                changed = [request for request in changed if request in self._running]
+                await write_events(chain.from_iterable(map(self._events_of, changed)))
+                for request in changed:
+                    if request.is_closed:
+                        self._close(request)
+                        if request.error:
+                            raise request.error
+                await self._start_requests()
+            ending = self._reply.last_events()
         except Exception as error:  # A stream that merely closed would raise nothing in the client.
-            data += self._encode(self._reply.failure_events(ApiError.of(error)))
+            ending = self._reply.failure_events(ApiError.of(error))
         finally:
             ticker.cancel()
-        await write(data if self._reply.names_events else data + b"data: [DONE]\n\n", more=False)
+        rest = await self._service.pacer.write_slices(self._encode(ending), write)
+        await write(rest if self._reply.names_events else rest + b"data: [DONE]\n\n", more=False)
 
-    def _take_events(self, request: Request) -> bytes:
-        if not (output := request.take()):
-            return b""
-        place = self._running.pop(request) if output.finished else self._running[request]
-        return self._encode(self._reply.events(place, output))
+    def _events_of(self, request: Request) -> Iterator[Json]:
+        for news in request.news():
+            yield from self._reply.events(self._running[request], news)
 
-    def _encode(self, events: list[Any]) -> bytes:
-        if self._reply.names_events:
-            return b"".join([b"event: %b\ndata: %b\n\n" % (e["type"].encode(), msgspec.json.encode(e)) for e in events])
-        return b"".join([b"data: %b\n\n" % msgspec.json.encode(event) for event in events])
+    def _encode(self, events: Iterable[Json]) -> Iterator[bytes]:
+        for event in events:
+            yield b"event: %b\ndata: " % event["type"].encode() if self._reply.names_events else b"data: "
+            yield from json_pieces(event)
+            yield b"\n\n"

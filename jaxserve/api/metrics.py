@@ -8,24 +8,30 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from jaxserve.api.service import Service
 from jaxserve.engine.front import Front
 from jaxserve.engine.stats import Histogram
 
 
-def build_registry(front: Front, model_name: str) -> CollectorRegistry:
+def build_registry(front: Front, model_name: str, service: Service | None = None) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_EngineCollector(front, model_name))
+    registry.register(_EngineCollector(front, model_name, service))
     ProcessCollector(registry=registry)
     return registry
 
 
 class _EngineCollector(Collector):
-    def __init__(self, front: Front, model_name: str) -> None:
-        self._front, self._model_name = front, model_name
+    def __init__(self, front: Front, model_name: str, service: Service | None) -> None:
+        self._front, self._model_name, self._service = front, model_name, service
 
     def collect(self) -> Iterator[Metric]:
         front, stats, info = self._front, self._front.replicas.stats, self._front.info
         running, waiting = front.load
+        if self._service:
+            waiting += self._service.num_held_back
+            memory = self._service.budget.memory
+            yield self._gauge("jaxserve:request_memory_bytes", "What the calls in progress have paid.", memory.used)
+            yield self._gauge("jaxserve:request_memory_limit_bytes", "What they may pay in all.", memory.total)
         yield self._gauge("vllm:num_requests_running", "Sequences that hold a slot.", running)
         yield self._gauge("vllm:num_requests_waiting", "Sequences that wait for one.", waiting)
         yield self._gauge("vllm:kv_cache_usage_perc", "Share of the pool in use, 0 to 1.", front.pool_usage)

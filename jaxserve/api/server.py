@@ -15,6 +15,7 @@ import uvicorn
 
 from jaxserve import logs
 from jaxserve.api.app import build_app
+from jaxserve.api.connection import LimitedProtocol
 from jaxserve.api.listener import bind, listen, tls_context
 from jaxserve.api.service import Service
 from jaxserve.api.spans import find_exporter
@@ -40,6 +41,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
     tls = tls_context(args)
     with bind(args) as listener, contextlib.closing(Front(engine_args)) as front:
         service = Service(front, args)
+        service.readers.start()
         server, info = _Server(service, args, tls), front.info
         listen(listener, args, server.config.backlog)
         logger.info(
@@ -48,8 +50,8 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
             *(f"{info.max_model_len:,}", f"{info.num_pages:,}", info.max_num_seqs),
             f" That is in each of {replicas} replicas." if (replicas := engine_args.data_parallel_size) > 1 else "",
         )
-        if service.dialect:
-            logger.info("The tool call parser is %s, and the reasoning parser is %s.", *service.dialect.parser_names)
+        if dialect := service.context.dialect:
+            logger.info("The tool call parser is %s, and the reasoning parser is %s.", *dialect.parser_names)
         host = f"[{args.host}]" if ":" in args.host else args.host
         logger.info("Serving at %s://%s:%d", "https" if tls else "http", host, listener.getsockname()[1])
         gc.freeze()
@@ -62,6 +64,7 @@ class _Server(uvicorn.Server):
         config = uvicorn.Config(
             build_app(service, args),
             lifespan="off",
+            http=LimitedProtocol,
             ws="none",
             log_level="warning",
             log_config=None if logs.is_json() else uvicorn.config.LOGGING_CONFIG,
@@ -86,9 +89,10 @@ class _Server(uvicorn.Server):
             self.status = 1
             return True
         if service.is_draining:
-            if not (service.num_preparing or front.num_open_choices) or time.monotonic() > self._deadline:
+            if not service.num_calls or time.monotonic() > self._deadline:
                 front.close()  # Whoever is left gets an error, and not a stream that merely stops.
+                service.close()
                 return True
             if counter % 50 == 0:
-                logger.info("Draining %d sequences. Signal again to stop at once.", front.num_open_choices)
+                logger.info("Draining %d calls. Signal again to stop at once.", service.num_calls)
         return await super().on_tick(counter)

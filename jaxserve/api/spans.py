@@ -50,24 +50,23 @@ class Spans:
         provider.add_span_processor(BatchSpanProcessor(exporter(**options)))
         self._tracer, self._model_name = provider.get_tracer("jaxserve", jaxserve.__version__), model_name
 
-    def record(self, scope: Scope, requests: list[Request]) -> None:
-        """Call it as the HTTP call ends. The spans join the trace that its `traceparent` header names."""
+    def record(self, scope: Scope, request: Request) -> None:
+        """Call it as the request ends. The span joins the trace that its call's `traceparent` header names."""
         from opentelemetry.trace import SpanKind, StatusCode
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
         parent = TraceContextTextMapPropagator().extract(Headers(scope=scope))
         now, wall_now = time.monotonic(), time.time_ns()
-        for request in requests:
-            span = self._tracer.start_span(
-                "llm_request",
-                parent,
-                SpanKind.SERVER,
-                self._attributes(request, now) | {"http.route": scope["path"]},
-                start_time=wall_now - int(1e9 * (now - request.arrived_at)),
-            )
-            if request.error:
-                span.set_status(StatusCode.ERROR, str(request.error))
-            span.end(wall_now)
+        span = self._tracer.start_span(
+            "llm_request",
+            parent,
+            SpanKind.SERVER,
+            self._attributes(request, now) | {"http.route": scope["path"]},
+            start_time=wall_now - int(1e9 * (now - request.arrived_at)),
+        )
+        if request.error:
+            span.set_status(StatusCode.ERROR, str(request.error))
+        span.end(wall_now)
 
     def _attributes(self, request: Request, now: float) -> dict[str, Any]:
         def since_arrival(moment: float | None) -> float | None:

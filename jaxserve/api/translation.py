@@ -10,12 +10,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from jaxserve.api.call import Json
+from jaxserve.api.context import Context
 from jaxserve.api.openai.chat import ChatReply
-from jaxserve.api.openai.reply import Json
 from jaxserve.api.openai.schema import ChatBody, TuningFields
-from jaxserve.api.service import Service
+from jaxserve.engine.request import Request
 from jaxserve.errors import InvalidRequestError
-from jaxserve.outputs import RequestOutput
+from jaxserve.outputs import CompletionOutput
 
 _SEAL = "jaxserve.1."
 
@@ -99,13 +100,17 @@ class BlockReply(ABC):
 
     names_events = True
 
-    def __init__(self, service: Service, body: ChatBody) -> None:
-        self._chat = ChatReply(service, body)
-        self.requests, self.is_stream = self._chat.requests, body.stream
-        self._request, self._model = self.requests[0], service.model_name(body.model)
+    def __init__(self, context: Context, body: ChatBody) -> None:
+        self._chat = ChatReply(context, body)
+        self.call = self._chat.call
+        self.is_stream = body.stream
+        self._model = context.model_name(body.model)
         self._blocks: list[Block] = []
         self._finish_reason: str | None = None
-        self._logprobs: list[Json] = []
+
+    def adopt(self, request: Request) -> None:
+        self._chat.adopt(request)
+        self._request = request
 
     @abstractmethod
     def _opened(self, block: Block) -> list[Json]: ...
@@ -120,28 +125,30 @@ class BlockReply(ABC):
     def _summary(self) -> Json:
         """The reply so far."""
 
-    def whole(self, outputs: list[RequestOutput]) -> Json:
-        self.events(0, outputs[0])
+    def whole(self) -> Json:
+        for news in self._request.news():
+            self.events(0, news)
         return self._summary()
 
-    def events(self, place: int, output: RequestOutput) -> list[Json]:
+    def events(self, place: int, news: CompletionOutput) -> list[Json]:
+        choice = self._chat.choice(place, news)
+        if choice is None:
+            return []
         events = []
-        for choice in self._chat.choices(place, output):
-            said = choice["delta" if self.is_stream else "message"]
-            self._logprobs += choice["logprobs"]["content"] if choice["logprobs"] else ()
-            calls = [call["function"] for call in said.get("tool_calls", ())]
-            if calls and "name" not in calls[0]:  # The rest of the open call comes before anything new.
-                events += self._extend(calls.pop(0)["arguments"])
-            if reasoning := said.get("reasoning"):
-                events += self._write("reasoning", reasoning)
-            if content := said.get("content"):
-                events += self._write("text", content)
-            for call in calls:
-                events += self._write("call", call["arguments"], call["name"])
-            if choice["finish_reason"]:
-                events += [] if self._blocks else self._write("text", "")
-                self._finish_reason = choice["finish_reason"]
-                events += self._closed(self._blocks[-1])
+        said = choice["delta" if self.is_stream else "message"]
+        calls = [call["function"] for call in said.get("tool_calls", ())]
+        if calls and "name" not in calls[0]:  # The rest of the open call comes before anything new.
+            events += self._extend(calls.pop(0)["arguments"])
+        if reasoning := said.get("reasoning"):
+            events += self._write("reasoning", reasoning)
+        if content := said.get("content"):
+            events += self._write("text", content)
+        for call in calls:
+            events += self._write("call", call["arguments"], call["name"])
+        if choice["finish_reason"]:
+            events += [] if self._blocks else self._write("text", "")
+            self._finish_reason = choice["finish_reason"]
+            events += self._closed(self._blocks[-1])
         return events
 
     def _write(self, kind: Literal["reasoning", "text", "call"], text: str, name: str | None = None) -> list[Json]:

@@ -13,6 +13,7 @@ import msgspec
 
 from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError
+from jaxserve.machine import host_memory, usable_processors
 
 if TYPE_CHECKING:
     import jax
@@ -46,7 +47,7 @@ def probe() -> Iterator[Finding]:
     except StartupError as error:
         yield Finding("Devices", "none", " ".join(str(error).split()))
         return
-    memory = devices.host_memory() if first.platform == "cpu" else devices.memory_limit(first) or 0
+    memory = host_memory() if first.platform == "cpu" else devices.memory_limit(first) or 0
     found = f"{len(jax.devices())} x {first.device_kind}, with {memory / 2**30:.1f} GiB to use"
     yield Finding("Devices", found)
 
@@ -58,7 +59,7 @@ def probe() -> Iterator[Finding]:
 
 
 def _cpu_kernels() -> Finding:
-    from jaxserve.cpu_kernels.library import open_library, usable_processors
+    from jaxserve.cpu_kernels.library import open_library
     from jaxserve.cpu_kernels.targets import runnable_targets
 
     problem = "they need AVX2 or NEON"

@@ -42,8 +42,16 @@ def read_metrics(url: str, api_key: str | None = None) -> Metrics:
 
 
 class ServerProcess:
-    def __init__(self, model: str, flags: Iterable[str] = (), environment: Mapping[str, str] | None = None) -> None:
-        """Returns once the server is ready."""
+    def __init__(
+        self,
+        model: str,
+        flags: Iterable[str] = (),
+        environment: Mapping[str, str] | None = None,
+        *,
+        api_key: str | None = None,
+    ) -> None:
+        """Returns once the server is ready. `api_key` is for reading its metrics."""
+        self._api_key = api_key
         self._log = tempfile.NamedTemporaryFile(prefix="jaxserve-", suffix=".log")  # noqa: SIM115
         inherited = {
             name: value for name, value in os.environ.items() if name not in ("JAXSERVE_API_KEY", "VLLM_API_KEY")
@@ -69,7 +77,7 @@ class ServerProcess:
         return Path(self._log.name).read_text(errors="replace")
 
     def metrics(self) -> Metrics:
-        return read_metrics(self.url)
+        return read_metrics(self.url, self._api_key)
 
     @property
     def core_pids(self) -> list[int]:

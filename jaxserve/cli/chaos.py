@@ -18,6 +18,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     mode.add_argument(
         "--soak", type=positive, metavar="REQUESTS", help="Inject none: send this many, and look for leaks."
     )
+    mode.add_argument(
+        "--costly", type=positive, metavar="CALLS", help="Inject none: send this many costly calls beside a stream."
+    )
     parser.add_argument("--clients", type=positive, default=32, help="Requests in flight at once. Default: 32.")
     add_flags(parser, EngineArgs)
 
@@ -29,6 +32,7 @@ def run(parsed: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.progress import Progress
 
+    from jaxserve.bench import costly
     from jaxserve.bench.chaos import run_chaos
     from jaxserve.bench.faults import FaultFolder
     from jaxserve.bench.server_process import ServerProcess
@@ -38,17 +42,22 @@ def run(parsed: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         folder = FaultFolder(scratch)
         model, flags = server_command(parsed)
-        flags = [f"--incident-dir={scratch}/incidents", f"--max-queued-requests={4 * parsed.clients}", *flags]
+        own = costly.SERVER_FLAGS if parsed.costly else [f"--max-queued-requests={4 * parsed.clients}"]
+        flags = [*own, f"--incident-dir={scratch}/incidents", *flags]
+        environment = None if parsed.soak or parsed.costly else folder.environment
         with (
-            ServerProcess(model, flags, None if parsed.soak else folder.environment) as server,
+            ServerProcess(model, flags, environment, api_key=costly.INNOCENT_KEY) as server,
             Progress(console=Console(stderr=True)) as bar,
         ):
-            task = bar.add_task("Requests" if parsed.soak else "Faults", total=parsed.soak or parsed.faults)
+            num_calls = parsed.soak or parsed.costly
+            task = bar.add_task("Calls" if num_calls else "Faults", total=num_calls or parsed.faults)
             advance, shared = partial(bar.advance, task), {"clients": parsed.clients, "seed": args.seed or 0}
             result: Any
             try:
                 if parsed.soak:
                     result = asyncio.run(run_soak(server, requests=parsed.soak, on_request=advance, **shared))
+                elif parsed.costly:
+                    result = asyncio.run(costly.run_costly(server, calls=parsed.costly, on_call=advance, **shared))
                 else:
                     result = asyncio.run(run_chaos(server, folder, faults=parsed.faults, on_fault=advance, **shared))
             except (OSError, RuntimeError) as error:

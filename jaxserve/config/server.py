@@ -25,7 +25,13 @@ class ServerArgs:
         None, "Require one of these keys. Default: $JAXSERVE_API_KEY or $VLLM_API_KEY.", group="Server"
     )
     max_queued_requests: int = option(
-        1024, "Answer 429 once this many sequences wait for their turn.", group="Server", at_least=0
+        4096, "Answer 429 rather than let more sequences than this wait for their turn.", group="Server", at_least=0
+    )
+    request_memory: float | None = option(
+        None,
+        "GiB for the bodies, prompts and outputs of all calls together. Default: by the context, and at least 0.25.",
+        group="Server",
+        at_least=0.01,
     )
     shutdown_timeout: float = option(
         30.0, "Seconds that requests get to finish on SIGTERM.", group="Server", at_least=0

@@ -2,8 +2,6 @@
 
 import ctypes
 import importlib.util
-import math
-import os
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -14,6 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxserve.cpu_kernels.targets import LIBRARY_PACKAGE, Target, library_name
+from jaxserve.machine import usable_processors
 
 _KERNELS = (
     *("matmul", "take_rows", "attention", "convolve", "delta_rule", "sample"),
@@ -63,25 +62,3 @@ def open_library(target: Target) -> Library:
         if ctypes.CDLL(None).syscall(*arguments):
             raise OSError("the operating system does not allow the tile registers")
     return load_library(paths[0])
-
-
-def usable_processors(root: Path = Path("/")) -> int:
-    """Those in the affinity mask, or fewer under a cgroup's quota. Threads beyond it would only get all throttled."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([count, *(max(math.floor(quota), 1) for quota in _quotas(root))])
-
-
-def _quotas(root: Path) -> list[float]:
-    """In processors, of this process's cgroup and of those above it, in either version of cgroups."""
-    membership, mount = root / "proc/self/cgroup", root / "sys/fs/cgroup"
-    quotas = []
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-        own = Path(group.lstrip("/"))
-        for folder in own, *own.parents:
-            files = [mount / controllers / folder / name for name in names]
-            words = [word for file in files if file.exists() for word in file.read_text().split()]
-            if words and words[0].isdigit():  # No limit is "max", or -1.
-                quotas.append(int(words[0]) / int(words[1]))
-    return quotas

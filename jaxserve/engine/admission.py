@@ -3,20 +3,22 @@
 import hashlib
 import logging
 import random
+from array import array
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
 from jaxserve.config.engine import EngineArgs
 from jaxserve.config.generation import sampling_defaults
 from jaxserve.engine.embeddings import trained_dimensions, why_not_embed
-from jaxserve.engine.grammars import GrammarChecker, UnusableSchemaError
+from jaxserve.engine.grammars import GrammarChecker, UnusableSchemaError, vocabulary_of
 from jaxserve.engine.request import Choice, Request
 from jaxserve.engine.truncation import longest_prompt, truncated
 from jaxserve.errors import InvalidRequestError, StartupError, brief
-from jaxserve.messages import Adapter, CoreInfo, Grammar, Sampling, ThinkingBudget
+from jaxserve.messages import Adapter, CoreInfo, Grammar, Sampling, ThinkingBudget, pack_bias
 from jaxserve.model_files import ModelFiles
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams, integer
 from jaxserve.text.detokenizer import Detokenizer
@@ -24,7 +26,7 @@ from jaxserve.text.dialect import Dialect
 from jaxserve.text.grammar import refusal, to_lark
 from jaxserve.text.json_schemas import Schema
 from jaxserve.text.prompt import TextPrompt
-from jaxserve.text.stops import StopMatcher
+from jaxserve.text.stops import StopMatcher, StopStrings
 from jaxserve.text.tokenizer import Tokenizer, well_formed
 
 logger = logging.getLogger(__name__)
@@ -38,8 +40,30 @@ It may name special tokens as `<[id]>`.
 """
 
 
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """All of a request but its prompt, once it has been checked. The requests of one call share it."""
+
+    params: SamplingParams
+    """Without the bias and the constraint, which `sampling` holds in a smaller form."""
+    sampling: Sampling
+    """Its max_tokens may be more than a prompt leaves room for."""
+    priority: int
+
+    @cached_property
+    def stops(self) -> StopStrings | None:
+        return StopStrings(map(well_formed, self.params.stop)) if self.params.stop else None
+
+
+class Prompt(NamedTuple):
+    """One that has been checked, and fits."""
+
+    text: str | None
+    token_ids: array[int]
+
+
 class Admission:
-    """Safe to call from any thread."""
+    """Safe to call from any thread. Settings and prompts are plain data, so a copy in another process may make them."""
 
     def __init__(
         self,
@@ -59,9 +83,9 @@ class Admission:
         self._why_not_embed = why_not_embed(files, config)
         self._dimensions = trained_dimensions(config, info.hidden_size)
         self._eos_ids = _eos_ids(sources, tokenizer, info.vocab_size)
-        self.grammars = (
-            GrammarChecker(spellings, info.vocab_size, self._eos_ids) if spellings and self._eos_ids else None
-        )
+        self.grammars: GrammarChecker | None = None
+        if spellings and self._eos_ids:
+            self.grammars = GrammarChecker(vocabulary_of(spellings, info.vocab_size, self._eos_ids))
         own_defaults = generation if args.generation_config == "auto" else {}
         self.sampling_defaults = sampling_defaults(own_defaults, args.override_generation_config or {})
         if self.sampling_defaults:
@@ -113,10 +137,23 @@ class Admission:
         )
 
     def admit(
+        self, prompt: PromptInput | TextPrompt, params: SamplingParams, request_id: str, priority: int = 0, **more: Any
+    ) -> Request:
+        """All three steps, for a request that shares nothing. `more` is for `settings`."""
+        if isinstance(prompt, Mapping):
+            more["cache_salt"] = prompt.get("cache_salt")
+        settings = self.settings(params, priority, **more)
+        text, given = _unwrap(prompt)
+        checked = self.prompt(given, settings, text=text)
+        return self.request(request_id, checked, settings, self.next_seed() if params.seed is None else params.seed)
+
+    def next_seed(self) -> int:
+        """For a request that brings none."""
+        return self._seeds.getrandbits(64)
+
+    def settings(
         self,
-        prompt: PromptInput | TextPrompt,
         params: SamplingParams,
-        request_id: str,
         priority: int = 0,
         *,
         frame: Frame | None = None,
@@ -124,15 +161,14 @@ class Admission:
         adapter: Adapter | None = None,
         cache_salt: str | None = None,
         embeds: bool = False,
-    ) -> Request:
-        """Compiling a grammar can take seconds, so keep a request that has one off the event loop."""
+    ) -> Settings:
+        """Compiling a grammar can take seconds."""
         if not (embeds or self._info.has_head):
             raise InvalidRequestError("This checkpoint has no output head, so it can only make embeddings.", "model")
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError.expected("sampling_params", "a SamplingParams", params)
-        params = replace(
-            params
-        )  # Checks it again, since fields may have been set, and takes it out of the caller's hands.
+        # This checks it again, since fields may have been set, and takes it out of the caller's hands.
+        params = replace(params)
         priority = integer("priority", priority, -(2**63), 2**63 - 1)
         if priority and self._is_by_arrival:
             problem = "The scheduling policy is fcfs, so requests run in order of arrival. Leave priority out."
@@ -147,45 +183,64 @@ class Admission:
                 integer(name, getattr(params, name), 0, self.max_logprobs)
         if params.stop:
             self.tokenizer("stop")
-        text, token_ids = self._read_prompt(prompt, params, keeps_end=not embeds)
-        scope = _cache_scope(adapter, prompt.get("cache_salt") if isinstance(prompt, Mapping) else cache_salt)
-        sampling = self._sampling(params, len(token_ids), self._grammar(params, frame, thinking_budget))
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        tokenizer = self._tokenizer if params.detokenize else None
-        return Request(
-            id=request_id,
-            prompt=text,
-            prompt_token_ids=token_ids,
-            params=params,
-            sampling=structs.replace(sampling, adapter=adapter, cache_scope=scope, embeds=embeds),
-            priority=priority,
-            choices=[_choice(index, seed, params, token_ids, tokenizer) for index in range(params.n)],
-            tokenizer=tokenizer,
-        )
+        scope = _cache_scope(adapter, cache_salt)
+        sampling = self._sampling(params, self._grammar(params, frame, thinking_budget))
+        params.logit_bias = params.structured_outputs = None
+        sampling = structs.replace(sampling, adapter=adapter, cache_scope=scope, embeds=embeds)
+        return Settings(params=params, sampling=sampling, priority=priority)
 
-    def _read_prompt(self, prompt: Any, params: SamplingParams, *, keeps_end: bool) -> tuple[str | None, list[int]]:
-        context, keep = self._info.max_model_len, params.truncate_prompt_tokens
-        text, given = _unwrap(prompt)
-        if isinstance(given, TextPrompt):
-            param, tokenizer = given.param, self.tokenizer(given.param)
-            if keep is None and len(text or "") > context * tokenizer.longest_token:
-                raise self._too_long(f"{len(given.text):,} characters", param)
-            given = given.encode(tokenizer)
-        else:
-            param = "prompt"
-        if keep is None and isinstance(given, list) and len(given) > context:
-            raise self._too_long(f"{len(given):,} tokens", param)
-        token_ids = self.token_ids(param, given)
+    def prompt(self, given: TextPrompt | Any, settings: Settings, *, text: str | None = None) -> Prompt:
+        """`given` is text or token ids. `text` is kept beside the tokens, unless they are cut."""
+        params, context = settings.params, self._info.max_model_len
+        keeps_end = not settings.sampling.embeds
+        keep = params.truncate_prompt_tokens
         if keep == -1:
             keep = longest_prompt(context, params.max_tokens)
+        is_cut_to_fit = keep is not None and keep <= context
+        param = "prompt"
+        if isinstance(given, TextPrompt):
+            param, num_letters = given.param, len(given.source)
+            wanted = min(keep or context, context)
+            given, is_whole = given.encode_enough(self.tokenizer(param), wanted, from_end=keeps_end)
+            if not (is_whole or is_cut_to_fit):
+                raise self._too_long(f"{num_letters:,} characters", param)
+        if isinstance(given, list) and len(given) > context and not is_cut_to_fit:
+            raise self._too_long(f"{len(given):,} tokens", param)
+        token_ids = self.token_ids(param, given)
         if keep is not None and len(token_ids) > keep:
             frame = self._tokenizer.frame if self._tokenizer else ([], [])
             text, token_ids = None, truncated(token_ids, keep, frame, keeps_end=keeps_end)
         if not token_ids:
             raise InvalidRequestError(f"{param} comes to no tokens, and the model needs at least one.", param)
-        if len(token_ids) + (params.max_tokens != 0) > context:
+        room = context - len(token_ids)
+        if room < (params.max_tokens != 0):
             raise self._too_long(f"{len(token_ids):,} tokens", param)
-        return text, token_ids
+        if params.min_tokens > room:
+            what = f"at most the {room} that fit the context"
+            raise InvalidRequestError.expected("min_tokens", what, params.min_tokens)
+        return Prompt(text, array("i", token_ids))
+
+    def max_tokens(self, prompt: Prompt, settings: Settings) -> int:
+        return min(settings.sampling.max_tokens, self._info.max_model_len - len(prompt.token_ids))
+
+    def request(self, request_id: str, prompt: Prompt, settings: Settings, seed: int) -> Request:
+        token_ids = list(map(self._every_id.__getitem__, prompt.token_ids))
+        tokenizer = self._tokenizer if settings.params.detokenize else None
+        return Request(
+            id=request_id,
+            prompt=prompt.text,
+            prompt_token_ids=token_ids,
+            params=settings.params,
+            sampling=structs.replace(settings.sampling, max_tokens=self.max_tokens(prompt, settings)),
+            priority=settings.priority,
+            choices=[_choice(index, seed, settings, token_ids, tokenizer) for index in range(settings.params.n)],
+            tokenizer=tokenizer,
+        )
+
+    @cached_property
+    def _every_id(self) -> list[int]:
+        """Prompts share these objects, which makes their lists a quarter of the size."""
+        return list(range(self._info.vocab_size))
 
     def _too_long(self, size: str, param: str) -> InvalidRequestError:
         return InvalidRequestError(
@@ -215,19 +270,15 @@ class Admission:
         ignored = self._eos_ids.difference(params.stop_token_ids or ()) if params.ignore_eos else frozenset()
         return Grammar(lark=lark, last_resort_ids=ignored, thinking_budget=budget)
 
-    def _sampling(self, params: SamplingParams, prompt_length: int, grammar: Grammar | None) -> Sampling:
-        room = self._info.max_model_len - prompt_length
-        if params.min_tokens > room:
-            raise InvalidRequestError.expected(
-                "min_tokens", f"at most the {room} that fit the context", params.min_tokens
-            )
-        self.token_ids("logit_bias", list(params.logit_bias or ()))
+    def _sampling(self, params: SamplingParams, grammar: Grammar | None) -> Sampling:
+        context, bias = self._info.max_model_len, params.logit_bias or {}
+        self.token_ids("logit_bias", list(bias))
         stop_ids = frozenset(self.token_ids("stop_token_ids", params.stop_token_ids))
         stop_ids |= frozenset() if params.ignore_eos and not grammar else self._eos_ids
         if params.min_tokens and len(stop_ids) == self._info.vocab_size:
             raise InvalidRequestError("Every token is a stop token, so min_tokens cannot be met.", "stop_token_ids")
         return Sampling(
-            max_tokens=room if params.max_tokens is None else min(params.max_tokens, room),
+            max_tokens=context if params.max_tokens is None else min(params.max_tokens, context),
             temperature=params.temperature,
             top_k=params.top_k if 0 < params.top_k < self._info.vocab_size else 0,
             top_p=params.top_p,
@@ -235,7 +286,7 @@ class Admission:
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=params.repetition_penalty,
-            logit_bias=params.logit_bias or {},
+            logit_bias=pack_bias(bias),
             min_tokens=params.min_tokens,
             stop_ids=stop_ids,
             logprobs=params.logprobs,
@@ -258,8 +309,8 @@ def _unwrap(prompt: Any) -> tuple[str | None, Any]:
     return prompt.text if isinstance(prompt, TextPrompt) else None, prompt
 
 
-def _choice(index: int, seed: int, params: SamplingParams, prompt: list[int], tokenizer: Tokenizer | None) -> Choice:
-    stops = [well_formed(stop) for stop in params.stop or ()]
+def _choice(index: int, seed: int, settings: Settings, prompt: list[int], tokenizer: Tokenizer | None) -> Choice:
+    params, stops = settings.params, settings.stops
     return Choice(
         index=index,
         noise_key=int.from_bytes(hashlib.sha256(f"{seed} {index}".encode()).digest()[:8]),

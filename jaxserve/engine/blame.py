@@ -13,6 +13,8 @@ import time
 from collections import OrderedDict
 from dataclasses import dataclass
 
+import msgspec
+
 from jaxserve.engine.request import Request
 
 TRIAL_TOKENS = 2
@@ -138,4 +140,4 @@ def _fingerprint(request: Request) -> bytes:
         request.params.seed,
         request.params.prompt_logprobs,
     )
-    return hashlib.sha256(repr(identity).encode()).digest()
+    return hashlib.sha256(msgspec.msgpack.encode(identity)).digest()

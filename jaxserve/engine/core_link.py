@@ -19,6 +19,10 @@ class CoreLink(ABC):
         self._condemned_for: str | None = None
 
     @property
+    def has_exited(self) -> bool:
+        return False
+
+    @property
     def is_stopped(self) -> bool:
         return False
 

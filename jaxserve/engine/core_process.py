@@ -32,7 +32,7 @@ class CoreProcess(CoreLink):
         placement = placement or Placement()
         ours, theirs = socket.socketpair()
         super().__init__(ours)
-        self._crash_log = _scratch_file()
+        self._crash_log = scratch_file("crash-log")
         self._oom_kills = OomKills()
         descriptors = theirs.fileno(), self._crash_log.fileno()
         module = os.environ.get(CORE_MODULE_VARIABLE, "jaxserve.runtime")
@@ -106,9 +106,9 @@ class CoreProcess(CoreLink):
             await asyncio.sleep(0.005)
 
 
-def _scratch_file() -> BinaryIO:
+def scratch_file(name: str) -> BinaryIO:
     """In memory if possible, so that a full disk neither keeps a core from starting nor hides why it died."""
-    return open(os.memfd_create("crash-log"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
+    return open(os.memfd_create(name), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
 
 
 def import_path() -> str:

@@ -40,7 +40,6 @@ class Front:
         self.replicas = Replicas(args, self._release_id, in_process=in_process)
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._open: dict[str, Request] = {}
-        self.num_open_choices = 0
         self._closed: EngineUnavailableError | None = None
         self._grammars: GrammarChecker | None = None
         self._loop = asyncio.new_event_loop()
@@ -110,7 +109,6 @@ class Front:
                     raise InvalidRequestError(f"request_id {brief(request.id)} is already running.", "request_id")
             for request in requests:
                 request.mailbox, self._open[request.id] = mailbox, request
-                self.num_open_choices += len(request.choices)
                 self._loop.call_soon_threadsafe(self.replicas.add, request)
 
     def run(self, job: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -175,7 +173,6 @@ class Front:
         with self._lock:
             if self._open.get(request.id) is request:
                 del self._open[request.id]
-                self.num_open_choices -= len(request.choices)
 
     def _run_thread(self) -> None:
         with contextlib.closing(self._loop):

@@ -10,6 +10,7 @@ import resource
 import signal
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
@@ -20,24 +21,52 @@ CPU_SECONDS = 2
 MEMORY_BYTES = 2 << 30
 _STACK_BYTES = 3 << 19
 """Less than any thread of the core has, so that what compiles here compiles there."""
+_TOO_DEEP = "it has too long a chain of rules, references or optional properties"
+DEATHS: dict[int, str] = {
+    -signal.SIGPROF: f"compiling it takes more than {CPU_SECONDS} seconds",
+    -signal.SIGABRT: "compiling it takes too much memory",
+    -signal.SIGSEGV: _TOO_DEEP,
+    -signal.SIGBUS: _TOO_DEEP,
+}
+"""By exit status."""
 
 
 def send(channel: socket.socket, body: bytes) -> None:
     channel.sendall(len(body).to_bytes(4) + body)
 
 
-def receive(channel: socket.socket) -> bytes:
+def receive(channel: socket.socket) -> bytearray:
     """Raises EOFError once the other process has gone."""
 
-    def exactly(size: int) -> bytes:
-        data = bytearray()
-        while len(data) < size:
-            if not (part := channel.recv(size - len(data))):
+    def exactly(size: int) -> bytearray:
+        data = bytearray(size)
+        rest = memoryview(data)
+        while rest:
+            count = channel.recv_into(rest)
+            if not count:
                 raise EOFError
-            data += part
-        return bytes(data)
+            rest = rest[count:]
+        return data
 
     return exactly(int.from_bytes(exactly(4)))
+
+
+def try_out(compiler: GrammarCompiler, lark: str) -> str:
+    """The grammar's problem, or nothing. It may end this process instead."""
+    threading.stack_size(_STACK_BYTES)
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(compiler.compile, lark).result()
+    except GrammarError as error:
+        return str(error)
+    return ""
+
+
+def try_out_in_time(compiler: GrammarCompiler, lark: str) -> str:
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # Nothing handles its signal, so that ends the process.
+    problem = try_out(compiler, lark)
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    return problem
 
 
 def _serve(channel: socket.socket) -> None:
@@ -45,19 +74,11 @@ def _serve(channel: socket.socket) -> None:
         vocabulary = msgspec.msgpack.decode(receive(channel), type=Vocabulary)
         compiler = GrammarCompiler(vocabulary.spellings, vocabulary.eos_ids)
         while True:
-            lark, problem = receive(channel).decode(), ""
-            signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # Nothing handles its signal, so that ends the process.
-            try:
-                compiler.compile(lark)
-            except GrammarError as error:
-                problem = str(error)
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            send(channel, problem.encode())
+            send(channel, try_out_in_time(compiler, receive(channel).decode()).encode())
 
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ValueError, OSError):  # The limit is lower already, or this system has none.
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
-    threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_serve, args=[socket.socket(fileno=0)]).start()
+    _serve(socket.socket(fileno=0))

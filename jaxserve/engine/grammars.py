@@ -1,13 +1,14 @@
 """The front's part in structured output: it refuses any grammar that the core could not start on."""
 
 import os
-import signal
 import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from functools import lru_cache
 from queue import LifoQueue
+from typing import Any
 
 import msgspec
 
@@ -27,37 +28,38 @@ _LONGEST_LARK = 2 * MAX_GRAMMAR_LENGTH
 _WORKERS = 2
 _MOST_FIELDS_TRIED = 256
 _PATIENCE_SECONDS = 60
-_TOO_DEEP = "it has too long a chain of rules, references or optional properties"
-_DEATHS: dict[int, str] = {
-    -signal.SIGPROF: f"compiling it takes more than {grammar_worker.CPU_SECONDS} seconds",
-    -signal.SIGABRT: f"compiling it takes more than {grammar_worker.MEMORY_BYTES >> 30} GiB of memory",
-    -signal.SIGSEGV: _TOO_DEEP,
-    -signal.SIGBUS: _TOO_DEEP,
-}
 
 
 class UnusableSchemaError(InvalidRequestError):
     """A JSON Schema within a grammar does not compile."""
 
 
+def vocabulary_of(spellings: list[bytes], vocab_size: int, eos_ids: frozenset[int]) -> Vocabulary:
+    """A model's vocabulary may be longer or shorter than its tokenizer's."""
+    tokens = (spellings + [b""] * (vocab_size - len(spellings)))[:vocab_size]
+    tokens = [spelling or SPECIAL_MARK + b"<[%d]>" % token for token, spelling in enumerate(tokens)]
+    return Vocabulary(spellings=tokens, eos_ids=eos_ids)
+
+
 class GrammarChecker:
     """Safe to use from many threads. A worker starts when it is first needed, and is replaced if it dies."""
 
-    def __init__(self, spellings: list[bytes], vocab_size: int, eos_ids: frozenset[int]) -> None:
-        # A model's vocabulary may be longer or shorter than its tokenizer's.
-        tokens = (spellings + [b""] * (vocab_size - len(spellings)))[:vocab_size]
-        tokens = [spelling or SPECIAL_MARK + b"<[%d]>" % token for token, spelling in enumerate(tokens)]
-        self.vocabulary = Vocabulary(spellings=tokens, eos_ids=eos_ids)
-        self._workers = [_Worker(self.vocabulary) for _ in range(_WORKERS)]
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self._workers = [_Worker(vocabulary) for _ in range(_WORKERS)]
         self._free: LifoQueue[_Worker] = LifoQueue()
         for worker in self._workers:
             self._free.put(worker)
-        self._problem_with = lru_cache(64)(self._ask_a_worker)
+        self.problem_with: Callable[[str], str] = lru_cache(64)(self._ask_a_worker)
+        """Empty for a grammar that compiles. A process that can afford to die may put its own trial here."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GrammarChecker, (self.vocabulary,)
 
     def check(self, lark: str) -> None:
         if len(lark) > _LONGEST_LARK:
             raise refusal(f"This grammar comes to {len(lark):,} characters, and the limit is {_LONGEST_LARK:,}.")
-        if problem := "it holds a lone surrogate" if well_formed(lark) != lark else self._problem_with(lark):
+        if problem := "it holds a lone surrogate" if well_formed(lark) != lark else self.problem_with(lark):
             kind = UnusableSchemaError if "JSON schema" in problem else InvalidRequestError
             raise kind(f"This constraint on the output cannot be enforced: {problem}", "structured_outputs")
 
@@ -69,7 +71,7 @@ class GrammarChecker:
             properties = schema.get("properties")
             for name in list(properties)[:_MOST_FIELDS_TRIED] if isinstance(properties, dict) else ():
                 alone = property_schema(schema, name)
-                if isinstance(alone, dict) and (problem := self._problem_with(f"start: {json_rule(alone)}\n")):
+                if isinstance(alone, dict) and (problem := self.problem_with(f"start: {json_rule(alone)}\n")):
                     raise refusal(f"The field {brief(name)} cannot be enforced: {problem}") from error
             raise
 
@@ -102,8 +104,8 @@ class _Worker:
                 return grammar_worker.receive(self._channel).decode()
             except (EOFError, OSError) as error:
                 status = self._bury()
-                if status in _DEATHS and isinstance(error, EOFError):
-                    return _DEATHS[status]
+                if status and status in grammar_worker.DEATHS and isinstance(error, EOFError):
+                    return grammar_worker.DEATHS[status]
                 cause = f"{error!r}, status {status}"
             except BaseException:  # After Ctrl-C, its answer would be taken for that of the next grammar.
                 self._bury()

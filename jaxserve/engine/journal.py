@@ -96,11 +96,14 @@ class Journal:
             self._sequences[choice.sequence_id] = request, choice, limit
             states.append(
                 SequenceState(
-                    id=choice.sequence_id, noise_key=choice.noise_key, output=choice.tokens, prompt_logprobs=scoring
+                    id=choice.sequence_id,
+                    noise_key=choice.noise_key,
+                    output=choice.tokens.tolist(),
+                    prompt_logprobs=scoring,
                 )
             )
             scoring = None
-        self._send(Add(prompt=request.prompt_token_ids, sampling=sampling, sequences=states, priority=request.priority))
+        self._send(Add(request.prompt_token_ids, sampling, states, request.priority, request.tenant, request.call))
 
     def forget_core(self) -> None:
         for _, choice, _ in self._sequences.values():
@@ -116,7 +119,8 @@ class Journal:
         for sequence_id, position, scores in step.prompt_scores:
             if entry := sequences.get(sequence_id):  # A replay scores again what is already here.
                 with entry[0].lock:
-                    entry[0].prompt_scores += scores[len(entry[0].prompt_scores) + 1 - position :]
+                    for new in scores[len(entry[0].prompt_scores) + 1 - position :]:
+                        entry[0].prompt_scores.append(new)
         news: dict[Request, None] = {}
         previous_tokens_at, ended, outgrown = [], [], []
         for place, (sequence_id, token) in enumerate(zip(step.ids, step.tokens, strict=True)):

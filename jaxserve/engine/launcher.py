@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _RETRY_DELAYS = (0.0, 0.0, 0.5, 1.0, 2.0, 4.0)
 _KERNEL_CHECK_SECONDS = 300
+_STANDBY_RETRY_SECONDS = 10
 _FIRST_START_SECONDS = 900
 """Of silence. It must cover the compiling of the largest program."""
 
@@ -71,12 +73,26 @@ class Launcher:
         self.adaptable: dict[str, tuple[int, int]] = {}
         self._recipe, self._watchdog = recipe, watchdog
         self._standby: CoreLink | None = None
+        self._standby_died_at = self._next_standby_at = -math.inf
 
     def prepare_standby(self) -> None:
+        if self._standby or self._recipe.in_process or time.monotonic() < self._next_standby_at:
+            return
         try:
-            self._standby = self._standby or (None if self._recipe.in_process else self._spawn())
+            self._standby = self._spawn()
         except OSError as error:
             logger.warning("No standby core could be started: %s", error)
+            self._next_standby_at = time.monotonic() + _STANDBY_RETRY_SECONDS
+
+    async def bury_dead_standby(self) -> None:
+        """So that `prepare_standby` starts another. One that keeps dying is tried only now and then."""
+        standby = self._standby
+        if standby and standby.has_exited:
+            self._standby = None
+            self._next_standby_at = self._standby_died_at + _STANDBY_RETRY_SECONDS
+            self._standby_died_at = time.monotonic()
+            _, details = await standby.bury()
+            logger.warning("The standby core died, and will be replaced. %s", details)
 
     async def start(self) -> CoreInfo:
         """Start the first core on these devices."""
@@ -137,6 +153,7 @@ class Launcher:
     async def _boot(self, *, is_first: bool, recipe: Recipe | None = None) -> CoreInfo:
         recipe = recipe or self._recipe
         assert recipe.files
+        await self.bury_dead_standby()
         self.core, self._standby = self._standby or self._spawn(), None
         usual_limit = self.silence_limit = _FIRST_START_SECONDS if is_first else max(60, 3 * self.start_seconds)
         self._watchdog.watch_new_core()

@@ -1,14 +1,19 @@
 """The truth about one request: its prompt, its parameters and its output so far.
 
 The engine's thread writes to it and one caller reads from it, both under `Request.lock`. A slow reader costs
-no memory: it finds more at its next `take`.
+no memory: it finds more at its next `take` or `news`.
 """
 
 import threading
 import time
-from dataclasses import dataclass, field
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import NamedTuple
 
 from jaxserve.engine.mailbox import Mailbox
+from jaxserve.engine.scores import LOWEST_LOGPROB, Scores
 from jaxserve.messages import Sampling, TokenScores
 from jaxserve.outputs import CompletionOutput, Logprob, RequestOutput
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
@@ -16,7 +21,19 @@ from jaxserve.text.detokenizer import Detokenizer
 from jaxserve.text.stops import StopMatcher
 from jaxserve.text.tokenizer import Tokenizer
 
-LOWEST_LOGPROB = -9999.0
+BYTES_PER_TOKEN = 12
+"""What a choice keeps of a token: its id, and a reference to its text."""
+
+_shared = lru_cache(1 << 16)(str)
+
+
+class Mark(NamedTuple):
+    """How far a choice has got. Everything before a mark is final."""
+
+    tokens: int = 0
+    pieces: int = 0
+    letters: int = 0
+    is_finished: bool = False
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -25,19 +42,41 @@ class Choice:
     noise_key: int
     detokenizer: Detokenizer | None
     stops: StopMatcher | None
-    tokens: list[int] = field(default_factory=list)
-    scores: list[TokenScores] = field(default_factory=list)
-    cumulative_logprob: float = 0.0
-    text: str = ""
+    tokens: array[int] = field(default_factory=lambda: array("i"))
+    scores: Scores = field(default_factory=Scores)
+    pieces: list[str] = field(default_factory=list)
+    """Each token's text, and then whatever was held back at the end. Equal pieces are one object."""
+    num_letters: int = 0
+    """Those of the pieces that belong to the output, since no stop string can begin in them."""
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     last_token_at: float = 0.0
 
     sequence_id: int | None = None
     """Its name in the current core, while it has one."""
-    logprobs: list[dict[int, Logprob]] = field(default_factory=list)
-    taken: tuple[int, int, bool] = (0, 0, False)
-    """The tokens and characters that the caller has, and whether it knows of the end."""
+    taken: Mark = field(default_factory=Mark)
+    """What the caller has."""
+    untaken_text: str = ""
+    """The rest of the pieces before that mark."""
+    so_far: CompletionOutput | None = None
+    """All that `take` has given."""
+
+    @property
+    def mark(self) -> Mark:
+        return Mark(len(self.tokens), len(self.pieces), self.num_letters, self.finish_reason is not None)
+
+    def take_up_to(self, mark: Mark) -> CompletionOutput:
+        before, self.taken = self.taken, mark
+        text = self.untaken_text + "".join(self.pieces[before.pieces : mark.pieces])
+        num_letters = mark.letters - before.letters
+        self.untaken_text = text[num_letters:]
+        return CompletionOutput(
+            index=self.index,
+            text=text[:num_letters],
+            token_ids=self.tokens[before.tokens : mark.tokens].tolist(),
+            finish_reason=self.finish_reason if mark.is_finished else None,
+            stop_reason=self.stop_reason if mark.is_finished else None,
+        )
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -50,12 +89,15 @@ class Request:
     priority: int
     choices: list[Choice]
     tokenizer: Tokenizer | None
+    tenant: str = ""
+    call: int | None = None
+    """With `tenant`, whose share of a core's slots it counts against."""
     arrived_at: float = field(default_factory=time.monotonic)
     first_turn_at: float | None = None
     first_token_at: float | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
     mailbox: "Mailbox[Request] | None" = None
-    prompt_scores: list[TokenScores] = field(default_factory=list)
+    prompt_scores: Scores = field(default_factory=Scores)
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     num_cached_tokens: int | None = None
     """None until a core first gives the request a turn."""
@@ -64,6 +106,8 @@ class Request:
     may_draft: bool = True
     """False once a step with its drafts has crashed. The output is the same without them."""
     num_finished: int = 0
+    changed: set[int] = field(default_factory=set)
+    """The choices that have news for the caller, by index."""
     error: Exception | None = None
     is_closed: bool = False
     """Whether the caller has had its last output."""
@@ -82,16 +126,17 @@ class Request:
 
     def append(self, choice: Choice, token: int, scores: TokenScores | None) -> None:
         """Add a token to a choice, and finish the choice if that ends it."""
-        params, is_stop_token = self.params, token in self.sampling.stop_ids
+        is_stop_token = token in self.sampling.stop_ids
+        self.changed.add(choice.index)
         choice.tokens.append(token)
         if scores:
             choice.scores.append(scores)
-        if choice.detokenizer and (not is_stop_token or params.include_stop_str_in_output):
+        if choice.detokenizer and (not is_stop_token or self.params.include_stop_str_in_output):
             self._write(choice, choice.detokenizer.add(token))
         if choice.stops and choice.stops.matched:
             self.finish(choice, "stop")
         elif is_stop_token:
-            self.finish(choice, "stop", token if token in (params.stop_token_ids or ()) else None)
+            self.finish(choice, "stop", token if token in (self.params.stop_token_ids or ()) else None)
         elif len(choice.tokens) >= self.sampling.max_tokens:
             self.finish(choice, "length")
 
@@ -100,66 +145,94 @@ class Request:
         if choice.detokenizer and reason != "error" and not (stops and stops.matched):
             self._write(choice, choice.detokenizer.flush())
         if stops:
-            choice.text += stops.flush()
-        choice.finish_reason, choice.stop_reason = (
-            ("stop", stops.matched) if stops and stops.matched else (reason, stop_token)
-        )
+            choice.num_letters += len(stops.flush())
+        if stops and stops.matched:
+            choice.finish_reason, choice.stop_reason = "stop", stops.matched
+        else:
+            choice.finish_reason, choice.stop_reason = reason, stop_token
+        choice.detokenizer = choice.stops = None
+        self.changed.add(choice.index)
         self.num_finished += 1
 
-    def take(self) -> RequestOutput | None:
-        """What the caller should see next, if there is anything."""
-        kind = self.params.output_kind
+    def news(self) -> Iterator[CompletionOutput]:
+        """What each choice has added since the last time, without logprobs. Each is built only as it is read."""
         with self.lock:
-            is_finished = self.is_finished
-            if self.is_closed or (
-                not is_finished and (kind is RequestOutputKind.FINAL_ONLY or self.awaits_prompt_scores)
-            ):
-                return None
-            marks = [(len(c.tokens), len(c.text), c.finish_reason is not None) for c in self.choices]
-        # Everything up to the marks is final, so the rest needs no lock.
-        changed = [mark != choice.taken for choice, mark in zip(self.choices, marks, strict=True)]
-        if not any(changed):
+            is_early = self.params.output_kind is RequestOutputKind.FINAL_ONLY or self.awaits_prompt_scores
+            if is_early and not self.is_finished:
+                return iter(())
+            choices = [self.choices[index] for index in sorted(self.changed)]
+            marks = [choice.mark for choice in choices]
+            self.changed.clear()
+            self.is_closed = self.is_finished
+        return map(Choice.take_up_to, choices, marks)
+
+    def take(self) -> RequestOutput | None:
+        """What a Python caller should see next, if there is anything."""
+        outputs = list(self.news())
+        if not outputs:
             return None
-        is_delta, is_first = kind is RequestOutputKind.DELTA, self.prompt_logprobs is None
+        is_delta = self.params.output_kind is RequestOutputKind.DELTA
+        is_first = self.prompt_logprobs is None
         if is_first and self.params.prompt_logprobs is not None:
-            self.prompt_logprobs = [None, *map(self._logprobs, self.prompt_token_ids[1:], self.prompt_scores)]
-        self.is_closed = is_finished
+            self.prompt_logprobs = list(self.logprobs_of_prompt())
+        for output in outputs:
+            self._add_up(output, is_delta=is_delta)
         return RequestOutput(
             request_id=self.id,
             prompt=self.prompt,
             prompt_token_ids=self.prompt_token_ids,
-            outputs=[
-                self._take_choice(choice, mark, is_delta)
-                for choice, mark, has_changed in zip(self.choices, marks, changed, strict=True)
-                if has_changed or not is_delta
-            ],
-            finished=is_finished,
+            outputs=outputs if is_delta else [_copied(self._so_far(choice)) for choice in self.choices],
+            finished=self.is_closed,
             prompt_logprobs=self.prompt_logprobs if is_first or not is_delta else None,
             num_cached_tokens=self.num_cached_tokens or 0,
-            error=self.error if is_finished else None,
+            error=self.error if self.is_closed else None,
         )
+
+    def positions_of(self, output: CompletionOutput) -> range:
+        """Those of the tokens in a choice's latest news."""
+        end = self.choices[output.index].taken.tokens
+        return range(end - len(output.token_ids), end)
+
+    def logprobs_at(self, index: int, positions: range) -> Iterator[tuple[int, dict[int, Logprob]]]:
+        """A choice's tokens, each with its logprobs."""
+        choice = self.choices[index]
+        for position in positions:
+            yield choice.tokens[position], self._logprobs(choice.tokens[position], choice.scores[position])
+
+    def logprobs_of_prompt(self) -> Iterator[dict[int, Logprob] | None]:
+        yield None
+        for position in range(len(self.prompt_scores)):
+            yield self._logprobs(self.prompt_token_ids[position + 1], self.prompt_scores[position])
 
     def _write(self, choice: Choice, text: str) -> None:
+        choice.pieces.append(_shared(text))
         if choice.stops:
             text = choice.stops.add(text, may_stop=len(choice.tokens) >= self.sampling.min_tokens)
-        choice.text += text
+        choice.num_letters += len(text)
 
-    def _take_choice(self, choice: Choice, mark: tuple[int, int, bool], is_delta: bool) -> CompletionOutput:
-        first_token, first_letter, _ = choice.taken if is_delta else (0, 0, False)
-        num_tokens, num_letters, is_finished = choice.taken = mark
-        output = CompletionOutput(
-            index=choice.index,
-            text=choice.text[first_letter:num_letters],
-            token_ids=choice.tokens[first_token:num_tokens],
-            finish_reason=choice.finish_reason if is_finished else None,
-            stop_reason=choice.stop_reason if is_finished else None,
-        )
-        if self.params.logprobs is not None:
-            for place in range(len(choice.logprobs), num_tokens):
-                choice.logprobs.append(self._logprobs(choice.tokens[place], choice.scores[place]))
-                choice.cumulative_logprob += choice.scores[place].logprob
-            output.logprobs, output.cumulative_logprob = choice.logprobs[first_token:], choice.cumulative_logprob
-        return output
+    def _add_up(self, output: CompletionOutput, *, is_delta: bool) -> None:
+        """Give a choice's news its logprobs, and add it to what came before."""
+        choice = self.choices[output.index]
+        total = self._so_far(choice)
+        if total.cumulative_logprob is not None:
+            positions = self.positions_of(output)
+            output.logprobs = [logprobs for _, logprobs in self.logprobs_at(choice.index, positions)]
+            for position in positions:
+                total.cumulative_logprob += choice.scores[position].logprob
+            output.cumulative_logprob = total.cumulative_logprob
+        if not is_delta:
+            total.text += output.text
+            total.token_ids += output.token_ids
+            total.finish_reason, total.stop_reason = output.finish_reason, output.stop_reason
+            if total.logprobs is not None:
+                total.logprobs += output.logprobs or ()
+
+    def _so_far(self, choice: Choice) -> CompletionOutput:
+        if choice.so_far is None:
+            choice.so_far = CompletionOutput(index=choice.index, text="", token_ids=[])
+            if self.params.logprobs is not None:
+                choice.so_far.logprobs, choice.so_far.cumulative_logprob = [], 0.0
+        return choice.so_far
 
     def _logprobs(self, token: int, scores: TokenScores) -> dict[int, Logprob]:
         def entry(token: int, logprob: float, rank: int) -> Logprob:
@@ -170,3 +243,8 @@ class Request:
         for rank, (other, logprob) in enumerate(zip(scores.top_ids, scores.top_logprobs, strict=True), 1):
             logprobs[other] = entry(other, logprob, rank)
         return logprobs
+
+
+def _copied(output: CompletionOutput) -> CompletionOutput:
+    logprobs = None if output.logprobs is None else output.logprobs[:]
+    return replace(output, token_ids=output.token_ids[:], logprobs=logprobs)

@@ -140,6 +140,7 @@ class Supervisor:
     async def watch(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
+            await self.launcher.bury_dead_standby()
             silence, core = self._watchdog.tick(), self.launcher.core
             # An idle core speaks only now and then, however short a step's limit is.
             limit = max(self._watchdog.step_limit, 0 if self._watchdog.in_flight else _SHORTEST_IDLE_LIMIT)
@@ -199,6 +200,8 @@ class Supervisor:
                     self.own_stats.num_running = self.own_stats.pages_in_use = 0
                     self._is_working()
                     self._peers.core_is_idle(self)
+                case Alive(awaits_grammars=True):
+                    self._watchdog.saw_progress()
                 case Fault():
                     survived = message.cause != "device_error"  # A CUDA error poisons its process for good.
                     return Incident(cause=message.cause, details=message.traceback, core_survived=survived)

@@ -1,172 +1,249 @@
-"""Structured output in the core: a matcher for each constrained sequence, and the masks that they give a step.
+"""Structured output in the core: when each mask is made, so that no grammar can hold up another sequence.
 
-A matcher has seen a prefix of its sequence's tokens, and catches up whenever a mask is wanted. It never keeps a token
-whose step may yet be dropped, so a preemption costs it nothing, and a replay only has further to catch up.
+quick   Its mask is made during the step's forward pass, and the step waits for it, up to a deadline.
+late    It missed the deadline. The sequence loses this step, as if preempted, and becomes slow.
+slow    Its mask is made first, on another thread. The sequence sits out every step until that is ready.
+
+A slow sequence becomes quick again once its masks are, and fails if they stay very slow.
 """
 
 import asyncio
 import os
+import sys
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher
-from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
+from llguidance import LLMatcher
 from msgspec.structs import replace
 
-from jaxserve.messages import Add, Sampling, SequenceFailed, Vocabulary
+from jaxserve.messages import Add, SequenceFailed, Vocabulary
+from jaxserve.runtime.matching import Mask, Matcher
 from jaxserve.runtime.plan import Masks, mask_words
 from jaxserve.runtime.sequence import Sequence
 from jaxserve.runtime.step import Chunk, Step
-from jaxserve.text.grammar_compiler import GrammarCompiler, GrammarError, raise_if_failed
+from jaxserve.text.grammar_compiler import GrammarCompiler
 
-_BUILDERS = 4
+DEADLINE_SECONDS = 0.1
+_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 4)
+_SPARE_THREADS = 4
+"""A late mask cannot be interrupted, and keeps its thread."""
 _NEVER_SAMPLED = -2
-_TOKENS_AT_ONCE = 64
-"""Consuming tokens holds the GIL, so a long replay lets go of it now and then."""
 
 
-@dataclass(slots=True, eq=False)
-class Constraint:
-    matcher: LLMatcher
-    num_seen: int
-    """Of the sequence's tokens, the prompt included."""
+@dataclass(slots=True)
+class _Overrun:
+    """The time that a sequence's masks have lately taken beyond an allowance for each token."""
+
+    allowance: float
+    limit: float
+    seconds: float = 0.0
+
+    def add(self, mask: Mask) -> None:
+        self.seconds = max(self.seconds + mask.seconds - self.allowance * max(mask.num_tokens, 1), 0)
+
+    @property
+    def is_over(self) -> bool:
+        return self.seconds > self.limit
 
 
-class Prepared(NamedTuple):
-    """A request whose constraints have been built, by sequence id, or have failed to be."""
+class _Constraint:
+    def __init__(self, sequence: Sequence, matcher: Matcher) -> None:
+        self.sequence = sequence
+        self.matcher = matcher
+        self.job: Future[Mask] | None = None
+        self.job_length = 0
+        """The sequence's tokens that `job` makes the mask after."""
+        self.until_slow = _Overrun(allowance=0.002, limit=0.05)
+        self.until_failure = _Overrun(allowance=0.025, limit=1.0)
+
+    def next_mask(self, drafts: list[int]) -> Callable[[], Mask]:
+        tokens = self.sequence.tokens
+        self.job_length = len(tokens)
+        return partial(self.matcher.mask_after, tokens[self.sequence.prompt_length + self.matcher.num_seen :], drafts)
+
+    def problem_with(self, mask: Mask) -> str | None:
+        """Call it once for each mask."""
+        self.until_slow.add(mask)
+        self.until_failure.add(mask)
+        if not self.matcher.can_draft:
+            self.sequence.drafter = None
+        if self.until_failure.is_over and not mask.problem:
+            return (
+                f"its grammar is too slow to follow: one token took {1000 * mask.seconds:.0f} ms, and the limit is "
+                f"{1000 * self.until_failure.allowance:.0f} ms on average. Make the grammar less ambiguous."
+            )
+        return mask.problem
+
+
+class Compiled(NamedTuple):
+    """A request whose grammar has been compiled, or has failed to be."""
 
     request: Add
-    constraints: asyncio.Future[dict[int, Constraint]]
+    start: asyncio.Future[LLMatcher | None]
+
+
+class MaskReady:
+    """Wakes the loop."""
+
+
+class StepMasks(NamedTuple):
+    masks: Masks
+    late: list[Sequence]
+    failures: list[SequenceFailed]
 
 
 def constrained_chunks(step: Step) -> list[Chunk]:
     """Those whose row cannot be sampled until the step before has been taken in."""
-    return [chunk for chunk in step.chunks if chunk.sequence.constraint and chunk.sampling_row is not None]
+    return [chunk for chunk in step.chunks if chunk.sequence.sampling.grammar and chunk.sampling_row is not None]
 
 
 class Constraints:
-    def __init__(self, on_prepared: Callable[[Prepared], None]) -> None:
-        self._on_prepared = on_prepared
-        self._builders = ThreadPoolExecutor(_BUILDERS, thread_name_prefix="grammar")
+    def __init__(self, post: Callable[[Compiled | MaskReady], None]) -> None:
+        self._post = post
+        self._compilers = ThreadPoolExecutor(_THREADS + 1, thread_name_prefix="grammar")
+        self._quick_threads = ThreadPoolExecutor(_THREADS + _SPARE_THREADS, thread_name_prefix="mask")
+        self._slow_threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="slow-mask")
         self._compiler: Future[GrammarCompiler] | None = None
         self._compile = lru_cache(16)(self._compile_afresh)
         self._awaited: set[int] = set()
+        self._constraints: dict[int, _Constraint] = {}
+        self._slow: dict[int, _Constraint] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a sequence may be waiting for its grammar."""
+        return bool(self._awaited or self._slow)
 
     def learn(self, vocabulary: Vocabulary) -> None:
         if not self._compiler:
             self._num_words = mask_words(len(vocabulary.spellings))
-            self._compiler = self._builders.submit(GrammarCompiler, vocabulary.spellings, vocabulary.eos_ids)
+            self._compiler = self._compilers.submit(GrammarCompiler, vocabulary.spellings, vocabulary.eos_ids)
 
-    def prepare(self, request: Add) -> None:
-        """Build a request's matchers on another thread. It stays out of the scheduler until then."""
+    def compile(self, request: Add) -> None:
+        """On another thread. The request stays out of the scheduler until then."""
         self._awaited.update(state.id for state in request.sequences)
-        built = asyncio.wrap_future(self._builders.submit(self._build, request))
-        built.add_done_callback(lambda _: self._on_prepared(Prepared(request, built)))
-
-    def forget(self, sequence_ids: Iterable[int] | None = None) -> None:
-        """Give up on some or all of the sequences that are being prepared."""
-        self._awaited.difference_update(list(self._awaited) if sequence_ids is None else sequence_ids)
+        start = asyncio.wrap_future(self._compilers.submit(self._compile_if_awaited, request))
+        start.add_done_callback(lambda _: self._post(Compiled(request, start)))
 
     def claim(self, request: Add) -> Add:
-        """A prepared request, without the sequences that were aborted meanwhile."""
+        """A compiled request, without the sequences that were aborted meanwhile."""
         states = [state for state in request.sequences if state.id in self._awaited]
         self._awaited.difference_update(state.id for state in states)
         return replace(request, sequences=states)
 
-    def masks(self, chunks: list[Chunk], num_rows: int) -> tuple[Masks, list[SequenceFailed]]:
-        """The tokens that each chunk's row may take, which are never none, and the sequences that cannot go on."""
-        live = []
-        for chunk in chunks:
-            sequence, constraint, row = chunk.sequence, chunk.sequence.constraint, chunk.sampling_row
-            if constraint and row is not None and chunk.epoch == sequence.epoch:
-                constraint.matcher.consume_tokens(sequence.tokens[constraint.num_seen :])
-                constraint.num_seen = len(sequence.tokens)
-                live.append((chunk, constraint.matcher, row))
-        bits, rows, failures = np.zeros((num_rows, self._num_words), np.int32), [], []
-        if live:
-            fill_next_token_bitmask_par(self._executor, [(matcher, row) for _, matcher, row in live], bits)
-        for chunk, matcher, row in live:
-            sequence = chunk.sequence
-            try:
-                raise_if_failed(matcher)
-            except GrammarError as error:
-                failures.append(SequenceFailed(id=sequence.id, reason=f"its grammar cannot be followed: {error}"))
-                continue
-            num_generated = len(sequence.tokens) - sequence.prompt_length
-            _settle(bits[row].view(np.uint32), matcher.is_accepting(), sequence.sampling, num_generated)
-            rows.append(row)
-            if chunk.draft:
-                rows += range(row + 1, row + 1 + self._mask_drafts(sequence, chunk.draft.tokens, bits[row + 1 :]))
-        return Masks(rows, bits), failures
+    def attach(self, sequence: Sequence, start: LLMatcher) -> None:
+        constraint = _Constraint(sequence, Matcher(start, sequence.sampling, self._num_words))
+        self._constraints[sequence.id] = constraint
+        if len(sequence.tokens) > sequence.prompt_length:  # A replay may have far to catch up.
+            self._make_slow(constraint)
 
-    def _mask_drafts(self, sequence: Sequence, drafts: list[int], bits: np.ndarray) -> int:
-        """Mask the row after each draft, for as long as the grammar allows them, and return how many that is."""
-        constraint, sampling, count = sequence.constraint, sequence.sampling, 0
-        assert constraint
-        matcher, output = constraint.matcher, sequence.tokens[sequence.prompt_length :]
-        while count < len(drafts) and drafts[count] not in sampling.stop_ids:
-            if not matcher.try_consume_tokens([drafts[count]]):
-                break
-            fill_next_token_bitmask(matcher, bits, count)
-            if matcher.is_error():
-                break
-            _settle(bits[count].view(np.uint32), matcher.is_accepting(), sampling, len(output) + count + 1)
-            count += 1
-        drafts[count:] = [_NEVER_SAMPLED] * (len(drafts) - count)  # The rows after these have no mask.
-        if not matcher.rollback(count) or matcher.is_error():  # Not every grammar can go back.
-            constraint.matcher, sequence.drafter = self._matcher_after(sampling, output), None
-        return count
+    def forget(self, sequence_ids: Iterable[int] | None = None) -> None:
+        """Some sequences, or all. The front aborts even those that the core has ended, so none is left here."""
+        for sequence_id in [*self._awaited, *self._constraints] if sequence_ids is None else sequence_ids:
+            self._awaited.discard(sequence_id)
+            self._slow.pop(sequence_id, None)
+            constraint = self._constraints.pop(sequence_id, None)
+            if constraint and constraint.job:
+                constraint.job.cancel()
 
-    @cached_property
-    def _executor(self) -> LLExecutor:
-        return LLExecutor(min(max((os.cpu_count() or 1) // 2, 1), 8))
+    def start_slow_masks(self) -> None:
+        for constraint in self._slow.values():
+            sequence = constraint.sequence
+            has_mask = constraint.job is not None and constraint.job_length == len(sequence.tokens)
+            if sequence.tables and not has_mask:
+                constraint.job = self._slow_threads.submit(constraint.next_mask([]))
+                self._wake_when_done(constraint.job)
+
+    def collect_slow_masks(self) -> list[SequenceFailed]:
+        """Let each sequence whose mask is ready take another token. Returns those that cannot go on."""
+        failures = []
+        for sequence_id, constraint in self._slow.items():
+            job = constraint.job
+            if job and job.done() and constraint.sequence.may_sample_up_to < constraint.job_length:
+                constraint.sequence.may_sample_up_to = constraint.job_length
+                problem = constraint.problem_with(job.result())
+                if problem:
+                    failures.append(SequenceFailed(id=sequence_id, reason=problem))
+        return failures
+
+    async def masks(self, chunks: list[Chunk], num_rows: int) -> StepMasks:
+        live = [(chunk, self._constraints[chunk.sequence.id]) for chunk in chunks if chunk.is_live]
+        await self._make_quick_masks([(chunk, each) for chunk, each in live if chunk.sequence.id not in self._slow])
+        outcome = StepMasks(Masks([], np.zeros((num_rows, self._num_words), np.int32)), [], [])
+        for chunk, constraint in live:
+            self._take_mask(chunk, constraint, outcome)
+        return outcome
+
+    async def _make_quick_masks(self, wanted: list[tuple[Chunk, _Constraint]]) -> None:
+        # Those that have been quick for longest go first, so that they are not late behind a newcomer.
+        wanted.sort(key=lambda pair: (pair[1].until_slow.seconds, -pair[1].matcher.num_seen))
+        jobs: deque[tuple[Future[Mask], Callable[[], Mask]]] = deque()
+        for chunk, constraint in wanted:
+            constraint.job = Future()
+            jobs.append((constraint.job, constraint.next_mask(chunk.draft.tokens[:] if chunk.draft else [])))
+        threads = [self._quick_threads.submit(_work_through, jobs) for _ in range(min(_THREADS, len(jobs)))]
+        if threads:
+            await asyncio.wait(map(asyncio.wrap_future, threads), timeout=DEADLINE_SECONDS)
+
+    def _take_mask(self, chunk: Chunk, constraint: _Constraint, outcome: StepMasks) -> None:
+        sequence, job, row = chunk.sequence, constraint.job, chunk.sampling_row
+        assert job and row is not None
+        if not job.done():
+            if job.cancel():
+                constraint.job = None
+            else:
+                self._wake_when_done(job)
+            self._make_slow(constraint)
+            outcome.late.append(sequence)
+            return
+        mask = job.result()
+        problem = None if sequence.id in self._slow else constraint.problem_with(mask)
+        if problem:
+            outcome.failures.append(SequenceFailed(id=sequence.id, reason=problem))
+            return
+        bits = mask.bits if chunk.draft else mask.bits[:1]
+        outcome.masks.bits[row : row + len(bits)] = bits
+        outcome.masks.rows.extend(range(row, row + len(bits)))
+        if chunk.draft:  # The rows after a draft that the grammar forbids have no mask.
+            drafts, num_allowed = chunk.draft.tokens, len(bits) - 1
+            drafts[num_allowed:] = [_NEVER_SAMPLED] * (len(drafts) - num_allowed)
+        is_behind = sequence.prompt_length + constraint.matcher.num_seen < constraint.job_length
+        if constraint.until_slow.is_over or is_behind:
+            self._slow[sequence.id] = constraint
+            sequence.may_sample_up_to = constraint.job_length
+        else:
+            self._slow.pop(sequence.id, None)
+            sequence.may_sample_up_to = sys.maxsize
+
+    def _make_slow(self, constraint: _Constraint) -> None:
+        self._slow[constraint.sequence.id] = constraint
+        constraint.sequence.may_sample_up_to = 0
+
+    def _wake_when_done(self, job: Future[Mask]) -> None:
+        asyncio.wrap_future(job).add_done_callback(lambda _: self._post(MaskReady()))
+
+    def _compile_if_awaited(self, request: Add) -> LLMatcher | None:
+        assert request.sampling.grammar
+        if self._awaited.isdisjoint([state.id for state in request.sequences]):
+            return None
+        return self._compile(request.sampling.grammar.lark)
 
     def _compile_afresh(self, lark: str) -> LLMatcher:
         assert self._compiler, "The vocabulary comes before any grammar."
         return self._compiler.result().compile(lark)
 
-    def _build(self, request: Add) -> dict[int, Constraint]:
-        return {
-            state.id: Constraint(
-                self._matcher_after(request.sampling, state.output), len(request.prompt) + len(state.output)
-            )
-            for state in request.sequences
-            if state.id in self._awaited
-        }
 
-    def _matcher_after(self, sampling: Sampling, output: list[int]) -> LLMatcher:
-        assert sampling.grammar
-        matcher = self._compile(sampling.grammar.lark).deep_copy()
-        for start in range(0, len(output), _TOKENS_AT_ONCE):
-            matcher.consume_tokens(output[start : start + _TOKENS_AT_ONCE])
-        return matcher
-
-
-def _settle(mask: np.ndarray, is_complete: bool, sampling: Sampling, num_generated: int) -> None:
-    """Apply to a grammar's mask what depends on the length of the output."""
-    assert sampling.grammar
-    budget = sampling.grammar.thinking_budget
-    if budget and num_generated >= budget.tokens and mask[budget.closer >> 5] >> (budget.closer & 31) & 1:
-        mask[:] = 0
-        mask[budget.closer >> 5] = 1 << (budget.closer & 31)
-    else:
-        _settle_stops(mask, is_complete, sampling, num_generated)
-
-
-def _settle_stops(mask: np.ndarray, is_complete: bool, sampling: Sampling, num_generated: int) -> None:
-    """Any stop token may end a complete output. min_tokens and ignore_eos hold one back only if there is a choice."""
-    assert sampling.grammar
-    if is_complete:
-        for token in sampling.stop_ids:
-            mask[token >> 5] |= 1 << (token & 31)
-    held_back = sampling.stop_ids if num_generated < sampling.min_tokens else sampling.grammar.last_resort_ids
-    if allowed := [token for token in held_back if mask[token >> 5] >> (token & 31) & 1]:
-        others = mask.copy()
-        for token in allowed:
-            others[token >> 5] ^= 1 << (token & 31)
-        if others.any():
-            mask[:] = others
+def _work_through(jobs: deque[tuple[Future[Mask], Callable[[], Mask]]]) -> None:
+    """Several threads may share the jobs. One task for each job would cost more than most masks do."""
+    while True:
+        try:
+            job, make = jobs.popleft()
+        except IndexError:
+            return
+        if job.set_running_or_notify_cancel():
+            job.set_result(make())

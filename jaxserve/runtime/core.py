@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import msgspec
+from llguidance import LLMatcher
 
 from jaxserve import messages
 from jaxserve.messages import (
@@ -26,7 +27,7 @@ from jaxserve.messages import (
     ToCore,
     Vocabulary,
 )
-from jaxserve.runtime.constraints import Constraint, Constraints, Prepared, constrained_chunks
+from jaxserve.runtime.constraints import Compiled, Constraints, MaskReady, constrained_chunks
 from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.plan import Masks, Plan, Sample, StepResult
 from jaxserve.runtime.scheduler import Scheduler
@@ -90,7 +91,7 @@ class Core:
         self.device = device
         self.scheduler = Scheduler(device.limits)
         self._channel = channel
-        self._inbox: deque[ToCore | Prepared] = deque()
+        self._inbox: deque[ToCore | Compiled | MaskReady] = deque()
         self._constraints = Constraints(self._post)
         self._has_mail = asyncio.Event()
         self._fetcher = ThreadPoolExecutor(1, thread_name_prefix="fetch")
@@ -118,7 +119,7 @@ class Core:
         step.read_back_drafts()
         return sample
 
-    def _post(self, message: ToCore | Prepared) -> None:
+    def _post(self, message: ToCore | Compiled | MaskReady) -> None:
         self._inbox.append(message)
         self._has_mail.set()
 
@@ -129,11 +130,11 @@ class Core:
                 await self._run_steps()
             except Exception as error:
                 self._send(_describe_fault(error))
+            self._constraints.forget()
             reset = await self._wait_for_reset()
             # If the device is beyond repair, these raise or hang, and the front replaces the process.
             await asyncio.wrap_future(self._fetcher.submit(self._rebuild, reset))
             self.scheduler, self._device_free_since = Scheduler(self.device.limits), None
-            self._constraints.forget()
 
     def _rebuild(self, reset: Reset) -> None:
         if self.device.weights:
@@ -151,7 +152,9 @@ class Core:
                 self._read_mail()
                 if self._inbox:
                     return
+                self._fail(self._constraints.collect_slow_masks())
                 step = self.plan() if self._overlap or not running else None
+                self._constraints.start_slow_masks()
             following = None
             if step:
                 sample, dispatched_at = await self._launch(step), time.monotonic()
@@ -160,12 +163,13 @@ class Core:
                     # The device has this step's forward pass to get on with, while the host waits and makes masks.
                     if running:
                         await self._report(running)
-                    running, masks = None, self._masks(step, chunks)
+                    running, masks = None, await self._masks(step, chunks)
                 following = _InFlight(step, dispatched_at, self._complete(sample, masks))
             if running:
                 await self._report(running)
             elif not following:
-                self.scheduler.check_idle()
+                if not self._constraints.is_busy:
+                    self.scheduler.check_idle()
                 self._device_free_since = None
                 await self._wait_for_mail()
             running = following
@@ -177,14 +181,14 @@ class Core:
                 case Vocabulary():
                     self._constraints.learn(message)
                 case Add() if message.sampling.grammar:
-                    self._constraints.prepare(message)
+                    self._constraints.compile(message)
                 case Add():
-                    self._take_on(message, {})
-                case Prepared(request, constraints):
-                    if error := constraints.exception():
+                    self._take_on(message, None)
+                case Compiled(request, start):
+                    if error := start.exception():
                         self._refuse(self._constraints.claim(request), error)
                     else:
-                        self._take_on(self._constraints.claim(request), constraints.result())
+                        self._take_on(self._constraints.claim(request), start.result())
                 case Abort():
                     self._constraints.forget(message.ids)
                     for sequence_id in message.ids:
@@ -192,22 +196,28 @@ class Core:
                 case Pace():
                     self._overlap, self.scheduler.step_budget = message.overlap, message.step_budget
 
-    def _take_on(self, request: Add, constraints: dict[int, Constraint]) -> None:
+    def _take_on(self, request: Add, grammar: LLMatcher | None) -> None:
         try:
             self.add(request)
-            for state in request.sequences:
-                self.scheduler.sequences[state.id].constraint = constraints.get(state.id)
+            if grammar:
+                for state in request.sequences:
+                    self._constraints.attach(self.scheduler.sequences[state.id], grammar)
         except Exception as error:
             self._refuse(request, error)
 
     def _refuse(self, request: Add, error: BaseException) -> None:
-        for state in request.sequences:
-            self.scheduler.remove(state.id)
-            self._send(SequenceFailed(id=state.id, reason=f"{type(error).__name__}: {error}"))
+        reason = f"{type(error).__name__}: {error}"
+        self._fail([SequenceFailed(id=state.id, reason=reason) for state in request.sequences])
+
+    def _fail(self, failures: list[SequenceFailed]) -> None:
+        for failure in failures:
+            self._constraints.forget([failure.id])
+            self.scheduler.remove(failure.id)
+            self._send(failure)
 
     async def _wait_for_mail(self) -> None:
         while not self._inbox:
-            self._send(Alive())
+            self._send(Alive(awaits_grammars=self._constraints.is_busy))
             timer = asyncio.get_running_loop().call_later(_HEARTBEAT_SECONDS, self._has_mail.set)
             await self._has_mail.wait()
             self._has_mail.clear()
@@ -233,13 +243,13 @@ class Core:
         except Exception as error:
             raise _StepError from error
 
-    def _masks(self, step: Step, chunks: list[Chunk]) -> Masks:
+    async def _masks(self, step: Step, chunks: list[Chunk]) -> Masks:
         with self.device.trace.span("mask"):
             num_rows = self.device.limits.row_buckets.fit(len(step.plan.row_tokens))
-            masks, failures = self._constraints.masks(chunks, num_rows)
-        for failure in failures:
-            self.scheduler.remove(failure.id)
-            self._send(failure)
+            masks, late, failures = await self._constraints.masks(chunks, num_rows)
+        for sequence in late:
+            self.scheduler.preempt(sequence)
+        self._fail(failures)
         return masks
 
     def _complete(self, sample: Sample, masks: Masks | None) -> asyncio.Future[tuple[StepResult, float]]:

@@ -4,7 +4,6 @@ import importlib.metadata
 import logging
 import os
 import re
-import sys
 from pathlib import Path
 
 import jax
@@ -114,13 +113,6 @@ def gpu_advice(driver: int, plugins: list[str]) -> str:
     if plugins == ["cuda13"] and 0 < driver < OLDEST_DRIVER["cuda13"]:
         return f"{problem} CUDA 13 needs driver 580 or later. Uninstall jax-cuda13-plugin, then {install}."
     return f"{problem} Check that nvidia-smi works, unset LD_LIBRARY_PATH, and complete the install: {install}."
-
-
-def host_memory() -> int:
-    """The machine's bytes, or those of the container that this runs in."""
-    limit = Path("/sys/fs/cgroup/memory.max")
-    text = limit.read_text().strip() if limit.exists() else ""
-    return min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), int(text) if text.isdigit() else sys.maxsize)
 
 
 def memory_limit(device: jax.Device) -> int | None:

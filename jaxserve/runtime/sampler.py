@@ -90,7 +90,8 @@ def slot_adjustments(load: SlotLoad, vocab_size: int) -> tuple[np.ndarray, np.nd
     history[list(load.sampling.stop_ids)] |= _STOPS
     history[load.sampling.logprob_token_ids] |= _LISTED
     bias = np.zeros(vocab_size, np.float32)
-    bias[list(load.sampling.logit_bias)] = list(load.sampling.logit_bias.values())
+    given = np.frombuffer(load.sampling.logit_bias, [("token", "<i4"), ("bias", "<f4")])
+    bias[given["token"]] = given["bias"]
     return history, bias
 
 

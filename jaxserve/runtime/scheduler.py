@@ -4,11 +4,8 @@ Chunked prefill, prefix hits, preemption and recovery are all a sequence with fe
 tokens. Nothing here touches a device.
 """
 
-import heapq
 import math
-from bisect import insort
 from itertools import count
-from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,6 +18,7 @@ from jaxserve.runtime.plan import Plan, SlotLoad, StepResult
 from jaxserve.runtime.sequence import Sequence
 from jaxserve.runtime.speculator import Speculator
 from jaxserve.runtime.step import Chunk, Draft, Step
+from jaxserve.runtime.turns import Turns
 
 
 class Scheduler:
@@ -29,8 +27,8 @@ class Scheduler:
         self.step_budget = limits.token_buckets.sizes[-1]
         self.caches = Caches(limits)
         self.sequences: dict[int, Sequence] = {}
-        self.running: list[Sequence] = []  # In order of rank.
-        self._waiting: list[tuple[tuple[int, int], Sequence]] = []  # A heap, which may hold removed sequences.
+        self._turns = Turns(limits.num_slots)
+        self.running = self._turns.running
         self._free_slots = list(reversed(range(limits.num_slots)))
         self._loads: dict[int, SlotLoad] = {}
         self._speculator = Speculator(limits, self.caches)
@@ -45,14 +43,18 @@ class Scheduler:
         if not prompt or limits.pages_for(len(prompt) + max(sampling.max_tokens - 1, 0)) > limits.num_pages:
             raise ValueError(f"{len(prompt)} + {sampling.max_tokens} tokens could never finish in this pool.")
         leader = None
+        prompt_digests: list[bytes] = []
         for state in request.sequences:
             sequence = self.sequences[state.id] = Sequence(
                 id=state.id,
                 rank=(request.priority, next(self._arrivals)),
+                tenant=request.tenant,
+                call=request.call,
                 sampling=sampling,
                 noise_key=state.noise_key,
                 prompt_length=len(prompt),
-                tokens=prompt + state.output,
+                tokens=prompt + state.output if state.output else prompt,
+                digests=[] if state.output else prompt_digests,
                 # Without prefix caching, pages are still shared among the choices of one request.
                 cache_scope=sampling.cache_scope + (b"" if limits.prefix_caching else b"%d" % request.sequences[0].id),
                 prompt_logprobs=state.prompt_logprobs,
@@ -62,15 +64,20 @@ class Scheduler:
                 leader.followers.append(sequence)
             else:
                 leader = sequence
-                self._enqueue(sequence)
+                self._turns.enqueue(sequence)
 
     def remove(self, sequence_id: int) -> None:
         """End a sequence, in whatever state it is. Removing it again does nothing."""
         if sequence := self.sequences.pop(sequence_id, None):
             self._evict(sequence)
+            self._turns.dequeue(sequence)
             self._release_followers(sequence)
-            if len(self._waiting) > 2 * len(self.sequences):
-                self._waiting = sorted(entry for entry in self._waiting if entry[1].id in self.sequences)
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Send a running sequence back to wait. What the steps in flight make of it is dropped."""
+        self._evict(sequence)
+        self._turns.enqueue(sequence)
+        self._preemptions += 1
 
     def plan(self) -> Step | None:
         """The next step, which may be planned while one earlier step is in flight."""
@@ -99,7 +106,7 @@ class Scheduler:
         report, failures = StepFinished(ids=[], tokens=[]), []
         for place, chunk in enumerate(step.chunks):
             sequence = chunk.sequence
-            if chunk.epoch != sequence.epoch:
+            if not chunk.is_live:
                 continue
             try:
                 if place in result.broken:
@@ -127,39 +134,33 @@ class Scheduler:
         self.caches.check_idle()
 
     def _grow(self) -> None:
-        """Give each running sequence pages for its next step, taking from the lowest in rank if need be."""
-        for sequence in self.running:  # Preemption shortens this list from its end.
-            if sequence.length > sequence.capacity and sequence.backlog:
-                while sequence.tables and not self.caches.grow(sequence):
-                    self._preempt(self.running[-1])
+        """Give each running sequence pages for its next step, taking from the last in standing if need be."""
+        for sequence in [each for each in self.running if each.length > each.capacity and each.backlog]:
+            while sequence.tables and not self.caches.grow(sequence):
+                self.preempt(self._turns.last_in_standing())
 
     def _admit(self) -> None:
-        """Start waiting sequences, in order of rank, while the step has tokens left for them."""
+        """Start waiting sequences, each in its turn, while the step has tokens left for them."""
         priority, spoken_for = None, 0
-        while self._waiting:
-            sequence = self._waiting[0][1]
-            if sequence.id not in self.sequences:
-                heapq.heappop(self._waiting)
-                continue
-            if sequence.rank[0] != priority:
-                priority = sequence.rank[0]
-                spoken_for = sum(other.backlog for other in self.running if other.rank[0] <= priority)
+        while sequence := self._turns.next_to_start():
+            if sequence.priority != priority:
+                priority = sequence.priority
+                spoken_for = sum(other.backlog for other in self.running if other.priority <= priority)
             if spoken_for >= self.step_budget:
                 return
-            if self._place(sequence):
-                heapq.heappop(self._waiting)
-                spoken_for += sequence.backlog
-            elif self.running and self.running[-1].rank[0] > priority:
-                self._preempt(self.running[-1])
-            else:
-                return
+            while not self._place(sequence):
+                loser = self._turns.gives_way_to(sequence)
+                if loser is None:
+                    return
+                self.preempt(loser)
+            spoken_for += sequence.backlog
 
     def _place(self, sequence: Sequence) -> bool:
         """Give a sequence a slot and pages, if they are to be had."""
         if not self._free_slots or not (hit := self.caches.place(sequence, neighbours=len(self.running))):
             return False
         sequence.slot, sequence.length_when_placed = self._free_slots.pop(), sequence.length
-        insort(self.running, sequence, key=attrgetter("rank"))
+        self._turns.start(sequence)
         self._loads[sequence.slot] = SlotLoad(
             slot=sequence.slot,
             cached_pages=[table[: hit.num_pages] for table in sequence.tables],
@@ -171,6 +172,7 @@ class Scheduler:
             tokens=sequence.tokens[:] if sequence.sampling.adjusts_logits else [],
         )
         if not sequence.epoch:
+            sequence.tokens, sequence.digests = sequence.tokens[:], sequence.digests[:]
             self._admitted.append((sequence.id, sequence.length, sequence.num_dispatched))
         return True
 
@@ -252,24 +254,17 @@ class Scheduler:
             return False
         return True
 
-    def _preempt(self, sequence: Sequence) -> None:
-        self._evict(sequence)
-        self._enqueue(sequence)
-        self._preemptions += 1
-
     def _evict(self, sequence: Sequence) -> None:
         """Take back a sequence's slot and pages. The device runs steps in order, so both can be reused at once."""
         sequence.epoch += 1
         if sequence.tables:
-            self.running.remove(sequence)
+            self._turns.stop(sequence)
             self.caches.release(sequence)
             self._free_slots.append(sequence.slot)
             self._loads.pop(sequence.slot, None)
 
-    def _enqueue(self, sequence: Sequence) -> None:
-        heapq.heappush(self._waiting, (sequence.rank, sequence))
-
     def _release_followers(self, sequence: Sequence) -> None:
         for follower in sequence.followers:
-            self._enqueue(follower)
+            if follower.id in self.sequences:
+                self._turns.enqueue(follower)
         sequence.followers = []

@@ -1,16 +1,13 @@
 """One choice of a request, as the scheduler sees it: tokens, some of them computed."""
 
 import hashlib
+import sys
 from array import array
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from jaxserve.messages import Sampling
 from jaxserve.runtime.drafts import Drafter
 from jaxserve.runtime.plan import NO_ADAPTER
-
-if TYPE_CHECKING:
-    from jaxserve.runtime.constraints import Constraint
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -18,10 +15,13 @@ class Sequence:
     id: int
     rank: tuple[int, int]
     """Priority, then arrival. Lower goes first."""
+    tenant: str = ""
+    call: int | None = None
     sampling: Sampling
     noise_key: int
     prompt_length: int
     tokens: list[int]
+    """Until it first runs, this and `digests` are shared with the other choices of its request."""
     cache_scope: bytes
     """Sequences share pages only within one scope."""
     prompt_logprobs: int | None = None
@@ -30,8 +30,8 @@ class Sequence:
     followers: list["Sequence"] = field(default_factory=list)
     """Other choices of the request, held back until they can share this one's prompt pages."""
     digests: list[bytes] = field(default_factory=list)
-    constraint: "Constraint | None" = None
-    """Its place in its grammar. The scheduler never looks at it."""
+    may_sample_up_to: int = sys.maxsize
+    """While it has more tokens than this, it waits for its grammar's mask, and its last token is not computed."""
     drafter: Drafter | None = None
 
     # What a preemption takes away.
@@ -55,6 +55,10 @@ class Sequence:
     """Counts preemptions and removal. A result from an earlier epoch is dropped."""
 
     @property
+    def priority(self) -> int:
+        return self.rank[0]
+
+    @property
     def held_pages(self) -> list[int]:
         """In order of position, whichever table they are in."""
         held = [(table, range(first, len(table))) for table, first in zip(self.tables, self.first_pages, strict=True)]
@@ -66,12 +70,17 @@ class Sequence:
         """The tokens to compute before it can sample again; none if its last token is on its way."""
         if self.length - self.prompt_length >= self.sampling.max_tokens > 0:
             return 0
-        return self.length - self.num_dispatched
+        awaits_mask = self.length > self.may_sample_up_to
+        return self.length - self.num_dispatched - awaits_mask
 
     @property
     def is_streaming(self) -> bool:
         """Whether it has caught up since it got its slot."""
         return self.length > self.length_when_placed
+
+    @property
+    def may_draft(self) -> bool:
+        return self.is_streaming and self.may_sample_up_to == sys.maxsize
 
     @property
     def is_scoring(self) -> bool:

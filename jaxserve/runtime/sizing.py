@@ -10,10 +10,10 @@ import jax
 from jaxserve.config import EngineArgs
 from jaxserve.config.engine import AS_MUCH_AS_FITS
 from jaxserve.errors import StartupError
+from jaxserve.machine import host_memory
 from jaxserve.models.census import Census, weights_of
 from jaxserve.models.decoder import Decoder
 from jaxserve.runtime.buckets import Ladder
-from jaxserve.runtime.devices import host_memory
 from jaxserve.runtime.drafts import Speculation
 from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.programs import Shapes

@@ -27,7 +27,7 @@ class Speculator:
                 break
             replayed = backlog if backlog > 1 else 0
             most = min(room - replayed, sequence.prompt_length + sequence.sampling.max_tokens - sequence.length - 1)
-            if sequence.drafter and sequence.is_streaming and 0 < backlog <= settings.longest_replay and most > 0:
+            if sequence.drafter and sequence.may_draft and 0 < backlog <= settings.longest_replay and most > 0:
                 pending = sequence.length - len(sequence.tokens)
                 tokens = sequence.drafter.propose(sequence.tokens, pending=pending, most=most)
                 if tokens and self._caches.grow(sequence, len(tokens)):

@@ -21,6 +21,7 @@ from jaxserve.errors import StartupError
 from jaxserve.heartbeat import beating
 from jaxserve.identity import ModelIdentity, digest, weights_digest
 from jaxserve.logs import is_json
+from jaxserve.machine import host_memory
 from jaxserve.messages import Add, Alive, CoreInfo, Ready, Sampling, SequenceState, Start, ToFront
 from jaxserve.models.backend import Backend, defaults_for
 from jaxserve.models.census import Census, weights_of
@@ -31,7 +32,7 @@ from jaxserve.runtime.adapter_slots import AdapterSlots, empty_the_slots
 from jaxserve.runtime.blueprint import Blueprint
 from jaxserve.runtime.budget import Machine, refuse_unless_it_fits
 from jaxserve.runtime.core import Device, StepCost
-from jaxserve.runtime.devices import host_memory, least_memory, open_devices, own_devices
+from jaxserve.runtime.devices import least_memory, open_devices, own_devices
 from jaxserve.runtime.draft_runner import DraftingRunner
 from jaxserve.runtime.executables import CompileCounter, Executables
 from jaxserve.runtime.hosts.distributed import of_every_host

@@ -26,6 +26,11 @@ class Chunk(NamedTuple):
     draft: Draft | None = None
     """Its tokens are computed after `end`, each with a sampling row of its own after the first."""
 
+    @property
+    def is_live(self) -> bool:
+        """False once its sequence has been preempted or removed."""
+        return self.epoch == self.sequence.epoch
+
 
 @dataclass
 class Step:

@@ -39,6 +39,7 @@ class Dialect:
     ) -> None:
         """`tool_source` is another template, for chats with tools."""
         self.source, self._tokenizer = source, tokenizer
+        self._copy = partial(Dialect, source, tokenizer, call_parser, reasoning_parser, tool_source=tool_source)
         self._template = ChatTemplate(source, tokenizer.special_tokens)
         self._tool_template = ChatTemplate(tool_source, tokenizer.special_tokens) if tool_source else self._template
         added = tokenizer.backend.get_added_tokens_decoder()
@@ -52,6 +53,13 @@ class Dialect:
         # An application writes tags such as <think> on purpose, in its instructions and in the assistant's turns.
         think_tags = self._reasoning.markers if isinstance(self._reasoning, ThinkTags) else ()
         self._turn_tokens = Spellings(self._control.special.difference(think_tags))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._copy, ()
+
+    def warm_up(self) -> None:
+        """Build now what the first chat that spells a control token would."""
+        self._control.encode(self._control.all.hide("".join(self._control.special)), add_special_tokens=False)
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, chat_template: str | None, *parser_names: str | None) -> "Dialect | None":

@@ -34,23 +34,27 @@ class _Prepared(msgspec.Struct):
     special_tokens: dict[str, Any]
     eos_token_id: int | None
     is_byte_level: bool
-    longest_token: int
 
 
 class Tokenizer:
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, prepared: _Prepared | None = None) -> None:
         self._files = files
-        prepared = _prepare(files)
+        prepared = prepared or _prepare(files)
+        self._without_backend = msgspec.structs.replace(prepared, backend="")
         self.backend = tokenizers.Tokenizer.from_str(prepared.backend)
         self.backend.no_truncation()
         self.backend.no_padding()
         self.chat_template, self.special_tokens = prepared.chat_template, prepared.special_tokens
         self.tool_template = prepared.tool_template
         """The one named tool_use, which some models have for chats with tools."""
-        self.eos_token_id, self.longest_token = prepared.eos_token_id, prepared.longest_token
+        self.eos_token_id = prepared.eos_token_id
         self._is_byte_level = prepared.is_byte_level
         self._added = set(self.backend.get_added_tokens_decoder())
         self.fixed_text = cache(self._fixed_text)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy does not read the files again, since they may have changed."""
+        return Tokenizer, (self._files, msgspec.structs.replace(self._without_backend, backend=self.backend.to_str()))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # Only the batch methods release the GIL.
@@ -134,7 +138,6 @@ def _prepare(files: ModelFiles) -> _Prepared:
         special_tokens={name: str(token) for name, token in loaded.special_tokens_map.items()},
         eos_token_id=loaded.eos_token_id,
         is_byte_level="ByteLevel" in str(msgspec.json.decode(backend).get("decoder")),
-        longest_token=max(map(len, loaded.get_vocab())),
     )
     store.put(key, msgspec.msgpack.encode(prepared))
     return prepared

@@ -1,6 +1,5 @@
 import json
 import re
-import threading
 
 import httpx
 import openai
@@ -10,6 +9,7 @@ from starlette.testclient import TestClient
 from jaxserve.api.app import build_app
 from jaxserve.api.service import Service
 from jaxserve.config import ServerArgs
+from tests.engines import read_here
 
 TURNS = "{{ tools[0].function.name if tools }}{{ messages[-1].content }}"
 
@@ -29,6 +29,7 @@ def http(server):
 @pytest.fixture
 def app_client(tiny_llm, monkeypatch):
     """Makes a client of the app in this process, with other flags or another template."""
+    read_here(monkeypatch)
 
     def connect(template=None, **flags):
         monkeypatch.setattr(tiny_llm._front.args, "chat_template", template)
@@ -45,7 +46,7 @@ def app_client(tiny_llm, monkeypatch):
 def scripted(tiny_llm, app_client, monkeypatch):
     """The same, but the model says just what it is told."""
     admission = tiny_llm._front.admission
-    admit = admission.admit
+    settings, prompt = admission.settings, admission.prompt
 
     def connect(template, script, **flags):
         spelt = (
@@ -53,14 +54,16 @@ def scripted(tiny_llm, app_client, monkeypatch):
         )
         grammar = f"start: {' '.join(spelt)}"
 
-        def admit_script(*args, frame, **options):
-            client.threads.append(threading.current_thread().name)
-            client.prompts.append(args[0].text)
-            return admit(*args, frame=lambda _: grammar, **options)
+        def note_prompt(given, *args, **options):
+            client.prompts.append(given.text)
+            return prompt(given, *args, **options)
 
-        monkeypatch.setattr(admission, "admit", admit_script)
+        monkeypatch.setattr(
+            admission, "settings", lambda *args, **more: settings(*args, **more | {"frame": lambda _: grammar})
+        )
+        monkeypatch.setattr(admission, "prompt", note_prompt)
         client = app_client(TURNS + template, **flags)
-        client.threads, client.prompts = [], []
+        client.prompts = []
         return client
 
     return connect

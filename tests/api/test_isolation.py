@@ -61,6 +61,7 @@ def test_a_client_may_step_back_and_needs_the_operators_leave_to_go_first(app_cl
         reply = client.http.post(path, json=body | {"priority": -1})
         assert (reply.status_code, "--scheduling-policy priority" in reply.text) == (400, True)
     monkeypatch.setattr(tiny_llm._front.args, "scheduling_policy", "priority")
+    client = app_client()
     assert client.completions.create(model="tiny", **ASK, extra_body={"priority": -1}).choices
     monkeypatch.setattr(tiny_llm._front.admission, "_is_by_arrival", True)
     with pytest.raises(openai.BadRequestError, match="fcfs"):

@@ -113,7 +113,7 @@ def test_overload_gets_a_429_and_a_client_that_stops_reading_holds_nobody_up(sta
             assert filling.result().status_code == 200
 
         # Megabytes of logprobs, far more than the sockets hold.
-        body = {"messages": [{"role": "user", "content": "hi"}], "n": 16, "max_tokens": 400, "ignore_eos": True}
+        body = {"messages": [{"role": "user", "content": "hi"}], "n": 8, "max_tokens": 400, "ignore_eos": True}
         data, address = (
             json.dumps(body | {"stream": True, "logprobs": True, "top_logprobs": 20}).encode(),
             urlsplit(server.url),
@@ -122,7 +122,7 @@ def test_overload_gets_a_429_and_a_client_that_stops_reading_holds_nobody_up(sta
             stalled.sendall(
                 b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
             )
-            wait_until(lambda: server.metrics()["vllm:request_success_total"] == 9 + 16)
+            wait_until(lambda: server.metrics()["vllm:request_success_total"] == 9 + 8)
             assert complete(server).status_code == 200
 
 
@@ -130,7 +130,7 @@ def test_sigterm_lets_streams_finish_refuses_new_work_and_leaves_no_process(star
     with start("--standby-core") as server:
         expected = complete(server).json()["choices"][0]["text"]
         children, slow = (
-            psutil.Process(server.process.pid).children(),
+            psutil.Process(server.process.pid).children(recursive=True),
             faults.add(Fault("slow", seconds=0.1, once=False)),
         )
         with running_stream(server) as response:
@@ -140,7 +140,8 @@ def test_sigterm_lets_streams_finish_refuses_new_work_and_leaves_no_process(star
             slow.unlink()
             assert text_of(response.iter_lines()) == expected
         assert server.process.wait(60) == 0
-    assert [is_gone(child) for child in children] == [True, True]
+    assert len(children) > 3  # The core, the standby, the fork server and its readers.
+    wait_until(lambda: all(map(is_gone, children)), seconds=30)
 
 
 def test_a_stream_that_outlasts_the_drain_ends_with_an_error_event(start, faults):
@@ -199,9 +200,9 @@ def test_the_key_guards_every_route_but_health_and_a_killed_front_leaves_no_orph
             .choices
         )
 
-        children = psutil.Process(server.process.pid).children()
-        assert [link for link in children[0].net_connections("all") if link.laddr] == []  # Nothing can dial the core.
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        assert [link for child in children for link in child.net_connections("all") if link.laddr] == []
         children[0].suspend()
         server.process.kill()
-        assert len(children) == 2
+        assert len(children) > 3
         wait_until(lambda: all(map(is_gone, children)), seconds=30)

@@ -127,11 +127,9 @@ def test_a_marker_that_is_a_special_token_reaches_the_parser(scripted):
     assert both_ways(client)[0].message.content == "Hi"
 
 
-def test_only_requests_with_tools_or_a_constraint_leave_the_event_loop(scripted):
+def test_tool_choice_auto_can_be_switched_off(scripted):
     client = scripted("", "a", enable_auto_tool_choice=False)
-    options = {"model": "tiny", "messages": HELLO}
-    for fields in {}, {"tools": TOOLS, "tool_choice": "required"}, {"response_format": {"type": "json_object"}}:
-        client.chat.completions.create(**options, **fields)
-    assert [name.startswith("asyncio_") for name in client.threads] == [False, True, True]
+    options = {"model": "tiny", "messages": HELLO, "tools": TOOLS}
+    assert client.chat.completions.create(**options, tool_choice="required").choices
     with pytest.raises(openai.BadRequestError, match="no-enable-auto-tool-choice"):
-        client.chat.completions.create(**options, tools=TOOLS)
+        client.chat.completions.create(**options)

@@ -11,6 +11,7 @@ from jaxserve.bench.faults import Fault, FaultFolder
 from jaxserve.cpu_kernels import library, targets
 from jaxserve.cpu_kernels.attention import NativeAttention
 from jaxserve.cpu_kernels.matmul import NativeMatmul
+from jaxserve.machine import usable_processors
 from jaxserve.messages import CheckingKernel
 from jaxserve.model_files import ModelFiles
 from jaxserve.models.backend import CPU, Backend
@@ -126,4 +127,4 @@ def test_threads_keep_within_the_affinity_mask_and_the_cgroups_quota(
 ):
     monkeypatch.setattr(library.os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     write(tmp_path, {"proc/self/cgroup": membership} | {f"sys/fs/cgroup/{name}": text for name, text in limits.items()})
-    assert library.usable_processors(tmp_path) == threads
+    assert usable_processors(tmp_path) == threads

@@ -50,7 +50,7 @@ class Fleet:
         for request in requests:
             assert request.error is None
             for choice in request.choices:
-                assert choice.tokens == expected_tokens(request.prompt_token_ids, request.sampling.max_tokens)
+                assert list(choice.tokens) == expected_tokens(request.prompt_token_ids, request.sampling.max_tokens)
 
     def on(self, number):
         return list(self.supervisors[number].journal.requests.copy())
@@ -284,7 +284,7 @@ def test_no_token_is_lost_or_repeated_among_random_deaths_and_aborts(start, mach
     fleet.finish(kept)
     fleet.wait_until_whole()
     wait_until(lambda: fleet.stats.pages_in_use == 0)
-    assert fleet.stats.moved_requests and not fleet.front.num_open_choices
+    assert fleet.stats.moved_requests and not fleet.front._open
     assert not fleet.front.replicas._custody._records
 
 

@@ -123,7 +123,7 @@ def test_a_frame_may_wrap_a_constraint_or_bring_its_own_and_name_special_tokens(
         front.submit([request := front.admission.admit(PROMPT, params, "framed", frame=frame)], mailbox)
         while not request.is_finished:
             mailbox.wait_blocking()
-        return request.choices[0].tokens
+        return request.choices[0].tokens.tolist()
 
     assert tiny_llm._front.admission.eos_ids == set(EOS_IDS)
     wrapped = tokens(under(regex="7"), lambda lark: "start: <[1]> inner\n" + lark.replace("start:", "inner:"))

@@ -10,7 +10,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 from jaxserve.cpu_kernels.library import open_library
 from jaxserve.cpu_kernels.sampler import NativeSampler
 from jaxserve.cpu_kernels.targets import runnable_targets
-from jaxserve.messages import Sampling
+from jaxserve.messages import Sampling, pack_bias
 from jaxserve.runtime import sampler
 from jaxserve.runtime.plan import SlotLoad
 
@@ -32,7 +32,7 @@ def draw(
         slot=0,
         cached_pages=[],
         snapshot=None,
-        sampling=Sampling(max_tokens=9, **options),
+        sampling=Sampling(max_tokens=9, **options | {"logit_bias": pack_bias(options.get("logit_bias", {}))}),
         noise_key=0,
         prompt_length=len(prompt),
         tokens=[*prompt, *output],

@@ -9,7 +9,7 @@ from jaxserve.config import ServerArgs, alternatives
 from jaxserve.model_files import ModelFiles
 from jaxserve.text.dialect import Dialect
 from jaxserve.text.formats.base import Start
-from jaxserve.text.stops import StopMatcher
+from jaxserve.text.stops import StopMatcher, StopStrings
 from jaxserve.text.tokenizer import Tokenizer
 from tests.text.dialects import AUTO, FAMILIES, TOOLS, TURNS, dialect, tokenizer_with
 
@@ -159,14 +159,17 @@ def test_a_template_named_tool_use_serves_the_chats_that_have_tools(tiny_model, 
 def test_a_stop_string_fires_in_the_answer_and_not_in_the_reasoning(family, start, thought):
     text = f"{thought}So. STOP now"
     for pieces in [text], list(text):
-        stops, passed = dialect(family).outside_reasoning(start, StopMatcher(["STOP", "\n"], include_stop=False)), ""
+        stops, passed = (
+            dialect(family).outside_reasoning(start, StopMatcher(StopStrings(["STOP", "\n"]), include_stop=False)),
+            "",
+        )
         for piece in pieces:
             passed += "" if stops.matched else stops.add(piece)
         assert (passed + stops.flush(), stops.matched) == (f"{thought}So. ", "STOP")
 
 
 def test_reasoning_that_is_cut_off_passes_a_stop_matcher_whole():
-    stops = dialect("hermes").outside_reasoning(Start.IN_REASONING, StopMatcher(["a"], include_stop=False))
+    stops = dialect("hermes").outside_reasoning(Start.IN_REASONING, StopMatcher(StopStrings(["a"]), include_stop=False))
     assert (stops.add("a </thi"), stops.flush(), stops.matched) == ("a ", "</thi", None)
 
 

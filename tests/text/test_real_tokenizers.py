@@ -62,6 +62,6 @@ def test_a_prompt_that_has_its_bos_gets_no_second_one(sentencepiece):
 def test_offsets_point_into_the_text_whatever_the_tokenizer_adds(sentencepiece, text):
     ours, _ = sentencepiece
     offsets = TextOffsets(ours, skips_special_tokens=True)
-    assert offsets.of_prompt(ours.encode(text), text) == [0, *map(text.index, ("Hello", " big", " world"))]
+    assert list(offsets.of_prompt(ours.encode(text), text)) == [0, *map(text.index, ("Hello", " big", " world"))]
     more = [ours.eos_token_id, *ours.encode("x big world")[2:]]
-    assert offsets.of_output(more) == [len(text), len(text), len(text) + 4]
+    assert list(offsets.of_output(more)) == [len(text), len(text), len(text) + 4]

@@ -13,7 +13,7 @@ from jaxserve import InvalidRequestError, StartupError
 from jaxserve.model_files import ModelFiles
 from jaxserve.text.chat import ChatTemplate, read_template
 from jaxserve.text.detokenizer import Detokenizer
-from jaxserve.text.stops import StopMatcher
+from jaxserve.text.stops import StopMatcher, StopStrings
 from jaxserve.text.tokenizer import Tokenizer
 from tests.engines import REAL_MODEL
 from tests.tiny_model import TEMPLATE, VOCAB_SIZE
@@ -77,7 +77,7 @@ def test_tokens_bytes_join_up_to_the_text(byte_level, sentence_piece, text):
     include=st.booleans(),
 )
 def test_a_stop_is_found_in_the_same_place_however_the_text_is_cut(pieces, stops, include):
-    matcher, sent, text = StopMatcher(stops, include_stop=include), "", "".join(pieces)
+    matcher, sent, text = StopMatcher(StopStrings(stops), include_stop=include), "", "".join(pieces)
     for piece in pieces:
         sent += "" if matcher.matched else matcher.add(piece)
     expected = text

@@ -3,16 +3,14 @@
 import contextlib
 
 import msgspec
-from starlette.responses import Response
 
-from jaxserve.api import request_id
 from jaxserve.api.anthropic.request import NAMES, MessagesBody, to_chat
-from jaxserve.api.errors import ApiError, json_response
+from jaxserve.api.call import Json
+from jaxserve.api.context import Context
+from jaxserve.api.errors import ApiError
 from jaxserve.api.openai import chat
-from jaxserve.api.openai.reply import Json
-from jaxserve.api.service import Service
 from jaxserve.api.translation import Block, BlockReply, renaming, seal
-from jaxserve.outputs import RequestOutput
+from jaxserve.outputs import CompletionOutput
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -21,30 +19,29 @@ _DELTAS = {
 }
 
 
-def count_tokens(service: Service, body: MessagesBody) -> Response:
-    service.model_name(body.model)
+def count_tokens(context: Context, body: MessagesBody) -> Json:
+    context.model_name(body.model)
     translated = to_chat(body)
     with renaming(NAMES):
-        prompt, _ = chat.render_turn(service, translated)
-    tokens = prompt.encode(service.front.admission.tokenizer("messages"))
-    return json_response({"input_tokens": len(tokens)})
+        prompt, _ = chat.render_turn(context, translated)
+        return {"input_tokens": len(context.tokens_to_count(prompt))}
 
 
 class MessagesReply(BlockReply):
-    def __init__(self, service: Service, body: MessagesBody) -> None:
+    def __init__(self, context: Context, body: MessagesBody) -> None:
         translated = to_chat(body)
         with renaming(NAMES):
-            super().__init__(service, translated)
-        self._id, self._has_started = f"msg_{request_id.current()}", False
+            super().__init__(context, translated)
+        self._id, self._has_started = f"msg_{context.request_id}", False
         self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
 
     def first_events(self) -> list[Json]:
         return []  # message_start waits for the first token, when the cached share of the prompt is known.
 
-    def events(self, place: int, output: RequestOutput) -> list[Json]:
+    def events(self, place: int, news: CompletionOutput) -> list[Json]:
         start = [] if self._has_started else [{"type": "message_start", "message": self._summary()}]
         self._has_started = True
-        return start + super().events(place, output)
+        return start + super().events(place, news)
 
     def last_events(self) -> list[Json]:
         return [{"type": "message_delta", "delta": self._ending(), "usage": self._usage()}, {"type": "message_stop"}]

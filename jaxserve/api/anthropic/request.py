@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct, field
 
 from jaxserve.api.anthropic.tools import Toolbox
-from jaxserve.api.openai.reply import Json
+from jaxserve.api.call import Json
 from jaxserve.api.openai.schema import CHAT_ONLY, ChatBody, Effort
 from jaxserve.api.translation import SharedFields, add_message, joined, unseal
 from jaxserve.errors import InvalidRequestError
@@ -66,11 +66,6 @@ class MessagesBody(SharedFields, kw_only=True):
     output_config: OutputConfig = field(default_factory=OutputConfig)
     output_format: Format | None = None
     """The older name of `output_config.format`."""
-
-    def is_slow(self) -> bool:
-        has_format = self.output_config.format or self.output_format or self.structured_outputs
-        has_budget = self.thinking or self.output_config.effort or self.thinking_token_budget is not None
-        return bool(self.tools or has_format or has_budget)
 
 
 def to_chat(body: MessagesBody) -> ChatBody:

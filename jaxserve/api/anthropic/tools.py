@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxserve.api.openai.reply import Json
+from jaxserve.api.call import Json
 from jaxserve.api.translation import announce
 from jaxserve.errors import InvalidRequestError, brief
 

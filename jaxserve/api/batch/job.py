@@ -46,7 +46,9 @@ def run_job(input_path: str, output_path: str, engine_args: EngineArgs, args: Se
                 logger.info("%s already answers %s requests.", output_path, f"{tally.num_answered:,}")
             job = _Job(output, tally)
             if any(line and not line.problem for line in map(ledger.to_do, lines)):
-                job.connect(stack.enter_context(closing(Front(engine_args))), args)
+                routes = Routes(stack.enter_context(closing(Front(engine_args))), args)
+                stack.callback(routes.service.close)
+                job.connect(routes)
             with tally:
                 asyncio.run(job.run(filter(None, map(ledger.to_do, lines))))
             if tally.num_done < tally.num_lines:
@@ -65,14 +67,13 @@ def run_job(input_path: str, output_path: str, engine_args: EngineArgs, args: Se
 class _Job:
     def __init__(self, output: OutputFile, tally: Tally) -> None:
         self._output, self._tally = output, tally
-        self._engine: tuple[Front, Routes] | None = None
+        self._routes: Routes | None = None
         self._num_lines = self._num_bytes = 0  # In flight.
         self._line_ended = asyncio.Event()
 
-    def connect(self, front: Front, args: ServerArgs) -> None:
-        routes = Routes(front, args)
+    def connect(self, routes: Routes) -> None:
         self._output.hold_to(stamp_of(routes.service))
-        self._engine = front, routes
+        self._routes = routes
 
     async def run(self, lines: Iterable[Line]) -> None:
         try:
@@ -80,20 +81,19 @@ class _Job:
                 for line in lines:
                     if line.problem:
                         self._write(line, None, line.problem.body["error"])
-                    elif self._engine:
-                        while self._num_lines and self._is_full(self._engine[0]):
+                    elif self._routes:
+                        while self._num_lines and self._is_full(self._routes.service.front):
                             self._line_ended.clear()
                             await self._line_ended.wait()
                         self._num_lines, self._num_bytes = self._num_lines + 1, self._num_bytes + len(line.body)
-                        tasks.create_task(self._send(self._engine[1], line))
-                    await asyncio.sleep(0)  # The line is admitted, and so counted, before the next is read.
+                        tasks.create_task(self._send(self._routes, line))
+                    await asyncio.sleep(0)  # Lines begin in the order of the file.
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from errors.exceptions[0].__cause__
 
     def _is_full(self, front: Front) -> bool:
         """Twice what can run is enough to fill each slot the moment that it is free."""
-        num_waiting = max(self._num_lines, front.num_open_choices)
-        return num_waiting >= 2 * front.max_num_seqs or self._num_bytes > _MOST_BYTES_IN_FLIGHT
+        return self._num_lines >= 2 * front.max_num_seqs or self._num_bytes > _MOST_BYTES_IN_FLIGHT
 
     async def _send(self, routes: Routes, line: Line) -> None:
         request_id = "req_" + line.id.removeprefix(ID_PREFIX)

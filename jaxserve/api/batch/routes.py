@@ -14,6 +14,8 @@ from jaxserve.config import ServerArgs
 from jaxserve.engine.front import Front
 from jaxserve.errors import brief
 
+_RETRY_SECONDS = 1
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -23,15 +25,19 @@ class Answer:
 
 class Routes:
     def __init__(self, front: Front, args: ServerArgs) -> None:
-        # The job paces itself, so nothing is refused for want of room. A key of its own overrides the environment's.
+        # The job paces itself, so the queue needs no limit. A key of its own overrides the environment's.
         self._key = secrets.token_hex()
         args = replace(args, api_key=[self._key], max_queued_requests=1 << 40)
         self.service = Service(front, args)
+        self.service.readers.start()
         self._app = build_app(self.service, args)
         self._paths: list[str] = []
 
     async def post(self, url: str, body: bytes, request_id: str) -> Answer:
         answer = await self._call("POST", url, body, request_id)
+        while answer.status == 429:  # Other lines hold the memory.
+            await asyncio.sleep(_RETRY_SECONDS)
+            answer = await self._call("POST", url, body, request_id)
         if answer.status in (404, 405) and url.partition("?")[0] not in (paths := await self._post_paths()):
             problem = f"url must be one of {', '.join(paths)}, and is {brief(url)}."
             return Answer(404, msgspec.json.encode(ApiError(404, problem, param="url", code="invalid_url").body))

@@ -10,7 +10,7 @@ _VERSION = "1"
 
 def stamp_of(service: Service) -> dict[str, str]:
     """A few digits for each setting. The stored form has them in this order, so a new one needs a new version."""
-    args, info, dialect = service.front.args, service.front.info, service.dialect
+    args, info, dialect = service.front.args, service.front.info, service.context.dialect
     settings = {
         "weights": info.identity.weights,
         "--hf-overrides": args.hf_overrides or {},
@@ -19,7 +19,7 @@ def stamp_of(service: Service) -> dict[str, str]:
         "--kv-cache-dtype": args.kv_cache_dtype != "auto",
         "sampling defaults": service.front.admission.sampling_defaults,
         "--tokenizer": args.tokenizer,
-        "chat template": [dialect and dialect.source, service.template_defaults],
+        "chat template": [dialect and dialect.source, service.context.args.default_chat_template_kwargs or {}],
         "parsers": dialect and dialect.parser_names,
     }
     return {

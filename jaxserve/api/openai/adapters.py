@@ -1,9 +1,9 @@
 """vLLM's routes that load and unload an adapter. They read the server's disk, so the operator has to enable them."""
 
-from fastapi import Response
 from msgspec import Struct
 
-from jaxserve.api.errors import ApiError, json_response
+from jaxserve.api.call import Json
+from jaxserve.api.errors import ApiError
 from jaxserve.api.service import Service
 from jaxserve.errors import brief
 
@@ -17,13 +17,13 @@ class UnloadBody(Struct, kw_only=True):
     lora_name: str
 
 
-def load(service: Service, body: LoadBody) -> Response:
+def load(service: Service, body: LoadBody) -> Json:
     service.add_adapter(body.lora_name, body.lora_path)
-    return json_response({"loaded": body.lora_name})
+    return {"loaded": body.lora_name}
 
 
-def unload(service: Service, body: UnloadBody) -> Response:
+def unload(service: Service, body: UnloadBody) -> Json:
     """Requests that already have the adapter finish with it."""
     if service.adapters.pop(body.lora_name, None) is None:
         raise ApiError(404, f"No adapter is called {brief(body.lora_name)}.", param="lora_name", code="model_not_found")
-    return json_response({"unloaded": body.lora_name})
+    return {"unloaded": body.lora_name}

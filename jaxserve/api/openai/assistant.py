@@ -2,7 +2,7 @@
 
 import uuid
 
-from jaxserve.api.openai.reply import Json
+from jaxserve.api.call import Json
 from jaxserve.outputs import CompletionOutput
 from jaxserve.text.formats.message import CallDelta
 from jaxserve.text.formats.parser import Parser

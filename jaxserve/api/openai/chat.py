@@ -1,20 +1,23 @@
 """/v1/chat/completions."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 
+from jaxserve.api.call import Call, Json
+from jaxserve.api.context import Context
 from jaxserve.api.openai.assistant import Assistant
-from jaxserve.api.openai.constraints import blaming
-from jaxserve.api.openai.reply import Json, OpenAIReply
+from jaxserve.api.openai.constraints import blaming, read_constraint
+from jaxserve.api.openai.reply import OpenAIReply, sampling_params
 from jaxserve.api.openai.schema import ChatBody, TokenizeBody
 from jaxserve.api.openai.tool_binding import looser_uses
-from jaxserve.api.service import Service
+from jaxserve.engine.admission import Settings
 from jaxserve.engine.request import Request
 from jaxserve.errors import InvalidRequestError
 from jaxserve.messages import ThinkingBudget
-from jaxserve.outputs import CompletionOutput, Logprob, RequestOutput
+from jaxserve.outputs import CompletionOutput, Logprob
 from jaxserve.sampling_params import integer
 from jaxserve.text.chat import text_of
 from jaxserve.text.dialect import Dialect
@@ -23,8 +26,8 @@ from jaxserve.text.prompt import TextPrompt
 from jaxserve.text.tools import Tool, ToolUse, read_choice, read_tools
 
 
-def render(service: Service, body: ChatBody | TokenizeBody, tools: Mapping[str, Tool]) -> TextPrompt:
-    dialect, asked = service.front.admission.for_chats(service.dialect), body.add_generation_prompt
+def render(context: Context, body: ChatBody | TokenizeBody, tools: Mapping[str, Tool]) -> TextPrompt:
+    dialect, asked = context.admission.for_chats(context.dialect), body.add_generation_prompt
     for_effort = dialect.effort_variables(body.reasoning_effort) if body.reasoning_effort else {}
     return dialect.render(
         body.messages,
@@ -32,7 +35,7 @@ def render(service: Service, body: ChatBody | TokenizeBody, tools: Mapping[str, 
         add_special_tokens=bool(body.add_special_tokens),
         add_generation_prompt=not body.continue_final_message if asked is None else asked,
         continue_final_message=body.continue_final_message,
-        variables=service.template_defaults | for_effort | (body.chat_template_kwargs or {}),
+        variables=(context.args.default_chat_template_kwargs or {}) | for_effort | (body.chat_template_kwargs or {}),
     )
 
 
@@ -47,105 +50,142 @@ def _thinking_budget(dialect: Dialect, body: ChatBody, start: Start, max_tokens:
     return ThinkingBudget(tokens=tokens, closer=dialect.reasoning_closer(param))
 
 
-def render_turn(service: Service, body: ChatBody) -> tuple[TextPrompt, ToolUse | None]:
+def render_turn(context: Context, body: ChatBody) -> tuple[TextPrompt, ToolUse | None]:
     tools = read_tools(body.tools)
     use = read_choice(tools, body.tool_choice or None, is_parallel=body.parallel_tool_calls)
-    if use and not (use.is_required or service.allows_auto_tool_choice):
+    if use and not (use.is_required or context.args.enable_auto_tool_choice):
         problem = "This server runs with --no-enable-auto-tool-choice. Set tool_choice to none, required or a tool."
         raise InvalidRequestError(problem, "tool_choice")
-    return render(service, body, tools if use else {}), use
+    return render(context, body, tools if use else {}), use
+
+
+def _settings_with_tools(
+    context: Context, settings_for: Callable[[ToolUse | None], Settings], use: ToolUse | None, field: str | None
+) -> Settings:
+    """A constraint, from `field`, and the tools make one grammar, so each is tried alone to tell which is at fault."""
+    if field or not use:
+        with blaming(field):
+            settings = settings_for(None)
+        if not use:
+            return settings
+    with blaming("tools"):
+        for attempt in chain([use], looser_uses(context, use)):
+            try:
+                return settings_for(attempt)
+            except InvalidRequestError as error:
+                if error.param != "structured_outputs":
+                    raise
+                refusal = error
+        raise refusal
 
 
 class ChatReply(OpenAIReply):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, service: Service, body: ChatBody) -> None:
-        super().__init__(service, body)
-        self._num_top = integer("top_logprobs", body.top_logprobs or 0, 0, self._admission.max_logprobs)
+    def __init__(self, context: Context, body: ChatBody) -> None:
+        super().__init__(context, body)
+        admission = context.admission
+        options = context.admission_options(body.model, body.priority, body.cache_salt)
+        constraint_field, constraint = read_constraint(body)
+        self._num_top = integer("top_logprobs", body.top_logprobs or 0, 0, admission.max_logprobs)
         if self._num_top and not body.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         if body.logprob_token_ids and not body.logprobs:
             raise InvalidRequestError("logprob_token_ids needs logprobs to be true.", "logprob_token_ids")
-        own: Json = {"logprobs": self._num_top if body.logprobs else None}
+        own: Json = {"logprobs": self._num_top if body.logprobs else None, "structured_outputs": constraint}
         if body.max_completion_tokens is not None:
             own["max_tokens"] = integer("max_completion_tokens", body.max_completion_tokens, 0)
-        params = self._sampling_params(usual_max_tokens=None, **own)
-        (prompt, use), dialect = render_turn(service, body), self._admission.for_chats(service.dialect)
+        params = sampling_params(context, body, usual_max_tokens=None, **own)
+        prompt, use = render_turn(context, body)
+        dialect = admission.for_chats(context.dialect)
         continued = text_of(body.messages[-1].get("content") or "", "messages") if body.continue_final_message else None
         start = dialect.start(prompt.text, continued)
         if use and not params.ignore_eos:
-            stop_ids = set(dialect.stop_ids()) - self._admission.eos_ids
+            stop_ids = set(dialect.stop_ids()) - admission.eos_ids
             params.stop_token_ids = sorted(stop_ids.union(params.stop_token_ids or ()))
         budget = _thinking_budget(dialect, body, start, params.max_tokens)
 
-        def admit(bound: ToolUse | None) -> Request:
+        def settings_for(bound: ToolUse | None) -> Settings:
             frame = partial(dialect.grammar, start, bound, always=budget is not None)
-            return self._admit_prompt(prompt, params, self._engine_id, frame=frame, thinking_budget=budget)
+            return admission.settings(params, frame=frame, thinking_budget=budget, **options)
 
-        self.requests = [request := self._admit(service, admit, use)]
-        self._assistants = []
-        for choice in request.choices if dialect.needs_parser(start, use) else ():
-            self._assistants.append(Assistant(dialect.parser(start, use), shows_reasoning=body.include_reasoning))
-            if params.skip_special_tokens:
-                choice.detokenizer = dialect.detokenizer(request.prompt_token_ids, use) or choice.detokenizer
-            if choice.stops:
-                choice.stops = dialect.outside_reasoning(start, choice.stops)
-
-    def _admit(self, service: Service, admit: Callable[[ToolUse | None], Request], use: ToolUse | None) -> Request:
-        """A constraint and the tools make one grammar, so each is tried alone to tell which is at fault."""
-        if self._constraint_field or not use:
-            with blaming(self._constraint_field):
-                request = admit(None)
-            if not use:
-                return request
-        with blaming("tools"):
-            for attempt in chain([use], looser_uses(service, use)):
-                try:
-                    return admit(attempt)
-                except InvalidRequestError as error:
-                    if error.param != "structured_outputs":
-                        raise
-                    refusal = error
-            raise refusal
-
-    def whole(self, outputs: list[RequestOutput]) -> Json:
-        return super().whole(outputs) | self._about_prompt(outputs[0])
-
-    def first_events(self) -> list[Json]:
-        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        events = [self._chunk({"index": choice.index, **opening}) for choice in self.requests[0].choices]
-        if self._options.return_token_ids:
-            events[0]["prompt_token_ids"] = self.requests[0].prompt_token_ids
-        return events
-
-    def events(self, place: int, output: RequestOutput) -> list[Json]:
-        events = super().events(place, output)
-        if output.prompt_logprobs:
-            events[0] |= self._about_prompt(output)
-        return events
-
-    def _about_prompt(self, output: RequestOutput) -> Json:
-        fields: Json = {"prompt_logprobs": output.prompt_logprobs} if output.prompt_logprobs else {}
-        return fields | ({"prompt_token_ids": output.prompt_token_ids} if self._options.return_token_ids else {})
-
-    def _choice(self, place: int, output: RequestOutput, choice: CompletionOutput) -> Json | None:
-        if not (self._has_news(choice) or output.prompt_logprobs):
-            return None
-        logprobs = (
-            None if choice.logprobs is None else {"content": list(map(self._entry, choice.token_ids, choice.logprobs))}
+        settings = _settings_with_tools(context, settings_for, use, constraint_field)
+        checked = admission.prompt(prompt, settings, text=prompt.text if context.keeps_prompts else None)
+        self.call = Call(name=self.id, settings=settings, prompts=[checked])
+        self._dialect = dialect
+        self._start = start
+        self._use = use and replace(
+            use, tools={name: replace(tool, description={}) for name, tool in use.tools.items()}
         )
-        if self._assistants:
-            return self._parsed_choice(choice, logprobs, must_send=bool(output.prompt_logprobs))
-        if self.is_stream:
-            return {"delta": {"content": choice.text}, "logprobs": logprobs}
-        return {"message": {"role": "assistant", "content": choice.text, "refusal": None}, "logprobs": logprobs}
+        self._needs_parser = dialect.needs_parser(start, use)
+        self._shows_reasoning = body.include_reasoning
+        self._assistants: dict[int, Assistant] = {}
+        """For the choices that have begun and not ended."""
+        self._owes_prompt_logprobs = body.prompt_logprobs is not None
 
-    def _parsed_choice(self, choice: CompletionOutput, logprobs: Json | None, *, must_send: bool) -> Json | None:
-        assistant = self._assistants[choice.index]
-        said = assistant.delta(choice) if self.is_stream else assistant.message(choice)
-        choice.finish_reason = assistant.finish_reason(choice.finish_reason)
-        choice.text = ""  # The parser may be holding it back, and then it is no news.
-        if not (said or must_send or self._has_news(choice)):
+    def adopt(self, request: Request) -> None:
+        super().adopt(request)
+        for choice in request.choices if self._needs_parser else ():
+            if request.params.skip_special_tokens:
+                keeping_markers = self._dialect.detokenizer(request.prompt_token_ids, self._use)
+                choice.detokenizer = keeping_markers or choice.detokenizer
+            if choice.stops:
+                choice.stops = self._dialect.outside_reasoning(self._start, choice.stops)
+
+    def whole(self) -> Json:
+        return super().whole() | self._about_prompt()
+
+    def first_events(self) -> Iterator[Json]:
+        request = self.call.requests[0]
+        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        for choice in request.choices:
+            event = self._chunk({"index": choice.index, **opening})
+            if self._returns_token_ids and not choice.index:
+                event["prompt_token_ids"] = request.prompt_token_ids
+            yield event
+
+    def events(self, place: int, news: CompletionOutput) -> list[Json]:
+        events = super().events(place, news)
+        if self._owes_prompt_logprobs:
+            events[0] |= self._about_prompt()
+        return events
+
+    def _about_prompt(self) -> Json:
+        request = self.call.requests[0]
+        fields: Json = {}
+        if self._owes_prompt_logprobs:
+            fields["prompt_logprobs"] = request.logprobs_of_prompt()
+            self._owes_prompt_logprobs = False
+        if self._returns_token_ids:
+            fields["prompt_token_ids"] = request.prompt_token_ids
+        return fields
+
+    def logprob_entries(self, index: int, positions: range) -> Iterator[Json]:
+        for token, logprobs in self.call.requests[0].logprobs_at(index, positions):
+            yield self._entry(token, logprobs)
+
+    def _fields(self, place: int, news: CompletionOutput) -> Json | None:
+        if not (self._has_news(news) or self._owes_prompt_logprobs):
+            return None
+        logprobs = None
+        if self.call.settings.params.logprobs is not None:
+            logprobs = {"content": self.logprob_entries(news.index, self.call.requests[0].positions_of(news))}
+        if self._needs_parser:
+            return self._parsed_fields(news, logprobs)
+        if self.is_stream:
+            return {"delta": {"content": news.text}, "logprobs": logprobs}
+        return {"message": {"role": "assistant", "content": news.text, "refusal": None}, "logprobs": logprobs}
+
+    def _parsed_fields(self, news: CompletionOutput, logprobs: Json | None) -> Json | None:
+        assistant = self._assistants.pop(news.index, None)
+        if assistant is None:
+            assistant = Assistant(self._dialect.parser(self._start, self._use), shows_reasoning=self._shows_reasoning)
+        if news.finish_reason is None:
+            self._assistants[news.index] = assistant
+        said = assistant.delta(news) if self.is_stream else assistant.message(news)
+        news.finish_reason = assistant.finish_reason(news.finish_reason)
+        news.text = ""  # The parser may be holding it back, and then it is no news.
+        if not (said or self._owes_prompt_logprobs or self._has_news(news)):
             return None
         return {"delta" if self.is_stream else "message": said, "logprobs": logprobs}
 
@@ -154,6 +194,7 @@ class ChatReply(OpenAIReply):
             name, data = self._spell(token)
             return {"token": name, "logprob": logprobs[token].logprob, "bytes": list(data)}
 
-        ranked, listed = sorted(logprobs, key=lambda token: logprobs[token].rank), self._options.logprob_token_ids
+        ranked = sorted(logprobs, key=lambda token: logprobs[token].rank)
+        listed = self.call.settings.params.logprob_token_ids
         others = [other for other in ranked if other in listed] if listed else ranked[: self._num_top]
         return describe(token) | {"top_logprobs": list(map(describe, others))}

@@ -2,18 +2,15 @@
 
 import base64
 import time
-import uuid
 from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
-from jaxserve.api import request_id
+from jaxserve.api.call import Call, Json
+from jaxserve.api.context import Context
 from jaxserve.api.openai.completions import each_prompt
-from jaxserve.api.openai.reply import Json
-from jaxserve.api.service import Service
 from jaxserve.engine.embeddings import unit_vector
 from jaxserve.engine.request import Request
-from jaxserve.outputs import RequestOutput
 
 
 class EmbeddingBody(Struct, kw_only=True):
@@ -39,24 +36,39 @@ class EmbeddingBody(Struct, kw_only=True):
 class EmbeddingReply:
     is_stream = False
 
-    def __init__(self, service: Service, body: EmbeddingBody) -> None:
-        admission, name = service.front.admission, uuid.uuid4().hex
-        options = service.admission_options(body.model, body.priority, body.cache_salt)
+    def __init__(self, context: Context, body: EmbeddingBody) -> None:
+        admission = context.admission
+        options = context.admission_options(body.model, body.priority, body.cache_salt)
         params = admission.embedding_params(body.dimensions, body.truncate_prompt_tokens)
-        self._body, self._model, self._id = body, service.model_name(body.model), f"embd-{request_id.current()}"
+        settings = admission.settings(params, embeds=True, **options)
+        prompts = each_prompt(
+            admission,
+            body.input,
+            settings,
+            add_special_tokens=body.add_special_tokens,
+            keeps_text=context.keeps_prompts,
+            field="input",
+        )
+        self.call = Call(name=f"embd-{context.request_id}", settings=settings, prompts=prompts)
+        self._model = context.model_name(body.model)
+        self._dimensions = body.dimensions
+        self._is_packed = body.encoding_format == "base64"
 
-        def admit(prompt: Any, place: int) -> Request:
-            return admission.admit(prompt, params, f"{self._id}-{name[:12]}-{place}", embeds=True, **options)
+    def adopt(self, request: Request) -> None:
+        pass
 
-        self.requests = each_prompt(body.input, admit, field="input", add_special_tokens=body.add_special_tokens)
+    def whole(self) -> Json:
+        tokens = sum(len(prompt.token_ids) for prompt in self.call.prompts)
+        return {
+            "id": self.call.name,
+            "object": "list",
+            "created": int(time.time()),
+            "model": self._model,
+            "data": (self._item(index, request) for index, request in enumerate(self.call.requests)),
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }
 
-    def whole(self, outputs: list[RequestOutput]) -> Json:
-        data = []
-        for index, request in enumerate(self.requests):
-            vector = unit_vector(request.embedding, self._body.dimensions)
-            is_packed = self._body.encoding_format == "base64"
-            embedding = base64.b64encode(vector.tobytes()).decode() if is_packed else vector.tolist()
-            data.append({"object": "embedding", "index": index, "embedding": embedding})
-        tokens = sum(len(output.prompt_token_ids) for output in outputs)
-        about = {"id": self._id, "object": "list", "created": int(time.time()), "model": self._model}
-        return about | {"data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+    def _item(self, index: int, request: Request) -> Json:
+        vector = unit_vector(request.embedding, self._dimensions)
+        embedding = base64.b64encode(vector.tobytes()).decode() if self._is_packed else vector.tolist()
+        return {"object": "embedding", "index": index, "embedding": embedding}

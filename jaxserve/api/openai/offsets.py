@@ -1,6 +1,7 @@
 """Where each token of a completion starts in its text."""
 
 import codecs
+from collections.abc import Iterator
 
 from jaxserve.text.tokenizer import Tokenizer
 
@@ -13,25 +14,21 @@ class TextOffsets:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._letters = 0
 
-    def of_prompt(self, token_ids: list[int], text: str) -> list[int]:
-        offsets = []
+    def of_prompt(self, token_ids: list[int], text: str) -> Iterator[int]:
         for token in token_ids:
-            offsets.append(min(self._letters, len(text)))
+            yield min(self._letters, len(text))
             piece = self._piece(token)
             if not text.startswith(piece, self._letters):
                 # SentencePiece begins a text with a space of its own.
                 piece = "" if self._is_special(token) else piece.removeprefix(" ")
             self._letters += len(piece)
         self._letters = len(text)
-        return offsets
 
-    def of_output(self, token_ids: list[int]) -> list[int]:
-        offsets = []
+    def of_output(self, token_ids: list[int]) -> Iterator[int]:
         for token in token_ids:
-            offsets.append(self._letters)
+            yield self._letters
             if not (self._skips_special_tokens and self._is_special(token)):
                 self._letters += len(self._piece(token))
-        return offsets
 
     def _piece(self, token: int) -> str:
         return self._decoder.decode(self._tokenizer.token_bytes(token)) if self._tokenizer else ""

@@ -3,8 +3,8 @@
 Only types are declared here. Values are checked at admission, as they are for Python callers.
 """
 
-import logging
 import re
+from collections.abc import Callable
 from typing import Any, Literal
 
 import msgspec
@@ -12,10 +12,6 @@ from msgspec import Struct, field
 
 from jaxserve.api.body import parse_object
 from jaxserve.errors import InvalidRequestError, brief
-
-logger = logging.getLogger(__name__)
-
-_MOST_LOGGED = 256
 
 # Known fields that are refused, but for the values that ask for nothing. Null, [] and {} never do.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -138,13 +134,7 @@ CHAT_ONLY = _UNSUPPORTED | dict.fromkeys(ChatBody.__struct_fields__, ()) | {"n":
 """What the other wire formats refuse, unless they declare it."""
 
 
-def say_once(already_logged: set[str], notice: str) -> None:
-    if notice not in already_logged and len(already_logged) < _MOST_LOGGED:
-        already_logged.add(notice)
-        logger.warning("%s This is said once.", notice)
-
-
-def parse[Body: Struct](data: bytes, kind: type[Body], already_logged: set[str]) -> Body:
+def parse[Body: Struct](data: bytes | bytearray, kind: type[Body], notify: Callable[[str], None]) -> Body:
     """A body's type may have a table of its own, `UNSUPPORTED`, of the fields to refuse."""
     fields, unsupported = {}, getattr(kind, "UNSUPPORTED", _UNSUPPORTED)
     for name, value in parse_object(data).items():
@@ -161,7 +151,7 @@ def parse[Body: Struct](data: bytes, kind: type[Body], already_logged: set[str])
                     f"{name} is not supported here. Leave it out.", name, code="unsupported_parameter"
                 )
         elif name not in _BOOKKEEPING:
-            say_once(already_logged, f"A request has the unknown field {brief(name)}, which has no effect.")
+            notify(f"A request has the unknown field {brief(name)}, which has no effect.")
     try:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:

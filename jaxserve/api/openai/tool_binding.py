@@ -3,27 +3,26 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from jaxserve.api.openai.schema import say_once
-from jaxserve.api.service import Service
+from jaxserve.api.context import Context
 from jaxserve.errors import InvalidRequestError, brief
 from jaxserve.text.tools import Tool, ToolUse
 
 
-def looser_uses(service: Service, use: ToolUse) -> Iterator[ToolUse]:
+def looser_uses(context: Context, use: ToolUse) -> Iterator[ToolUse]:
     """What to try in turn, once the grammar of `use` has been refused."""
-    tools = {name: _checked(service, tool) for name, tool in use.tools.items()}
+    tools = {name: _checked(context, tool) for name, tool in use.tools.items()}
     yield replace(use, tools=tools)
-    say_once(service.unknown_fields, "A request's tools are too large for a grammar, so only strict ones are enforced.")
+    context.notify("A request's tools are too large for a grammar, so only strict ones are enforced.")
     yield replace(use, tools={name: tool if tool.is_strict else _unbound(tool) for name, tool in tools.items()})
 
 
-def _checked(service: Service, tool: Tool) -> Tool:
+def _checked(context: Context, tool: Tool) -> Tool:
     try:
-        service.front.admission.check_schema(tool.parameters, is_strict=tool.is_strict)
+        context.admission.check_schema(tool.parameters, is_strict=tool.is_strict)
     except InvalidRequestError as error:
         if tool.is_strict:
             raise InvalidRequestError(f"In tools, {brief(tool.name)} is not valid. {error}", "tools") from error
-        say_once(service.unknown_fields, f"The tool {brief(tool.name)} may get any object as its arguments. {error}")
+        context.notify(f"The tool {brief(tool.name)} may get any object as its arguments. {error}")
         return _unbound(tool)
     return tool
 

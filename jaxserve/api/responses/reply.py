@@ -3,16 +3,19 @@
 import itertools
 import json
 import time
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
-from jaxserve.api import request_id
+import msgspec
+
+from jaxserve.api.call import Json
+from jaxserve.api.context import Context
 from jaxserve.api.errors import ApiError
-from jaxserve.api.openai.reply import Json
-from jaxserve.api.openai.schema import say_once
 from jaxserve.api.responses.request import NAMES, ResponsesBody, to_chat
 from jaxserve.api.responses.tools import TOOL_SEARCH, Toolbox
 from jaxserve.api.responses.truncation import without_old_turns
-from jaxserve.api.service import Service
 from jaxserve.api.translation import Block, BlockReply, renaming, seal
 from jaxserve.text.tokenizer import well_formed
 
@@ -21,34 +24,37 @@ _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "functi
 
 
 class ResponsesReply(BlockReply):
-    def __init__(self, service: Service, body: ResponsesBody) -> None:
-        self._toolbox, self._seals_reasoning = Toolbox(body.tools), "reasoning.encrypted_content" in body.include
+    def __init__(self, context: Context, body: ResponsesBody) -> None:
+        self._toolbox = Toolbox(body.tools)
+        self._seals_reasoning = "reasoning.encrypted_content" in body.include
         chat = to_chat(body, self._toolbox)
+        self._toolbox.functions = []
         if self._toolbox.lacks_web_search:
-            say_once(
-                service.unknown_fields, "This server cannot search the web, so the model is not offered that tool."
-            )
+            context.notify("This server cannot search the web, so the model is not offered that tool.")
         with renaming(NAMES):
-            super().__init__(service, without_old_turns(service, chat) if body.truncation == "auto" else chat)
-        self._numbers = itertools.count()
+            super().__init__(context, without_old_turns(context, chat) if body.truncation == "auto" else chat)
+        self._num_events = 0
         self._items: list[Json] = []
-        self._logprobs_sent = 0
+        self._first_token_of_text = 0
+        self._first_token_unsent = 0
+        """Logprobs go with the next text, whatever their tokens were part of."""
+        params = self.call.settings.params
         self._envelope = {
-            "id": f"resp_{request_id.current()}",
+            "id": f"resp_{context.request_id}",
             "object": "response",
             "created_at": int(time.time()),
             "model": self._model,
-            "instructions": body.instructions,
+            "instructions": _echo(body.instructions),
             "max_output_tokens": body.max_output_tokens,
-            "temperature": self._request.params.temperature,
-            "top_p": self._request.params.top_p,
-            "tools": body.tools,
-            "tool_choice": body.tool_choice or "auto",
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            "tools": _echo(body.tools),
+            "tool_choice": _echo(body.tool_choice or "auto"),
             "parallel_tool_calls": body.parallel_tool_calls,
-            "text": {"format": body.text.format or {"type": "text"}},
+            "text": _echo({"format": body.text.format or {"type": "text"}}),
             "reasoning": {"effort": body.reasoning.effort, "summary": None},
             "truncation": body.truncation,
-            "metadata": body.metadata,
+            "metadata": _echo(body.metadata),
             "store": False,
             "previous_response_id": None,
             "error": None,
@@ -66,7 +72,7 @@ class ResponsesReply(BlockReply):
         # OpenAI's SDKs raise only for an event that has an `error` object.
         return [
             self._event("failed", response=self._summary() | failed),
-            about | {"type": "error", "error": about, "sequence_number": next(self._numbers)},
+            about | {"type": "error", "error": about, "sequence_number": self._next_number()},
         ]
 
     @property
@@ -84,13 +90,11 @@ class ResponsesReply(BlockReply):
     def _usage(self) -> Json:
         request = self._request
         prompt, output = len(request.prompt_token_ids), request.progress
-        reasoning = "".join(block.text for block in self._blocks if block.kind == "reasoning")
-        spent = request.tokenizer.encode(reasoning, add_special_tokens=False) if reasoning and request.tokenizer else []
         return {
             "input_tokens": prompt,
             "input_tokens_details": {"cached_tokens": request.num_cached_tokens or 0, "cache_write_tokens": 0},
             "output_tokens": output,
-            "output_tokens_details": {"reasoning_tokens": min(len(spent), output)},
+            "output_tokens_details": {"reasoning_tokens": min(self._num_reasoning_tokens(), output)},
             "total_tokens": prompt + output,
         }
 
@@ -105,7 +109,8 @@ class ResponsesReply(BlockReply):
             return []
         fields: Json = {"delta": text}
         if block.kind == "text":
-            fields["logprobs"], self._logprobs_sent = self._logprobs[self._logprobs_sent :], len(self._logprobs)
+            fields["logprobs"] = self._logprobs(self._first_token_unsent, self._num_tokens)
+            self._first_token_unsent = self._num_tokens
         return [self._event_in(block, f"{_EVENTS[block.kind]}.delta", **fields)]
 
     def _closed(self, block: Block) -> list[Json]:
@@ -115,9 +120,9 @@ class ResponsesReply(BlockReply):
         else:
             fields: Json = {"text": block.text}
             if block.kind == "text":
-                fields["logprobs"] = self._logprobs[: None if self._finish_reason else self._logprobs_sent]
-                del self._logprobs[: len(fields["logprobs"])]
-                self._logprobs_sent = 0
+                end = self._num_tokens if self._finish_reason else self._first_token_unsent
+                fields["logprobs"] = self._logprobs(self._first_token_of_text, end)
+                self._first_token_of_text = end
             parts = [_part(block, fields.get("logprobs", []))]
             events = [self._event_in(block, done, **fields), self._event_in(block, "content_part.done", part=parts[0])]
         self._items.append(self._item(block, "incomplete" if self._status == "incomplete" else "completed", parts))
@@ -155,18 +160,58 @@ class ResponsesReply(BlockReply):
         return {"type": "message", **item, "role": "assistant", "content": parts}
 
     def _event(self, name: str, /, **fields: Any) -> Json:
-        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+        return {"type": f"response.{name}", "sequence_number": self._next_number(), **fields}
+
+    def _next_number(self) -> int:
+        self._num_events += 1
+        return self._num_events - 1
+
+    def _logprobs(self, start: int, end: int) -> Iterable[Json]:
+        if self.call.settings.params.logprobs is None:
+            return []
+        return _Repeatable(partial(self._chat.logprob_entries, 0, range(start, end)))
+
+    @property
+    def _num_tokens(self) -> int:
+        return self._request.choices[0].taken.tokens
+
+    def _num_reasoning_tokens(self) -> int:
+        """Those that spell any of it."""
+        pieces = self._request.choices[0].pieces
+        text, ends = "".join(pieces), list(itertools.accumulate(map(len, pieces)))
+        count = end = 0
+        for block in self._blocks:
+            start = text.find(block.text, end) if block.kind == "reasoning" and block.text else -1
+            if start >= 0:
+                end = start + len(block.text)
+                count += bisect_left(ends, end) - bisect_right(ends, start) + 1
+        return count
 
     def _event_in(self, block: Block, name: str, /, **fields: Any) -> Json:
         part = {} if block.kind == "call" else {"content_index": 0}
         return self._event(name, item_id=_id(block), output_index=block.index, **part, **fields)
 
 
+class _Repeatable:
+    """A list that several events hold, and that is made anew for each."""
+
+    def __init__(self, items: Callable[[], Iterator[Json]]) -> None:
+        self._items = items
+
+    def __iter__(self) -> Iterator[Json]:
+        return self._items()
+
+
+def _echo(value: Any) -> msgspec.Raw:
+    """What the reply only gives back is kept as the JSON that it will be."""
+    return msgspec.Raw(msgspec.json.encode(value))
+
+
 def _id(block: Block) -> str:
     return f"{_ID_PREFIXES[block.kind]}_{block.id}"
 
 
-def _part(block: Block, logprobs: list[Json]) -> Json:
+def _part(block: Block, logprobs: Iterable[Json]) -> Json:
     extras = {"annotations": [], "logprobs": logprobs} if block.kind == "text" else {}
     return {"type": _EVENTS[block.kind], "text": block.text, **extras}
 

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 from msgspec import Struct, field
 
-from jaxserve.api.openai.reply import Json
+from jaxserve.api.call import Json
 from jaxserve.api.openai.schema import CHAT_ONLY, ChatBody, Effort
 from jaxserve.api.responses.tools import TOOL_SEARCH, Toolbox, function_name
 from jaxserve.api.translation import SharedFields, add_message, joined, unseal
@@ -67,10 +67,6 @@ class ResponsesBody(SharedFields, kw_only=True):
     """A stream always ends with its usage, and is never padded."""
     previous_response_id: str | None = None
     conversation: Any = None
-
-    def is_slow(self) -> bool:
-        has_budget = self.reasoning.effort or self.thinking_token_budget is not None
-        return bool(self.tools or self.text.format or self.structured_outputs or has_budget)
 
 
 def to_chat(body: ResponsesBody, toolbox: Toolbox) -> ChatBody:

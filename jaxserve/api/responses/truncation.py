@@ -4,26 +4,27 @@ from bisect import bisect_left
 
 from msgspec.structs import replace
 
+from jaxserve.api.call import Json
+from jaxserve.api.context import Context
 from jaxserve.api.openai.chat import render_turn
-from jaxserve.api.openai.reply import Json
 from jaxserve.api.openai.schema import ChatBody
-from jaxserve.api.service import Service
 from jaxserve.engine.truncation import longest_prompt
 from jaxserve.text.turns import SYSTEM_ROLES
 
 
-def without_old_turns(service: Service, chat: ChatBody) -> ChatBody:
+def without_old_turns(context: Context, chat: ChatBody) -> ChatBody:
     """If even the shortest form is too long, that is returned, and admission says so."""
-    limit = longest_prompt(service.front.info.max_model_len, chat.max_completion_tokens)
-    tokenizer, turns = service.front.admission.tokenizer("input"), _droppable_turns(chat.messages)
+    limit = longest_prompt(context.info.max_model_len, chat.max_completion_tokens)
+    tokenizer, turns = context.admission.tokenizer("input"), _droppable_turns(chat.messages)
 
     def shortened(count: int) -> ChatBody:
         dropped = {place for turn in turns[:count] for place in turn}
         return replace(chat, messages=[message for place, message in enumerate(chat.messages) if place not in dropped])
 
     def fits(count: int) -> bool:
-        prompt, _ = render_turn(service, shortened(count))
-        return len(prompt.source) <= limit * tokenizer.longest_token and len(prompt.encode(tokenizer)) <= limit
+        prompt, _ = render_turn(context, shortened(count))
+        token_ids, _ = prompt.encode_enough(tokenizer, limit)
+        return len(token_ids) <= limit
 
     return chat if fits(0) else shortened(bisect_left(range(len(turns)), True, key=fits))
 

@@ -1,0 +1,60 @@
+"""What an HTTP call asks of the engine, and what a wire format must do to answer it.
+
+A reader process makes both from the body. They hold plain data until they reach the front.
+"""
+
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from jaxserve.api.errors import ApiError
+from jaxserve.engine.admission import Prompt, Settings
+from jaxserve.engine.request import Request
+from jaxserve.outputs import CompletionOutput
+
+type Json = dict[str, Any]
+"""A value that is an iterator stands for a list, whose items are made only as they are written."""
+
+
+@dataclass(kw_only=True)
+class Call:
+    name: str
+    settings: Settings
+    prompts: list[Prompt]
+    choices_repeat_prompt: bool = False
+    """Whether the reply gives each choice its prompt's text, ids or logprobs."""
+    requests: list[Request] = field(default_factory=list)
+    """One for each prompt that has been started."""
+    unique: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    """A client may use one X-Request-Id for many calls."""
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self.prompts) * self.settings.params.n
+
+    def request_id(self, place: int) -> str:
+        return f"{self.name}-{self.unique}-{place}"
+
+
+class Reply(Protocol):
+    """One call's answer in a wire format. `place` is a request's index in `call.requests`."""
+
+    call: Call
+    is_stream: bool
+    """If so, it is a StreamingReply."""
+
+    def adopt(self, request: Request) -> None:
+        """See a request before the engine does."""
+
+    def whole(self) -> Json: ...
+
+
+class StreamingReply(Reply, Protocol):
+    names_events: bool
+    """Whether each event is sent under the name of its `type`. Otherwise a stream ends with [DONE]."""
+
+    def first_events(self) -> Iterable[Json]: ...
+    def events(self, place: int, news: CompletionOutput) -> Iterable[Json]: ...
+    def last_events(self) -> Iterable[Json]: ...
+    def failure_events(self, error: ApiError) -> Iterable[Json]: ...

@@ -1,0 +1,92 @@
+"""A reader: a process that reads bodies one at a time, under limits that the kernel enforces by ending it."""
+
+import contextlib
+import hashlib
+import os
+import pickle
+import resource
+import signal
+import socket
+from dataclasses import dataclass
+
+import psutil
+
+from jaxserve.api.context import Context
+from jaxserve.api.intake import reading
+from jaxserve.engine import grammar_worker
+from jaxserve.engine.grammar_worker import receive, send
+from jaxserve.text.grammar_compiler import GrammarCompiler
+
+_MOST_GROWTH = 32 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    cpu_seconds: float
+    """For each body."""
+    memory_bytes: int
+    """Beyond what it starts with."""
+    niceness: int
+    is_last_resort: bool
+    """Otherwise a body that ends this reader is given to one with higher limits."""
+
+
+class Reader:
+    def __init__(self, context: Context, compiler: GrammarCompiler | None, limits: Limits) -> None:
+        self._context, self._compiler, self._limits = context, compiler, limits
+        self._known_problems: dict[bytes, str] = {}
+        self._new_problems: dict[bytes, str] = {}
+        if context.admission.grammars:
+            context.admission.grammars.problem_with = self._problem_with
+
+    def serve(self, channel: socket.socket) -> None:
+        """Until the front hangs up. Each task is followed by its body, and each outcome by its packed reply."""
+        os.nice(self._limits.niceness)
+        process = psutil.Process()
+        at_first = process.memory_info()
+        with contextlib.suppress(AttributeError, ValueError, OSError):  # It is lower already, or this system has none.
+            most = at_first.data + self._limits.memory_bytes
+            resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                task: reading.Task = pickle.loads(receive(channel))
+                self._known_problems, self._new_problems = task.grammar_problems, {}
+                signal.setitimer(signal.ITIMER_PROF, self._limits.cpu_seconds)
+                outcome, packed = reading.read(self._context, task, receive(channel))
+                signal.setitimer(signal.ITIMER_PROF, 0)
+                outcome.grammar_problems = self._new_problems
+                outcome.is_last = process.memory_info().rss > at_first.rss + _MOST_GROWTH
+                send(channel, pickle.dumps(outcome))
+                send(channel, packed)
+
+    def _problem_with(self, lark: str) -> str:
+        assert self._compiler
+        digest = hashlib.sha256(lark.encode()).digest()
+        if digest not in self._known_problems:
+            try_out = _try_out_in_a_child if self._limits.is_last_resort else grammar_worker.try_out
+            self._known_problems[digest] = self._new_problems[digest] = try_out(self._compiler, lark)
+        return self._known_problems[digest]
+
+
+def _try_out_in_a_child(compiler: GrammarCompiler, lark: str) -> str:
+    """So that the call outlives the grammar: its error names the cause, or its tools get a looser one."""
+    ours, theirs = socket.socketpair()
+    child = os.fork()
+    if not child:
+        try:
+            send(theirs, grammar_worker.try_out_in_time(compiler, lark).encode())
+        finally:
+            os._exit(0)
+    theirs.close()
+    problem = None
+    with ours, contextlib.suppress(EOFError):
+        problem = receive(ours).decode()
+    _, status, usage = os.wait4(child, 0)
+    seconds_left = signal.getitimer(signal.ITIMER_PROF)[0] - usage.ru_utime - usage.ru_stime
+    signal.setitimer(signal.ITIMER_PROF, max(seconds_left, 0.001))
+    if problem is not None:
+        return problem
+    code = os.waitstatus_to_exitcode(status)
+    if code not in grammar_worker.DEATHS:
+        raise ChildProcessError(f"The process that tried a grammar out ended with status {code}.")
+    return grammar_worker.DEATHS[code]

@@ -1,0 +1,302 @@
+"""Has every body read in another process, which is killed if its caller leaves or it passes a limit.
+
+There are two lanes. The quick one takes small bodies and gives each little time, so nothing waits there for long.
+Whatever is large, or turns out to be slow, goes to the other. In both, API keys take turns.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import weakref
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from functools import cached_property
+from typing import BinaryIO
+
+from jaxserve.api.call import Reply
+from jaxserve.api.context import Context
+from jaxserve.api.errors import ApiError
+from jaxserve.api.intake import reading
+from jaxserve.api.intake.budget import MIB, Claim
+from jaxserve.api.intake.reader_process import Limits
+from jaxserve.engine.core_process import import_path, scratch_file
+from jaxserve.errors import EngineUnavailableError
+from jaxserve.machine import host_memory, usable_processors
+
+logger = logging.getLogger(__name__)
+
+QUICK_BODY_BYTES = 256 * 1024
+QUICK = Limits(cpu_seconds=0.5, memory_bytes=96 * MIB, niceness=0, is_last_resort=False)
+_MOST_READERS = 8
+_PATIENCE_SECONDS = 300
+"""For a reader that uses no processor time, and so meets no limit: one that was stopped, say."""
+_MOST_GRAMMARS_KNOWN = 64
+_SMALL_REPLY_BYTES = 64 * 1024
+_CHILD_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
+"""A process with threads is not safe to fork."""
+
+
+def slow_limits(max_model_len: int) -> Limits:
+    """Tokenising takes up to 300 bytes a token, and a text that is too long is tried a little beyond the context."""
+    memory = 384 * MIB + 1024 * max_model_len
+    return Limits(cpu_seconds=20, memory_bytes=memory, niceness=10, is_last_resort=True)
+
+
+class _ReaderDiedError(Exception):
+    def __init__(self, status: int | None) -> None:
+        self.status = status
+        """None if that is not known, because the fork server died too."""
+
+
+class _Reader:
+    def __init__(self, fork_server: "_ForkServer", limits: Limits) -> None:
+        self.fork_server = fork_server
+        self._channel, channel = socket.socketpair()
+        self._lifeline, lifeline = socket.socketpair()
+        self._channel.setblocking(False)
+        self._lifeline.setblocking(False)
+        with channel, lifeline:
+            fork_server.order(limits, channel, lifeline)
+
+    async def ask(self, task: reading.Task, body: bytearray) -> tuple[reading.Outcome, int]:
+        """Also returns the size of the packed reply, which `receive` must take next."""
+        loop, header = asyncio.get_running_loop(), pickle.dumps(task)
+        with contextlib.suppress(ConnectionError):  # The wait for its answer finds out why.
+            await loop.sock_sendall(self._channel, len(header).to_bytes(4) + header + len(body).to_bytes(4))
+            await loop.sock_sendall(self._channel, body)
+        outcome = pickle.loads(await self.receive(int.from_bytes(await self.receive(4))))
+        return outcome, int.from_bytes(await self.receive(4))
+
+    async def receive(self, size: int) -> bytearray:
+        loop, data = asyncio.get_running_loop(), bytearray(size)
+        rest = memoryview(data)
+        while rest:
+            count = 0
+            with contextlib.suppress(ConnectionError):
+                count = await loop.sock_recv_into(self._channel, rest)
+            if not count:
+                raise _ReaderDiedError(await self._exit_status())
+            rest = rest[count:]
+        return data
+
+    @property
+    def has_ended(self) -> bool:
+        try:
+            self._lifeline.recv(1, socket.MSG_PEEK)
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            pass
+        return True
+
+    def kill(self) -> None:
+        self._lifeline.close()
+        self._channel.close()
+
+    async def _exit_status(self) -> int | None:
+        with contextlib.suppress(ConnectionError, ValueError):
+            return int(await asyncio.get_running_loop().sock_recv(self._lifeline, 16))
+        return None
+
+
+class _ForkServer:
+    def __init__(self, stored_context: int) -> None:
+        self._orders, theirs = socket.socketpair()
+        self._orders.setblocking(False)
+        descriptors = theirs.fileno(), stored_context
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "jaxserve.api.intake.fork_server", *map(str, descriptors)],
+                pass_fds=descriptors,
+                stdin=subprocess.DEVNULL,
+                env=os.environ | _CHILD_ENVIRONMENT | {"PYTHONPATH": import_path()},
+                start_new_session=True,  # Ctrl-C in a terminal is for the front alone.
+            )
+
+    def order(self, limits: Limits, channel: socket.socket, lifeline: socket.socket) -> None:
+        data = pickle.dumps(limits)
+        with contextlib.suppress(ConnectionError, BlockingIOError):  # Then the reader is found dead.
+            socket.send_fds(self._orders, [len(data).to_bytes(4) + data], [channel.fileno(), lifeline.fileno()])
+
+    def close(self) -> None:
+        """It kills its readers, and exits."""
+        self._orders.close()
+
+
+class _Lane:
+    def __init__(self, limits: Limits, size: int) -> None:
+        self.limits = limits
+        self.idle: deque[_Reader] = deque()
+        self.size = size
+        self._num_free = size
+        self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
+        """By tenant, in the order of their next turns."""
+
+    @contextlib.asynccontextmanager
+    async def turn(self, tenant: str) -> AsyncIterator[None]:
+        if self._num_free:
+            self._num_free -= 1
+        else:
+            await self._wait(tenant)
+        try:
+            yield
+        finally:
+            self._pass_on()
+
+    async def _wait(self, tenant: str) -> None:
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(tenant, deque()).append(turn)
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self._pass_on()
+            raise
+
+    def _pass_on(self) -> None:
+        while self._waiting:
+            tenant = next(iter(self._waiting))
+            line = self._waiting.pop(tenant)
+            while line and line[0].cancelled():
+                line.popleft()
+            if line:
+                line.popleft().set_result(None)
+                self._waiting[tenant] = line
+                return
+        self._num_free += 1
+
+
+class Readers:
+    def __init__(self, context: Context, say_once: Callable[[str], None]) -> None:
+        self._context, self._say_once = context, say_once
+        slow = slow_limits(context.info.max_model_len)
+        affordable = host_memory() // 8 // slow.memory_bytes
+        num_slow = max(min(usable_processors() // 2, affordable, _MOST_READERS), 1)
+        self._quick_lane = _Lane(QUICK, max(num_slow, 2))
+        self._slow_lane = _Lane(slow, num_slow)
+        self._grammar_problems: dict[bytes, str] = {}
+        self._fork_server: _ForkServer | None = None
+        self._is_closed = False
+
+    def start(self) -> None:
+        """Ahead of the first call, which otherwise waits for it."""
+        for lane in self._quick_lane, self._slow_lane:
+            lane.idle.extend(_Reader(self._living_fork_server(), lane.limits) for _ in range(lane.size))
+
+    async def read(self, path: str, body: bytearray, claim: Claim, request_id: str) -> Reply | bytes:
+        """A reply that `claim` has paid for, or the whole answer as JSON. The body is emptied."""
+        task = reading.Task(
+            path=path,
+            tenant=claim.tenant,
+            request_id=request_id,
+            adapters=self._context.adapters.copy(),
+            grammar_problems=self._grammar_problems,
+        )
+        # The second try in the slow lane is for a death that was not the body's doing, such as a kill from outside.
+        lanes = [self._slow_lane, self._slow_lane]
+        if len(body) <= QUICK_BODY_BYTES:
+            lanes.insert(0, self._quick_lane)
+        status = None
+        try:
+            while lanes:
+                lane = lanes.pop(0)
+                try:
+                    async with lane.turn(claim.tenant):
+                        return await self._read_in(lane, task, body, claim)
+                except _ReaderDiedError as death:
+                    status = death.status
+                if lane.limits.is_last_resort:
+                    _raise_if_over_a_limit(status, lane.limits)
+        finally:
+            with contextlib.suppress(BufferError):  # A send that was cancelled may not have let go of it yet.
+                body.clear()
+        raise EngineUnavailableError(f"The process that reads requests does not work. Its exit status was {status}.")
+
+    def close(self) -> None:
+        """Calls that are being read get an error."""
+        self._is_closed = True
+        if self._fork_server:
+            self._fork_server.close()
+        for lane in self._quick_lane, self._slow_lane:
+            while lane.idle:
+                lane.idle.pop().kill()
+
+    async def _read_in(self, lane: _Lane, task: reading.Task, body: bytearray, claim: Claim) -> Reply | bytes:
+        reader, is_reusable = self._idle_reader(lane), False
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                outcome, size = await reader.ask(task, body)
+                if size > _SMALL_REPLY_BYTES:  # It is paid for before it is taken. A refusal costs the reader.
+                    self._accept(outcome, claim)
+                packed = await reader.receive(size)
+            is_reusable = not (outcome.is_last or self._is_closed)
+        except TimeoutError:
+            raise _ReaderDiedError(None) from None
+        finally:
+            if is_reusable:
+                lane.idle.append(reader)
+            else:
+                reader.kill()
+        self._accept(outcome, claim)
+        return reading.unpack(self._context, packed)
+
+    def _accept(self, outcome: reading.Outcome, claim: Claim) -> None:
+        """Raises if the body was refused, or cannot be paid for. Doing it again changes nothing."""
+        for notice in outcome.notices:
+            self._say_once(notice)
+        self._grammar_problems |= outcome.grammar_problems
+        for digest in list(self._grammar_problems)[:-_MOST_GRAMMARS_KNOWN]:
+            del self._grammar_problems[digest]
+        if outcome.traceback:
+            logger.error("A request failed in the server.\n%s", outcome.traceback)
+        if outcome.error:
+            raise outcome.error
+        assert outcome.price
+        claim.pay(outcome.price)
+
+    def _idle_reader(self, lane: _Lane) -> _Reader:
+        fork_server = self._living_fork_server()
+        while lane.idle:
+            reader = lane.idle.pop()
+            if reader.fork_server is fork_server and not reader.has_ended:
+                return reader
+            reader.kill()
+        return _Reader(fork_server, lane.limits)
+
+    @cached_property
+    def _stored_context(self) -> BinaryIO:
+        """Kept for any later fork server, since storing a tokenizer holds the GIL."""
+        file = scratch_file("context")
+        weakref.finalize(self, file.close)
+        pickle.dump(self._context, file)
+        file.flush()
+        return file
+
+    def _living_fork_server(self) -> _ForkServer:
+        if self._is_closed:
+            raise EngineUnavailableError("The engine was shut down.")
+        if self._fork_server and self._fork_server.process.poll() is not None:
+            logger.warning(
+                "The process that starts readers ended with status %d.", self._fork_server.process.returncode
+            )
+            self._fork_server.close()
+            self._fork_server = None
+        self._fork_server = self._fork_server or _ForkServer(self._stored_context.fileno())
+        return self._fork_server
+
+
+def _raise_if_over_a_limit(status: int | None, limits: Limits) -> None:
+    if status == -signal.SIGPROF:
+        cost = f"{limits.cpu_seconds:.0f} s of processor time"
+    elif status == -signal.SIGABRT:
+        cost = f"{limits.memory_bytes // MIB:,} MiB of memory"
+    else:
+        return
+    problem = f"Reading this body takes more than the limit of {cost}. Send less text, or fewer values, at a time."
+    raise ApiError(400, problem, code="call_too_large")

@@ -1,0 +1,110 @@
+"""Reads one body: parses, checks, renders and tokenises it, and prices the result. This runs in a reader process."""
+
+import io
+import pickle
+import sys
+import traceback
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import msgspec
+
+from jaxserve.api.call import Reply
+from jaxserve.api.context import Context
+from jaxserve.api.errors import ApiError
+from jaxserve.api.intake.price import Price, price_of
+from jaxserve.api.openai.schema import parse
+from jaxserve.api.post_routes import POST_ROUTES
+from jaxserve.errors import EngineUnavailableError, InvalidRequestError
+from jaxserve.messages import Adapter
+
+MOST_VALUES_KEPT = 400_000
+"""The front unpacks these in one go. Token ids and text count for next to nothing, so they are mostly schemas."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    path: str
+    tenant: str
+    request_id: str
+    adapters: dict[str, Adapter]
+    grammar_problems: dict[bytes, str]
+    """For the grammars that any reader has tried lately, by digest."""
+
+
+@dataclass(kw_only=True)
+class Outcome:
+    """Either an error, or the price of the packed reply that follows."""
+
+    error: ApiError | None = None
+    price: Price | None = None
+    traceback: str | None = None
+    """Of an error that is the server's fault."""
+    notices: list[str] = field(default_factory=list)
+    grammar_problems: dict[bytes, str] = field(default_factory=dict)
+    is_last: bool = False
+    """Whether the reader has grown, and should make way for a fresh one."""
+
+
+def read(context: Context, task: Task, body: bytearray) -> tuple[Outcome, bytes]:
+    """Raises only MemoryError."""
+    notices: list[str] = []
+    context = replace(context, adapters=task.adapters, tenant=task.tenant, request_id=task.request_id, notices=notices)
+    route = POST_ROUTES[task.path]
+    try:
+        answer = route.read(context, parse(body, route.body, context.notify))
+        call = None if isinstance(answer, dict) else answer.call
+        packed, size = _pack(context, answer if call else msgspec.json.encode(answer))
+        price = price_of(call, size, admission=context.admission, info=context.info, window=context.window)
+    except (ApiError, InvalidRequestError, EngineUnavailableError) as error:
+        _raise_if_out_of_memory(error)
+        return Outcome(error=ApiError.of(error), notices=notices), b""
+    except Exception as error:
+        _raise_if_out_of_memory(error)
+        return Outcome(error=ApiError.unexpected(error), traceback=traceback.format_exc(), notices=notices), b""
+    return Outcome(price=price, notices=notices), packed
+
+
+def unpack(context: Context, packed: bytes | bytearray) -> Reply | bytes:
+    """In the front. Only our own reader wrote this."""
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, name: Any) -> Any:
+            return context.dialect
+
+    return Unpickler(io.BytesIO(packed)).load()
+
+
+def _pack(context: Context, reply: Any) -> tuple[bytes, int]:
+    """Also returns the size of every object that the reply holds, so that nothing can be kept and not paid for."""
+    file = io.BytesIO()
+    pickler = _MeasuringPickler(file, context)
+    pickler.dump(reply)
+    return file.getvalue(), pickler.size
+
+
+class _MeasuringPickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, context: Context) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.size = 0
+        self._num_values = 0
+        self._dialect = context.dialect
+
+    def persistent_id(self, value: Any) -> str | None:
+        if value is not None and value is self._dialect:  # The front has its own.
+            return "dialect"
+        if not isinstance(value, type):
+            self.size += sys.getsizeof(value)
+        self._num_values += 1
+        if self._num_values > MOST_VALUES_KEPT:
+            problem = f"The tools' schemas hold more than the limit of {MOST_VALUES_KEPT:,} values. Send fewer."
+            raise InvalidRequestError(problem, "tools", code="call_too_large")
+        return None
+
+
+def _raise_if_out_of_memory(error: BaseException | None) -> None:
+    """Whoever caught it took it for a fault of the body's."""
+    while error:
+        if isinstance(error, MemoryError):
+            raise error
+        error = error.__cause__
