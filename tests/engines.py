@@ -54,7 +54,7 @@ def read_here(monkeypatch):
     from jaxserve.api.intake import readers, reading
 
     async def read_in(self, lane, task, body, claim):
-        outcome, packed = reading.read(self._context, task, body)
+        outcome, packed = reading.read(self._context, task, b"".join(body.parts))
         self._accept(outcome, claim)
         return reading.unpack(self._context, packed)
 

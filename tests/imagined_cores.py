@@ -111,28 +111,31 @@ class _Core(Core):
         return lambda masks: lambda: time.sleep(self.process.machine.step_seconds) or StepResult(tokens=tokens)
 
 
-def _device(kind):
-    ladder = Ladder((256,))
-    limits = Limits(
-        num_pages=128, page_size=16, num_slots=8, token_buckets=ladder, row_buckets=ladder, tolerated_padding=256
-    )
-    info = CoreInfo(
+def imagined_info(kind="cpu"):
+    return CoreInfo(
         vocab_size=301,
         max_model_len=512,
-        max_num_seqs=limits.num_slots,
+        max_num_seqs=8,
         max_num_batched_tokens=256,
-        num_pages=limits.num_pages,
-        page_size=limits.page_size,
+        num_pages=128,
+        page_size=16,
         dtype="float32",
         device=f"1 x {kind}",
         attention_backend="xla",
         matmul_backend="xla",
         **dict.fromkeys(("weight_bytes", "pool_bytes", "flops_per_token", "flops_per_row", "flops_per_pair"), 0),
     )
+
+
+def _device(kind):
+    ladder = Ladder((256,))
+    limits = Limits(
+        num_pages=128, page_size=16, num_slots=8, token_buckets=ladder, row_buckets=ladder, tolerated_padding=256
+    )
     return Device(
         runner=SimpleNamespace(reset=lambda: None),
         limits=limits,
         cost=StepCost(token=1, row=0, pair=0),
-        ready=Ready(info=info, seconds_per_work=0.0),
+        ready=Ready(info=imagined_info(kind), seconds_per_work=0.0),
         take_compiles=lambda: 0,
     )

@@ -93,6 +93,7 @@ class Generation:
 
     def _close(self, request: Request) -> None:
         del self._running[request]
+        request.mailbox = None  # Each refers to the other, and the call's memory must go when its claim does.
         self._claim.free_places(len(request.choices))
         if self._service.spans:
             self._service.spans.record(self._scope, request)

@@ -19,7 +19,7 @@ from jaxserve.api.errors import ApiError
 from jaxserve.api.generation import Generation
 from jaxserve.api.guard import tenant
 from jaxserve.api.intake.budget import Claim
-from jaxserve.api.intake.upload import receive_body
+from jaxserve.api.intake.upload import Body, receive_body
 from jaxserve.api.openai.schema import parse
 from jaxserve.api.post_routes import POST_ROUTES
 from jaxserve.api.service import Service
@@ -27,7 +27,7 @@ from jaxserve.api.writing import SLICE_BYTES, json_pieces
 
 _MAX_OPERATORS_BYTES = 1 << 20
 
-type _Answer = Callable[[bytearray, Claim, Scope, Send], Awaitable[None]]
+type _Answer = Callable[[Body, Claim, Scope, Send], Awaitable[None]]
 
 
 def build_router(service: Service) -> APIRouter:
@@ -42,8 +42,8 @@ def add_operators_post(
 ) -> None:
     """A route that changes the server, and that its operator has enabled. `act` runs in a thread of the front."""
 
-    async def answer(body: bytearray, claim: Claim, scope: Scope, send: Send) -> None:
-        outcome = await asyncio.to_thread(lambda: act(service, parse(body, kind, service.say_once)))
+    async def answer(body: Body, claim: Claim, scope: Scope, send: Send) -> None:
+        outcome = await asyncio.to_thread(lambda: act(service, parse(b"".join(body.parts), kind, service.say_once)))
         await service.pacer.respond(json_pieces(outcome), send)
 
     _add(router, path, summary, kind, partial(_Post, service, answer, _MAX_OPERATORS_BYTES))
@@ -65,7 +65,7 @@ class _Post(Response):
         with Claim(service.budget, tenant.get()) as claim:
             self._check_open()
             service.budget.check_places(claim.tenant, 1)
-            body = await receive_body(scope, receive, claim, limit=self._max_bytes)
+            body = await receive_body(scope, receive, claim, service.pacer, limit=self._max_bytes)
             self._check_open()
             claim.hold_places(1)
             service.num_calls += 1
@@ -80,7 +80,7 @@ class _Post(Response):
             raise ApiError(503, "The server is shutting down.", code="shutting_down", headers={"Connection": "close"})
 
 
-async def _read_and_run(service: Service, path: str, body: bytearray, claim: Claim, scope: Scope, send: Send) -> None:
+async def _read_and_run(service: Service, path: str, body: Body, claim: Claim, scope: Scope, send: Send) -> None:
     seed = service.front.admission.next_seed()  # Now, since readers may finish in any order.
     reply = await service.readers.read(path, body, claim, request_id.current())
     if isinstance(reply, bytes):

@@ -1,5 +1,6 @@
 """The server's life: take the port, start the engine, serve, drain, and exit with an honest status."""
 
+import asyncio
 import contextlib
 import gc
 import logging
@@ -24,6 +25,8 @@ from jaxserve.engine.front import Front
 from jaxserve.errors import StartupError
 
 logger = logging.getLogger(__name__)
+
+_LAST_WORDS_SECONDS = 2
 
 
 def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
@@ -82,16 +85,25 @@ class _Server(uvicorn.Server):
         self._deadline = 0 if self._service.is_draining else time.monotonic() + self._drain_seconds
         self._service.is_draining = True
 
+    def _drop_connections(self) -> None:
+        """Those of clients that have stopped sending or reading."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
     async def on_tick(self, counter: int) -> bool:
         service, front = self._service, self._service.front
         if failure := front.replicas.failure:
             logger.error("Exiting. %s", failure)
             self.status = 1
             return True
+        if counter % 10 == 0:
+            service.readers.end_idle_readers()
+            service.budget.return_freed_memory()
         if service.is_draining:
             if not service.num_calls or time.monotonic() > self._deadline:
                 front.close()  # Whoever is left gets an error, and not a stream that merely stops.
                 service.close()
+                asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, self._drop_connections)
                 return True
             if counter % 50 == 0:
                 logger.info("Draining %d calls. Signal again to stop at once.", service.num_calls)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import re
 import subprocess
 import time
 from collections import Counter
@@ -14,9 +15,10 @@ import aiohttp
 import psutil
 from rich.table import Table
 
+from jaxserve.api.intake.upload import GRACE_SECONDS
 from jaxserve.bench.client import open_session, stream_completion
 from jaxserve.bench.costly_calls import CostlyCall, CostlyCalls
-from jaxserve.bench.server_process import ServerProcess
+from jaxserve.bench.server_process import Metrics, ServerProcess
 
 MIB = 1 << 20
 INNOCENT_KEY, COSTLY_KEY = "innocent", "costly"
@@ -60,6 +62,8 @@ class CostlyResult:
     memory_before: int
     memory_after: int
     left_paid: float
+    num_sequences: float
+    """The costly calls', as far as they reached the engine."""
     restarts: float
     exit_seconds: float = 0.0
     exit_status: int | None = None
@@ -70,7 +74,6 @@ class CostlyResult:
         problems = [f"An innocent call failed: {error}" for error in (self.alone.errors + self.flooded.errors)[:5]]
         for failed, problem in (
             (self.statuses["503"] or self.statuses["500"], "A costly call got a 5xx that was not for its grammar."),
-            (self.flooded.peak_memory > MEMORY_CAP, "The front and its readers passed 1 GiB."),
             (self.left_paid, f"{self.left_paid:,.0f} bytes of the budget were never given back."),
             (self.restarts, "The core restarted."),
             (self.exit_status != 0, f"After SIGTERM, the exit status was {self.exit_status}."),
@@ -85,6 +88,7 @@ class CostlyResult:
             (self.flooded.speed < _LEAST_SPEED * self.alone.speed, "The innocent stream lost over half of its speed."),
             (self.flooded.longest_gap > _LONGEST_GAP, f"The innocent stream paused for over {_LONGEST_GAP:.0f} s."),
             (self.flooded.longest_health > _LONGEST_HEALTH, f"/health took over {1000 * _LONGEST_HEALTH:.0f} ms."),
+            (self.flooded.peak_memory > MEMORY_CAP, "The front and its readers passed 1 GiB."),
             (self.memory_after > self.memory_before + _MOST_GROWTH, "Memory did not return to where it began."),
         ):
             problems += [problem] if failed else []
@@ -106,6 +110,7 @@ class CostlyResult:
         outcomes = Table("Costly calls", "Count")
         for status, count in sorted(self.statuses.items()):
             outcomes.add_row(status, f"{count:,}")
+        outcomes.add_row("Their sequences that reached the engine", f"{self.num_sequences:,.0f}")
         return [seen, outcomes]
 
     @property
@@ -137,17 +142,20 @@ async def run_costly(
 
         await innocent.watch(asyncio.sleep(_QUIET_SECONDS / 4))  # Warms every path that it uses.
         alone = await innocent.watch(asyncio.sleep(_QUIET_SECONDS))
-        memory_before = innocent.front_memory()
+        memory_before = await innocent.memory_at_rest()
         flooded = await innocent.watch(flood(iter(range(calls)), counted=True))
-        await innocent.watch(asyncio.sleep(_QUIET_SECONDS / 4))
-        metrics = server.metrics()
+        await innocent.watch(asyncio.sleep(_QUIET_SECONDS / 4))  # The flood's last sequences end.
+        await innocent.watch(asyncio.sleep(_QUIET_SECONDS), continuing=alone)  # A machine's speed drifts.
+        memory_after = await innocent.memory_at_rest()
+        metrics = await innocent.metrics_at_rest()
         result = CostlyResult(
             alone=alone,
             flooded=flooded,
             statuses=statuses,
             memory_before=memory_before,
-            memory_after=innocent.front_memory(),
+            memory_after=memory_after,
             left_paid=metrics["jaxserve:request_memory_bytes"],
+            num_sequences=metrics["vllm:request_success_total"] - innocent.num_calls,
             restarts=metrics["jaxserve:core_restarts_total"],
         )
     last_flood = asyncio.create_task(flood(itertools.count(), counted=False))
@@ -165,6 +173,7 @@ class _Innocent:
     def __init__(self, server: ServerProcess, session: aiohttp.ClientSession) -> None:
         self._server, self._session = server, session
         self._info = server.metrics().labels("jaxserve:core_info")
+        self.num_calls = 0
         self._core_pids = server.core_pids
 
     async def generator(self, seed: int) -> CostlyCalls:
@@ -174,7 +183,18 @@ class _Innocent:
         sizes = {name: int(self._info[name]) for name in ("vocab_size", "max_model_len")}
         return CostlyCalls(seed=seed, dash=dash, **sizes)
 
-    def front_memory(self) -> int:
+    async def memory_at_rest(self) -> int:
+        await asyncio.sleep(_QUIET_SECONDS / 2)  # Idle readers end.
+        return self._front_memory()
+
+    async def metrics_at_rest(self) -> Metrics:
+        """A client that left with bytes unread is noticed only once those have been."""
+        deadline = time.monotonic() + 2 * GRACE_SECONDS
+        while (metrics := self._server.metrics())["jaxserve:request_memory_bytes"] and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        return metrics
+
+    def _front_memory(self) -> int:
         """With the readers. Pages that several share count once, where the system can tell."""
         front, total = psutil.Process(self._server.process.pid), 0
         for process in front, *front.children(recursive=True):
@@ -184,8 +204,8 @@ class _Innocent:
                     total += getattr(memory, "pss", memory.uss)
         return total
 
-    async def watch(self, period: Awaitable[None]) -> Watch:
-        watch, is_over = Watch(), asyncio.Event()
+    async def watch(self, period: Awaitable[None], *, continuing: Watch | None = None) -> Watch:
+        watch, is_over = continuing or Watch(), asyncio.Event()
 
         async def repeat(probe: Callable[[Watch], Awaitable[None]], pause: float) -> None:
             while not is_over.is_set():
@@ -204,6 +224,7 @@ class _Innocent:
 
     async def _stream(self, watch: Watch) -> None:
         body = {"prompt": "Once", "max_tokens": 128, "ignore_eos": True, "temperature": 0, "return_token_ids": True}
+        self.num_calls += 1
         stream = await stream_completion(self._session, self._server.url, body)
         if stream.error:
             watch.errors.append(stream.error)
@@ -223,12 +244,13 @@ class _Innocent:
     async def _small_call(self, watch: Watch) -> None:
         """5 KB that asks for JSON."""
         body = {"prompt": "Hi", "max_tokens": 1, "user": "u" * 5000, "response_format": {"type": "json_object"}}
+        self.num_calls += 1
         stream = await stream_completion(self._session, self._server.url, body)
         watch.errors += [stream.error] if stream.error else []
         watch.longest_small_call = max(watch.longest_small_call, stream.ended_at - stream.started_at)
 
     async def _memory(self, watch: Watch) -> None:
-        watch.peak_memory = max(watch.peak_memory, await asyncio.to_thread(self.front_memory))
+        watch.peak_memory = max(watch.peak_memory, await asyncio.to_thread(self._front_memory))
 
 
 async def _send(url: str, call: CostlyCall) -> str:
@@ -243,24 +265,36 @@ async def _send(url: str, call: CostlyCall) -> str:
         return "no connection"
     try:
         async with asyncio.timeout(call.patience):
-            writer.write(f"{head}Content-Length: {size}\r\nConnection: close\r\n\r\n".encode())
+            writer.write(f"{head}Content-Length: {size}\r\n\r\n".encode())
             upload = asyncio.create_task(_upload(writer, call))
             try:
-                outcome = (await reader.readline())[9:12].decode() or "reset"
+                headers = await reader.readuntil(b"\r\n\r\n")
+                outcome = headers[9:12].decode()
                 if call.manner == "never reads" and outcome == "200":
                     await asyncio.Future()
-                while data := await reader.read(_SEND_BYTES):
-                    if outcome == "500" and b"its grammar" in data:
-                        outcome = "500, for its grammar"
+                ending = await _read_to_the_end(reader, headers)
+                if outcome == "500" and b"its grammar" in ending:
+                    outcome = "500, for its grammar"
             finally:
                 upload.cancel()
     except TimeoutError:
         pass
-    except ConnectionError:
+    except (ConnectionError, EOFError):
         outcome = "reset" if outcome == "left first" else outcome
     finally:
         writer.transport.abort()
     return outcome
+
+
+async def _read_to_the_end(reader: asyncio.StreamReader, headers: bytes) -> bytes:
+    """Returns the last of the body. It is never parsed, which would take the server's processors."""
+    length = re.search(rb"content-length: (\d+)", headers)
+    if length:
+        return await reader.readexactly(int(length[1]))
+    ending = b""
+    while not ending.endswith(b"\r\n0\r\n\r\n") and (data := await reader.read(_SEND_BYTES)):
+        ending = (ending + data[-16:])[-16:]
+    return ending
 
 
 async def _upload(writer: asyncio.StreamWriter, call: CostlyCall) -> None:

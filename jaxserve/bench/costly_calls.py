@@ -11,7 +11,10 @@ import msgspec
 type Manner = Literal["reads", "hangs up", "never reads", "never finishes sending"]
 type _Fields = dict[str, Any]
 
-_MANNERS: list[Manner] = ["reads"] * 5 + ["hangs up"] * 3 + ["never reads", "never finishes sending"]
+_MANNERS: dict[Manner, int] = {"reads": 5, "hangs up": 3, "never reads": 1, "never finishes sending": 1}
+_HUGE_BYTES = 1 << 20
+_HUGE_SHARE = 1 / 3
+"""The share of calls that may have huge traits. Most of those are refused, and the rest must reach the engine."""
 _MOST_BYTES = 32 << 20
 _AMBIGUOUS = "start: s\ns: s s | C\nC: /[a-z ]/\n"
 
@@ -32,6 +35,7 @@ class CostlyCalls:
         """`dash` is a token that spells one or more."""
         self._random = random.Random(seed)
         self._vocab_size, self._context, self._dash = vocab_size, max_model_len, dash
+        self._distinct: dict[bytes, bytes] = {}
         self._encoded: dict[tuple[str, str], dict[str, bytes]] = {}
         for path, (plain, traits) in self._routes.items():  # Now, so that making a call costs the client nothing.
             for name, make in {"plain": plain, **traits}.items():
@@ -41,21 +45,19 @@ class CostlyCalls:
         rng = self._random
         path = rng.choice([*self._routes, "/v1/completions", "/v1/completions", "/v1/chat/completions"])
         known = sorted(self._routes[path][1])
+        if rng.random() > _HUGE_SHARE:
+            known = [name for name in known if _size(self._encoded[path, name]) < _HUGE_BYTES]
         traits = rng.sample(known, min(rng.randint(2, 4), len(known)))
         fields = dict(self._encoded[path, "plain"])
         for trait in traits:
             wider = fields | self._encoded[path, trait]
-            if sum(map(len, wider.values())) < _MOST_BYTES - 1024:
+            if _size(wider) < _MOST_BYTES - 1024:
                 fields = wider
         parts = [part for name, value in fields.items() for part in (b',"%b":' % name.encode(), value)]
         parts = [b"{" + parts[0][1:], *parts[1:], b"}"]
-        manner = rng.choice(_MANNERS)
-        patience = rng.uniform(0, 0.5) if manner == "hangs up" else rng.uniform(0.5, 4)
+        manner = rng.choices(list(_MANNERS), list(_MANNERS.values()))[0]
+        patience = rng.uniform(0, 0.5) if manner == "hangs up" else rng.uniform(1, 8)
         return CostlyCall(path=path, parts=parts, traits=traits, manner=manner, patience=patience)
-
-    @cached_property
-    def _distinct(self) -> dict[bytes, bytes]:
-        return {}
 
     def _encode(self, fields: _Fields) -> dict[str, bytes]:
         values = {name: msgspec.json.encode(value) for name, value in fields.items()}
@@ -176,3 +178,7 @@ class CostlyCalls:
 
     def _anthropic_tools(self) -> _Fields:
         return {"tools": [{"name": tool["name"], "input_schema": tool["parameters"]} for tool in self._functions()]}
+
+
+def _size(fields: dict[str, bytes]) -> int:
+    return sum(map(len, fields.values()))

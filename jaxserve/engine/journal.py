@@ -208,7 +208,7 @@ class Journal:
                 self._on_finished(request)
         if ids:
             self._send(Abort(ids=ids))  # Harmless for those that the core has ended itself.
-        Mailbox.post_all([(request.mailbox, request) for request in news if request.mailbox])
+        Mailbox.post_all([(mailbox, request) for request in news if (mailbox := request.mailbox)])
 
     def _count_admission(self, request: Request, queried: int, found: int, now: float) -> None:
         if request.num_cached_tokens is None:

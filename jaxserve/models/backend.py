@@ -30,6 +30,7 @@ class DeviceDefaults:
     halves_from: int
     """From this bucket on, there is another between each two powers of two."""
     tolerated_padding: int
+    tokens_per_weight_read: int
     parallel_compiles: int
     attention_blocking: Blocking
     delta_rule: XlaDeltaRule
@@ -43,6 +44,7 @@ CPU = DeviceDefaults(
     smallest_bucket=1,
     halves_from=8,
     tolerated_padding=8,
+    tokens_per_weight_read=6,
     parallel_compiles=8,
     attention_blocking=CPU_BLOCKING,
     delta_rule=XlaDeltaRule(decodes_per_turn=1, tiles_per_turn=1),
@@ -56,6 +58,7 @@ GPU = DeviceDefaults(
     smallest_bucket=8,
     halves_from=128,
     tolerated_padding=64,
+    tokens_per_weight_read=256,
     # XLA times candidate kernels as it compiles, in whatever memory the weights have left.
     parallel_compiles=4,
     # It pays for every turn of a loop with kernel launches, so it takes few and large ones.

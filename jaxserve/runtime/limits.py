@@ -17,6 +17,8 @@ class Limits:
     row_buckets: Ladder
     tolerated_padding: int
     """Padding that costs less than the extra step which cutting a prompt short would take."""
+    tokens_per_weight_read: int = 0
+    """Any step takes as long as this many tokens more than it has."""
     prefix_caching: bool = True
     keys_per_token: float = math.inf
     """Attending to this many keys takes as long as the rest of a token's work."""

@@ -27,7 +27,7 @@ class Scheduler:
         self.step_budget = limits.token_buckets.sizes[-1]
         self.caches = Caches(limits)
         self.sequences: dict[int, Sequence] = {}
-        self._turns = Turns(limits.num_slots)
+        self._turns = Turns(limits)
         self.running = self._turns.running
         self._free_slots = list(reversed(range(limits.num_slots)))
         self._loads: dict[int, SlotLoad] = {}
@@ -140,20 +140,26 @@ class Scheduler:
                 self.preempt(self._turns.last_in_standing())
 
     def _admit(self) -> None:
-        """Start waiting sequences, each in its turn, while the step has tokens left for them."""
-        priority, spoken_for = None, 0
-        while sequence := self._turns.next_to_start():
-            if sequence.priority != priority:
-                priority = sequence.priority
-                spoken_for = sum(other.backlog for other in self.running if other.priority <= priority)
+        """Start waiting sequences, each in its turn, until its tenant has a whole step's tokens to compute."""
+        busy_tenants: set[str] = set()
+        group, spoken_for = None, 0
+        while sequence := self._turns.next_to_start(but_for=busy_tenants):
+            if group != (sequence.tenant, sequence.priority):
+                group = sequence.tenant, sequence.priority
+                spoken_for = self._backlog_ahead_of(sequence)
             if spoken_for >= self.step_budget:
-                return
+                busy_tenants.add(sequence.tenant)
+                continue
             while not self._place(sequence):
                 loser = self._turns.gives_way_to(sequence)
                 if loser is None:
                     return
                 self.preempt(loser)
             spoken_for += sequence.backlog
+
+    def _backlog_ahead_of(self, sequence: Sequence) -> int:
+        own = (other for other in self.running if other.tenant == sequence.tenant)
+        return sum(other.backlog for other in own if other.priority <= sequence.priority)
 
     def _place(self, sequence: Sequence) -> bool:
         """Give a sequence a slot and pages, if they are to be had."""
@@ -178,13 +184,15 @@ class Scheduler:
 
     def _spend(self, drafts: dict[Sequence, Draft]) -> list[tuple[Sequence, int]]:
         """Share out the tokens and rows of logits that drafts leave: decodes first, then the rest in order of rank."""
+        backlogs = {sequence: backlog for sequence in self.running if (backlog := sequence.backlog)}
+        for sequence in drafts:
+            del backlogs[sequence]
         decodes, behind = [], []
-        for sequence in [other for other in self.running if other not in drafts] if drafts else self.running:
-            backlog = sequence.backlog
-            if backlog == 1:
+        for sequence, num_tokens in self._turns.share_out(backlogs, self.step_budget).items():
+            if backlogs[sequence] == 1:
                 decodes.append((sequence, 1))
-            elif backlog:
-                behind.append((sequence, self.caches.until_next_snapshot(sequence, backlog)))
+            else:
+                behind.append((sequence, self.caches.until_next_snapshot(sequence, num_tokens)))
         shares = decodes[: self.step_budget]
         taken = len(shares) + sum(sequence.backlog + len(draft.tokens) for sequence, draft in drafts.items())
         if taken:

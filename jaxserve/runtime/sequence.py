@@ -30,6 +30,8 @@ class Sequence:
     followers: list["Sequence"] = field(default_factory=list)
     """Other choices of the request, held back until they can share this one's prompt pages."""
     digests: list[bytes] = field(default_factory=list)
+    last_turn: int = 0
+    """When it last had part of a step that its tenant could not have all of."""
     may_sample_up_to: int = sys.maxsize
     """While it has more tokens than this, it waits for its grammar's mask, and its last token is not computed."""
     drafter: Drafter | None = None

@@ -45,6 +45,7 @@ def initial_shapes(args: EngineArgs, model: Decoder, memory: int | None = None) 
         token_buckets=Ladder.up_to(budget, smallest=smallest, halves_from=halves_from),
         row_buckets=Ladder.up_to(rows, smallest=smallest, halves_from=max(halves_from, 64)),
         tolerated_padding=defaults.tolerated_padding,
+        tokens_per_weight_read=defaults.tokens_per_weight_read,
         prefix_caching=args.enable_prefix_caching,
         # Attention runs at about half the speed of a matmul.
         keys_per_token=census.flops_per_token / census.flops_per_pair / 2 if census.flops_per_pair else math.inf,

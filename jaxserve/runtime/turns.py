@@ -1,24 +1,28 @@
-"""Whose turn it is: the order in which waiting sequences start, and which running one gives way.
+"""Whose turn it is: which waiting sequence starts, which running one gives way, and who gets a step's tokens.
 
 Priority comes first, and arrival last. Between them stand two rules of fairness:
-- Tenants share the slots equally, as far as each has a use for its share.
+- Tenants share the slots and the device's time equally, as far as each has a use for its share.
 - A call that has half of what is running lets its tenant's other calls go first.
 """
 
 from bisect import bisect_left, insort
 from collections import Counter
+from collections.abc import Container
+from itertools import count
 from operator import attrgetter
 
+from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.sequence import Sequence
 
 _RANK = attrgetter("rank")
 
 
 class Turns:
-    def __init__(self, num_slots: int) -> None:
+    def __init__(self, limits: Limits) -> None:
         self.running: list[Sequence] = []
         """In order of rank."""
-        self._num_slots = num_slots
+        self._limits = limits
+        self._clock = count(1)
         self._waiting: dict[str, list[Sequence]] = {}
         """By tenant, each in order of rank."""
         self._running_by_tenant: Counter[str] = Counter()
@@ -46,13 +50,17 @@ class Turns:
     def stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._running_by_tenant[sequence.tenant] -= 1
+        if not self._running_by_tenant[sequence.tenant]:
+            del self._running_by_tenant[sequence.tenant]
         if sequence.call is not None:
             self._running_by_call[sequence.call] -= 1
             if not self._running_by_call[sequence.call]:
                 del self._running_by_call[sequence.call]
 
-    def next_to_start(self) -> Sequence | None:
-        return min(map(self._first_of, self._waiting.values()), key=self._standing, default=None)
+    def next_to_start(self, *, but_for: Container[str]) -> Sequence | None:
+        """`but_for` has tenants to pass over."""
+        firsts = [self._first_of(line) for tenant, line in self._waiting.items() if tenant not in but_for]
+        return min(firsts, key=self._standing, default=None)
 
     def last_in_standing(self) -> Sequence:
         """The running sequence that gives up its pages when the pool runs out."""
@@ -66,7 +74,7 @@ class Turns:
             return self.last_in_standing()
         # Each bound leaves the loser with no less than the winner, so that neither takes the slot back.
         tenant_bound = self._running_by_tenant[waiting.tenant] + 1
-        call_bound = max(self._running_by_call[waiting.call] + 1, self._num_slots // 2)
+        call_bound = max(self._running_by_call[waiting.call] + 1, self._limits.num_slots // 2)
         for other in reversed(self.running):
             if other.priority < waiting.priority:
                 break
@@ -75,6 +83,33 @@ class Turns:
             if other.tenant == waiting.tenant and self._running_by_call[other.call] > call_bound:
                 return other
         return None
+
+    def share_out(self, wanted: dict[Sequence, int], step_budget: int) -> dict[Sequence, int]:
+        """Cut the tokens that sequences want of a step, so that each of N tenants runs at 1 / N of its speed alone."""
+        if len(self._running_by_tenant) < 2:
+            return wanted
+        allowances = self._allowances(wanted, step_budget)
+        granted = {}
+        for sequence in sorted(wanted, key=attrgetter("priority", "last_turn")):
+            if allowances[sequence.tenant]:
+                granted[sequence] = min(wanted[sequence], allowances[sequence.tenant])
+                allowances[sequence.tenant] -= granted[sequence]
+                sequence.last_turn = next(self._clock)
+        return {sequence: granted[sequence] for sequence in wanted if sequence in granted}
+
+    def _allowances(self, wanted: dict[Sequence, int], step_budget: int) -> dict[str, int]:
+        demands: Counter[str] = Counter()
+        for sequence, num_tokens in wanted.items():
+            demands[sequence.tenant] += num_tokens
+        overhead = self._limits.tokens_per_weight_read
+        lightest_alone = overhead + min(demands.values(), default=0)
+        left = min(len(demands) * lightest_alone - overhead, step_budget)
+        allowances: dict[str, int] = {}
+        for tenant in sorted(demands, key=demands.__getitem__):
+            equal_share = max(left // (len(demands) - len(allowances)), 1)
+            allowances[tenant] = min(demands[tenant], equal_share)
+            left -= allowances[tenant]
+        return allowances
 
     def _standing(self, sequence: Sequence) -> tuple[int, int, tuple[int, int]]:
         return sequence.priority, self._running_by_tenant[sequence.tenant], sequence.rank

@@ -1,3 +1,4 @@
+import asyncio
 import socket
 import subprocess
 import sys
@@ -6,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from jaxserve import LLM, EngineArgs, StartupError
+from jaxserve.bench import costly
+from jaxserve.bench.server_process import ServerProcess
 from jaxserve.cli import main
 from tests.engines import TINY, flags
 
@@ -66,3 +69,13 @@ def test_a_short_chaos_run_keeps_the_promise(tiny_model, capsys, faults):
 def test_a_short_soak_leaks_nothing(tiny_model, capsys, requests):
     assert main(["chaos", tiny_model, *flags(TINY), f"--soak={requests}"]) == 0
     assert "The promise held." in capsys.readouterr().out
+
+
+def test_costly_calls_fail_nobody_else_and_give_back_all_that_they_paid(tiny_model, monkeypatch):
+    monkeypatch.setattr(costly, "_QUIET_SECONDS", 0.4)
+    options = [*flags(TINY), *costly.SERVER_FLAGS, "--shutdown-timeout=0"]
+    with ServerProcess(tiny_model, options, api_key=costly.INNOCENT_KEY) as server:
+        result = asyncio.run(costly.run_costly(server, calls=60, clients=30, seed=0, on_call=lambda: None))
+        assert "Traceback" not in server.log
+    assert result.faults == []
+    assert result.statuses.total() == 60 and result.flooded.tokens and result.tables()

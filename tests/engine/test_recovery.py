@@ -5,6 +5,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from jaxserve import LLM, EngineUnavailableError, RequestFailedError, SamplingParams, StartupError
@@ -56,6 +57,14 @@ class Rig:
 
     def last_incident(self):
         return json.loads(max(self.incidents.iterdir()).read_text())
+
+
+def test_a_killed_standby_is_reaped_and_replaced(rig):
+    launcher = rig.llm._front.supervisor.launcher
+    killed = wait_until(lambda: launcher._standby)
+    os.kill(killed.pid, signal.SIGKILL)
+    wait_until(lambda: launcher._standby not in (None, killed))
+    assert not psutil.pid_exists(killed.pid)
 
 
 @pytest.mark.parametrize(

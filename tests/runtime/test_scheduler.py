@@ -52,7 +52,7 @@ class Simulation:
         self.in_flight, self.plans, self.reports = deque(), [], []
         self.requests, self.outputs, self.scores, self.ended, self.dropped = {}, {}, {}, [], set()
 
-    def add(self, prompt, max_tokens=4, *, n=1, priority=0, stops=False, scoring=False, adapter=b""):
+    def add(self, prompt, max_tokens=4, *, n=1, priority=0, stops=False, scoring=False, adapter=b"", **owner):
         ids = list(range(len(self.requests), len(self.requests) + n))
         sampling = Sampling(
             max_tokens=max_tokens,
@@ -61,7 +61,7 @@ class Simulation:
             cache_scope=adapter,
         )
         states = [SequenceState(id=i, noise_key=i, prompt_logprobs=0 if scoring and i == ids[0] else None) for i in ids]
-        self.scheduler.add(Add(prompt=prompt, sampling=sampling, sequences=states, priority=priority))
+        self.scheduler.add(Add(prompt=prompt, sampling=sampling, sequences=states, priority=priority, **owner))
         for state in states:
             self.requests[state.id], self.outputs[state.id] = (prompt, sampling), []
             if state.prompt_logprobs is not None:
@@ -177,6 +177,7 @@ class SchedulerHistories(RuleBasedStateMachine):
         snapshots=st.sampled_from([0, 0, 1, 4]),
         num_host_pages=st.sampled_from([0, 3, 40]),
         speculation=st.sampled_from([None, LOOKUP]),
+        tokens_per_weight_read=st.sampled_from([0, 3]),
     )
     def start(self, pages, windows, **limits):
         self.sim = Simulation(pages=pages * len(windows), windows=windows, **limits)
@@ -191,6 +192,8 @@ class SchedulerHistories(RuleBasedStateMachine):
         stops=st.booleans(),
         scoring=st.booleans(),
         adapter=st.sampled_from([b"", b"", b"", b"a", b"b", b"c"]),
+        tenant=st.sampled_from(["", "", "a", "b"]),
+        call=st.sampled_from([None, 0, 1]),
     )
     def add(self, prompt, max_tokens, **options):
         capacity = self.sim.limits.longest_sequence(60)
@@ -217,6 +220,11 @@ class SchedulerHistories(RuleBasedStateMachine):
     def abort(self, sequence_id):
         if sequence_id in self.sim.requests:
             self.sim.abort(sequence_id)
+
+    @rule(place=st.integers(0, 5))
+    def miss_a_mask(self, place):
+        for sequence in self.sim.scheduler.running[place : place + 1]:
+            self.sim.scheduler.preempt(sequence)
 
     @rule(budget=st.integers(1, 24))
     def change_the_budget(self, budget):
@@ -391,6 +399,55 @@ def test_a_lower_priority_value_overtakes_both_waiting_and_running_sequences():
     [urgent] = sim.add([3], 9, priority=-1)
     sim.drain()
     assert sim.ended == [urgent, running, waiting]
+
+
+def run_steps(sim, count):
+    for _ in range(count):
+        sim.dispatch()
+        sim.finish()
+
+
+def test_a_key_gets_its_share_of_the_slots_at_once_from_one_that_has_them_all():
+    sim = Simulation(pages=200, slots=4, tokens_per_weight_read=9)
+    for _ in range(20):
+        sim.add([1], 30, tenant="flood")
+    run_steps(sim, 2)
+    for _ in range(3):
+        sim.add([2], 30, tenant="other")
+    run_steps(sim, 9)
+    assert sorted(sequence.tenant for sequence in sim.scheduler.running) == ["flood", "flood", "other", "other"]
+    assert sum(report.preemptions for report in sim.reports) == 2
+    sim.drain()
+
+
+def test_another_keys_flood_at_most_doubles_the_length_of_a_streams_steps_and_all_of_it_moves():
+    sim = Simulation(pages=400, slots=12, budget=64, tokens_per_weight_read=3, keys_per_token=1000)
+    [stream] = sim.add([1], 90, tenant="other")
+    flood = sim.add([2], 90, n=8, tenant="flood")
+    [long] = sim.add([3] * 200, 1, tenant="flood")
+    run_steps(sim, 60)
+    assert len(sim.outputs[stream]) == 60
+    assert max(3 + len(plan.token_ids) for plan in sim.plans) == 2 * (3 + 1)
+    assert min(len(sim.outputs[each]) for each in flood) > 15 and sim.scheduler.sequences[long].num_dispatched > 15
+    sim.drain()
+
+
+def test_a_call_that_has_most_slots_makes_way_for_others_and_plain_calls_keep_their_order():
+    sim = Simulation(pages=200, slots=4)
+    sim.add([1], 30, n=40, call=0)
+    run_steps(sim, 2)
+    later = [sim.add([2], 3, call=call)[0] for call in range(1, 6)]
+    run_steps(sim, 12)
+    assert sim.ended == later
+    sim.drain()
+
+
+def test_the_choices_of_a_request_share_its_prompt_until_they_run():
+    sim = Simulation(pages=200, slots=2)
+    sim.add([1] * 40, n=30)
+    run_steps(sim, 4)
+    assert len({id(sequence.tokens) for sequence in sim.scheduler.sequences.values()}) == 2 + 1
+    sim.drain()
 
 
 def test_a_request_that_could_never_finish_is_refused():

@@ -88,6 +88,27 @@ def test_a_stop_is_found_in_the_same_place_however_the_text_is_cut(pieces, stops
     assert sent + matcher.flush() == expected
 
 
+@given(
+    runs=st.lists(st.tuples(st.integers(1, 40), st.sampled_from(["", "", "x", "é"])), max_size=9),
+    stops=st.lists(
+        st.tuples(st.sampled_from(["", "x", "é"]), st.integers(1, 60), st.sampled_from(["", "x"])), min_size=1
+    ),
+    too_early=st.integers(0, 3),
+)
+def test_long_stops_that_nearly_match_are_found_and_held_back_exactly(runs, stops, too_early):
+    stops = [before + "-" * length + after for before, length, after in stops]
+    matcher, text, sent = StopMatcher(StopStrings(stops), include_stop=True), "", ""
+    for place, (length, ending) in enumerate(runs):
+        start, text = len(text), text + "-" * length + ending
+        sent += matcher.add(text[start:], may_stop=place >= too_early)
+        ends = [end for end in range(start + 1, len(text) + 1) if text[:end].endswith(tuple(stops))]
+        if ends and place >= too_early:
+            assert (sent, matcher.matched) == (text[: ends[0]], max(filter(sent.endswith, stops), key=len))
+            return
+        unfinished = (n for n in range(len(text)) if any(s.startswith(text[n:]) and s != text[n:] for s in stops))
+        assert (sent, matcher.matched) == (text[: next(unfinished, None)], None)
+
+
 def test_the_real_models_chat_prompt_is_the_one_that_transformers_builds():
     expected = AutoTokenizer.from_pretrained(REAL_MODEL)
     messages = [*HELLO, {"role": "assistant", "content": "Hi 🦜, I am"}]

@@ -4,6 +4,8 @@ A call pays before it takes. Two parts are kept back, so that nobody can take it
 some memory that only small calls may use. Only the server's event loop touches this.
 """
 
+import ctypes
+import gc
 from collections import Counter
 from typing import Self
 
@@ -16,6 +18,7 @@ MIB = 1 << 20
 _LEAST_MEMORY = 256 * MIB
 _WAITING_CONTEXTS = 1024
 _BYTES_PER_CONTEXT_TOKEN = 20
+_WORTH_RETURNING = 16 * MIB
 _SMALL_CALLS = 256
 """A call is small if this many like it would fit."""
 
@@ -31,6 +34,7 @@ class _Pool:
         """`reserved` is split among the tenants, if there are several."""
         self.total = total
         self.used = 0
+        self.peak = 0
         self._used_by: Counter[str] = Counter()
         self._share = reserved // num_tenants if num_tenants > 1 else 0
         self._shares_of_others = self._share * (num_tenants - 1)
@@ -48,6 +52,7 @@ class _Pool:
 
     def add(self, tenant: str, amount: int) -> None:
         self.used += amount
+        self.peak = max(self.peak, self.used)
         self._used_by[tenant] += amount
         if not self._used_by[tenant]:
             del self._used_by[tenant]
@@ -61,6 +66,14 @@ class Budget:
         queue = args.max_queued_requests
         self.memory = _Pool(memory, reserved=memory // 2, num_tenants=num_tenants)
         self.places = _Pool(max_num_seqs + queue, reserved=queue // 2, num_tenants=num_tenants)
+
+    def return_freed_memory(self) -> None:
+        """glibc keeps what large calls have freed, until it is told to give it back to the system."""
+        if self.memory.peak > 2 * self.memory.used + _WORTH_RETURNING:
+            self.memory.peak = self.memory.used
+            gc.collect()
+            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+                trim(0)
 
     def check_memory(self, tenant: str, size: int, cause: str, param: str | None, *, held: int = 0) -> None:
         """Raises unless a call that has `held` bytes could have `size`."""

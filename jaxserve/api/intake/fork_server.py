@@ -13,11 +13,14 @@ import selectors
 import signal
 import socket
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 from jaxserve.api.context import Context
 from jaxserve.api.intake.reader_process import Limits, Reader
 from jaxserve.text.grammar_compiler import GrammarCompiler
+
+_NICENESS = 15
 
 
 class _ForkServer:
@@ -35,6 +38,9 @@ class _ForkServer:
 
     def serve(self) -> None:
         """Until the front is gone."""
+        # Linux may share the processors among sessions first. Readers that give way to the core stay in this one.
+        with contextlib.suppress(OSError):
+            Path("/proc/self/autogroup").write_text(str(_NICENESS))
         self._announcer.setblocking(False)
         signal.set_wakeup_fd(self._announcer.fileno())
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -65,15 +71,17 @@ class _ForkServer:
             if not reader:
                 lifeline.close()
                 self._become_reader(channel, limits)
-        with contextlib.suppress(ProcessLookupError):
-            os.setpgid(reader, reader)
         self._lifelines[reader] = lifeline
         self._selector.register(lifeline, selectors.EVENT_READ, reader)
         return True
 
     def _become_reader(self, channel: socket.socket, limits: Limits) -> NoReturn:
         try:
-            os.setpgid(0, 0)  # Its own children die with it.
+            if limits.gives_way:
+                os.setpgid(0, 0)
+                os.nice(_NICENESS)
+            else:
+                os.setsid()
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for inherited in self._orders, self._deaths, self._announcer, *self._lifelines.values():
@@ -97,6 +105,8 @@ class _ForkServer:
 
 
 def _kill(reader: int) -> None:
+    """With its children, which are in its process group."""
+    os.kill(reader, signal.SIGKILL)
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(reader, signal.SIGKILL)
 

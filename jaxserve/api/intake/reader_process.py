@@ -11,24 +11,30 @@ from dataclasses import dataclass
 
 import psutil
 
+from jaxserve.api.body import MAX_BODY_BYTES
 from jaxserve.api.context import Context
 from jaxserve.api.intake import reading
 from jaxserve.engine import grammar_worker
 from jaxserve.engine.grammar_worker import receive, send
 from jaxserve.text.grammar_compiler import GrammarCompiler
 
-_MOST_GROWTH = 32 << 20
+_MOST_GROWTH = 12 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
+    body_bytes: int
     cpu_seconds: float
     """For each body."""
     memory_bytes: int
     """Beyond what it starts with."""
-    niceness: int
-    is_last_resort: bool
-    """Otherwise a body that ends this reader is given to one with higher limits."""
+    gives_way: bool
+    """Whether it gets little processor time while the core wants it."""
+
+    @property
+    def is_last_resort(self) -> bool:
+        """Otherwise a body that ends this reader is given to one with higher limits."""
+        return self.body_bytes == MAX_BODY_BYTES
 
 
 class Reader:
@@ -41,11 +47,10 @@ class Reader:
 
     def serve(self, channel: socket.socket) -> None:
         """Until the front hangs up. Each task is followed by its body, and each outcome by its packed reply."""
-        os.nice(self._limits.niceness)
         process = psutil.Process()
-        at_first = process.memory_info()
-        with contextlib.suppress(AttributeError, ValueError, OSError):  # It is lower already, or this system has none.
-            most = at_first.data + self._limits.memory_bytes
+        first_size = _size_of(process)
+        with contextlib.suppress(ValueError, OSError):  # It is lower already, or this system has none.
+            most = first_size + self._limits.memory_bytes
             resource.setrlimit(resource.RLIMIT_DATA, (most, most))
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
@@ -55,7 +60,7 @@ class Reader:
                 outcome, packed = reading.read(self._context, task, receive(channel))
                 signal.setitimer(signal.ITIMER_PROF, 0)
                 outcome.grammar_problems = self._new_problems
-                outcome.is_last = process.memory_info().rss > at_first.rss + _MOST_GROWTH
+                outcome.is_last = _size_of(process) > first_size + _MOST_GROWTH
                 send(channel, pickle.dumps(outcome))
                 send(channel, packed)
 
@@ -66,6 +71,12 @@ class Reader:
             try_out = _try_out_in_a_child if self._limits.is_last_resort else grammar_worker.try_out
             self._known_problems[digest] = self._new_problems[digest] = try_out(self._compiler, lark)
         return self._known_problems[digest]
+
+
+def _size_of(process: psutil.Process) -> int:
+    """What RLIMIT_DATA counts, on a system that tells."""
+    memory = process.memory_info()
+    return getattr(memory, "data", memory.vms)
 
 
 def _try_out_in_a_child(compiler: GrammarCompiler, lark: str) -> str:

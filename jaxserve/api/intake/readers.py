@@ -1,7 +1,7 @@
 """Has every body read in another process, which is killed if its caller leaves or it passes a limit.
 
-There are two lanes. The quick one takes small bodies and gives each little time, so nothing waits there for long.
-Whatever is large, or turns out to be slow, goes to the other. In both, API keys take turns.
+There are three lanes, with rising limits. A body starts in the first that takes its size, and moves on if it passes a
+limit there. So nothing waits for long behind a body that costs far more. Within a lane, API keys take turns.
 """
 
 import asyncio
@@ -13,39 +13,46 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from functools import cached_property
 from typing import BinaryIO
 
+from jaxserve.api.body import MAX_BODY_BYTES
 from jaxserve.api.call import Reply
 from jaxserve.api.context import Context
 from jaxserve.api.errors import ApiError
 from jaxserve.api.intake import reading
 from jaxserve.api.intake.budget import MIB, Claim
 from jaxserve.api.intake.reader_process import Limits
+from jaxserve.api.intake.upload import Body
 from jaxserve.engine.core_process import import_path, scratch_file
 from jaxserve.errors import EngineUnavailableError
 from jaxserve.machine import host_memory, usable_processors
 
 logger = logging.getLogger(__name__)
 
-QUICK_BODY_BYTES = 256 * 1024
-QUICK = Limits(cpu_seconds=0.5, memory_bytes=96 * MIB, niceness=0, is_last_resort=False)
 _MOST_READERS = 8
 _PATIENCE_SECONDS = 300
 """For a reader that uses no processor time, and so meets no limit: one that was stopped, say."""
-_MOST_GRAMMARS_KNOWN = 64
+_MOST_GRAMMARS_KNOWN = 128
+_IDLE_SECONDS = 2
 _SMALL_REPLY_BYTES = 64 * 1024
 _CHILD_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
 """A process with threads is not safe to fork."""
 
 
-def slow_limits(max_model_len: int) -> Limits:
-    """Tokenising takes up to 300 bytes a token, and a text that is too long is tried a little beyond the context."""
-    memory = 384 * MIB + 1024 * max_model_len
-    return Limits(cpu_seconds=20, memory_bytes=memory, niceness=10, is_last_resort=True)
+def limits_by_lane(max_model_len: int) -> list[Limits]:
+    """Tokenising takes up to 300 bytes a token, and a text that is too long is tried to well beyond the context."""
+    return [
+        Limits(body_bytes=32 * 1024, cpu_seconds=0.05, memory_bytes=32 * MIB, gives_way=False),
+        Limits(body_bytes=MIB, cpu_seconds=1, memory_bytes=96 * MIB, gives_way=True),
+        Limits(
+            body_bytes=MAX_BODY_BYTES, cpu_seconds=20, memory_bytes=320 * MIB + 1024 * max_model_len, gives_way=True
+        ),
+    ]
 
 
 class _ReaderDiedError(Exception):
@@ -57,6 +64,7 @@ class _ReaderDiedError(Exception):
 class _Reader:
     def __init__(self, fork_server: "_ForkServer", limits: Limits) -> None:
         self.fork_server = fork_server
+        self.idle_since = 0.0
         self._channel, channel = socket.socketpair()
         self._lifeline, lifeline = socket.socketpair()
         self._channel.setblocking(False)
@@ -64,12 +72,13 @@ class _Reader:
         with channel, lifeline:
             fork_server.order(limits, channel, lifeline)
 
-    async def ask(self, task: reading.Task, body: bytearray) -> tuple[reading.Outcome, int]:
+    async def ask(self, task: reading.Task, body: Body) -> tuple[reading.Outcome, int]:
         """Also returns the size of the packed reply, which `receive` must take next."""
         loop, header = asyncio.get_running_loop(), pickle.dumps(task)
         with contextlib.suppress(ConnectionError):  # The wait for its answer finds out why.
-            await loop.sock_sendall(self._channel, len(header).to_bytes(4) + header + len(body).to_bytes(4))
-            await loop.sock_sendall(self._channel, body)
+            await loop.sock_sendall(self._channel, len(header).to_bytes(4) + header + body.size.to_bytes(4))
+            for part in body.parts:
+                await loop.sock_sendall(self._channel, part)
         outcome = pickle.loads(await self.receive(int.from_bytes(await self.receive(4))))
         return outcome, int.from_bytes(await self.receive(4))
 
@@ -102,6 +111,8 @@ class _Reader:
     async def _exit_status(self) -> int | None:
         with contextlib.suppress(ConnectionError, ValueError):
             return int(await asyncio.get_running_loop().sock_recv(self._lifeline, 16))
+        self.fork_server.process.kill()  # It is dying, and the next try must not find it still there.
+        self.fork_server.process.wait()
         return None
 
 
@@ -132,8 +143,7 @@ class _ForkServer:
 class _Lane:
     def __init__(self, limits: Limits, size: int) -> None:
         self.limits = limits
-        self.idle: deque[_Reader] = deque()
-        self.size = size
+        self.idle: list[_Reader] = []
         self._num_free = size
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
         """By tenant, in the order of their next turns."""
@@ -175,21 +185,19 @@ class _Lane:
 class Readers:
     def __init__(self, context: Context, say_once: Callable[[str], None]) -> None:
         self._context, self._say_once = context, say_once
-        slow = slow_limits(context.info.max_model_len)
-        affordable = host_memory() // 8 // slow.memory_bytes
-        num_slow = max(min(usable_processors() // 2, affordable, _MOST_READERS), 1)
-        self._quick_lane = _Lane(QUICK, max(num_slow, 2))
-        self._slow_lane = _Lane(slow, num_slow)
+        small, *larger = limits_by_lane(context.info.max_model_len)
+        affordable = host_memory() // 8 // larger[-1].memory_bytes
+        size = max(min(usable_processors() // 2, affordable, _MOST_READERS), 1)
+        self._lanes = [_Lane(small, max(size, 2)), *(_Lane(limits, size) for limits in larger)]
         self._grammar_problems: dict[bytes, str] = {}
         self._fork_server: _ForkServer | None = None
         self._is_closed = False
 
     def start(self) -> None:
         """Ahead of the first call, which otherwise waits for it."""
-        for lane in self._quick_lane, self._slow_lane:
-            lane.idle.extend(_Reader(self._living_fork_server(), lane.limits) for _ in range(lane.size))
+        self._living_fork_server()
 
-    async def read(self, path: str, body: bytearray, claim: Claim, request_id: str) -> Reply | bytes:
+    async def read(self, path: str, body: Body, claim: Claim, request_id: str) -> Reply | bytes:
         """A reply that `claim` has paid for, or the whole answer as JSON. The body is emptied."""
         task = reading.Task(
             path=path,
@@ -198,14 +206,11 @@ class Readers:
             adapters=self._context.adapters.copy(),
             grammar_problems=self._grammar_problems,
         )
-        # The second try in the slow lane is for a death that was not the body's doing, such as a kill from outside.
-        lanes = [self._slow_lane, self._slow_lane]
-        if len(body) <= QUICK_BODY_BYTES:
-            lanes.insert(0, self._quick_lane)
+        lanes = [lane for lane in self._lanes if body.size <= lane.limits.body_bytes]
+        lanes.append(lanes[-1])  # For a death that was not the body's doing, such as a kill from outside.
         status = None
         try:
-            while lanes:
-                lane = lanes.pop(0)
+            for lane in lanes:
                 try:
                     async with lane.turn(claim.tenant):
                         return await self._read_in(lane, task, body, claim)
@@ -214,20 +219,26 @@ class Readers:
                 if lane.limits.is_last_resort:
                     _raise_if_over_a_limit(status, lane.limits)
         finally:
-            with contextlib.suppress(BufferError):  # A send that was cancelled may not have let go of it yet.
-                body.clear()
+            body.parts.clear()
         raise EngineUnavailableError(f"The process that reads requests does not work. Its exit status was {status}.")
+
+    def end_idle_readers(self) -> None:
+        """One stays for the next small call."""
+        for lane in self._lanes:
+            num_kept = 1 if lane is self._lanes[0] else 0
+            while len(lane.idle) > num_kept and lane.idle[0].idle_since < time.monotonic() - _IDLE_SECONDS:
+                lane.idle.pop(0).kill()
 
     def close(self) -> None:
         """Calls that are being read get an error."""
         self._is_closed = True
         if self._fork_server:
             self._fork_server.close()
-        for lane in self._quick_lane, self._slow_lane:
+        for lane in self._lanes:
             while lane.idle:
                 lane.idle.pop().kill()
 
-    async def _read_in(self, lane: _Lane, task: reading.Task, body: bytearray, claim: Claim) -> Reply | bytes:
+    async def _read_in(self, lane: _Lane, task: reading.Task, body: Body, claim: Claim) -> Reply | bytes:
         reader, is_reusable = self._idle_reader(lane), False
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
@@ -240,6 +251,7 @@ class Readers:
             raise _ReaderDiedError(None) from None
         finally:
             if is_reusable:
+                reader.idle_since = time.monotonic()
                 lane.idle.append(reader)
             else:
                 reader.kill()
