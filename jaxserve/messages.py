@@ -1,14 +1,17 @@
-"""What crosses between the front and the core, and how it is framed: a length, then MessagePack."""
+"""What crosses between the front and the core, as MessagePack."""
 
 import asyncio
+import enum
 import struct
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from jaxserve import framing
 from jaxserve.identity import ModelIdentity
 from jaxserve.model_files import ModelFiles
+from jaxserve.sampling_params import KNOBS
 
 
 class _Message(Struct, frozen=True, kw_only=True, tag=True):
@@ -44,13 +47,9 @@ class Sampling(Struct, frozen=True, kw_only=True):
     """How a sequence's tokens are chosen. The front has checked every value."""
 
     max_tokens: int
-    temperature: float = 0.0
+    knobs: dict[str, float] = {}
+    """By the names in KNOBS. Those that are neutral are left out."""
     top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
     logit_bias: bytes = b""
     """From `pack_bias`, since it may name every token, and is sent with each request of a call."""
     min_tokens: int = 0
@@ -70,7 +69,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
     @property
     def adjusts_logits(self) -> bool:
-        penalised = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        penalised = any(KNOBS[name].adjusts_logits for name in self.knobs)
         return bool(penalised or self.logit_bias or self.min_tokens or self.logprob_token_ids)
 
 
@@ -249,10 +248,30 @@ class SequenceFailed(_Message, frozen=True):
     reason: str
 
 
+class Cause(enum.StrEnum):
+    """Why a core failed. The values are stored in incident reports, and label a metric."""
+
+    KILLED = enum.auto()
+    STOPPED = enum.auto()
+    CRASH = enum.auto()
+    HANG = enum.auto()
+    STEP_ERROR = enum.auto()
+    SCHEDULER_ERROR = enum.auto()
+    OUT_OF_MEMORY = enum.auto()
+    DEVICE_ERROR = enum.auto()
+    FRONT_ERROR = enum.auto()
+    HOST_LOST = enum.auto()
+
+    @property
+    def is_from_outside(self) -> bool:
+        """A signal from outside says little about the request that happened to be running."""
+        return self in (Cause.KILLED, Cause.STOPPED)
+
+
 class Fault(_Message, frozen=True):
     """An exception that is not one sequence's. The core now ignores everything but Reset."""
 
-    cause: Literal["step_error", "scheduler_error", "out_of_memory", "device_error"]
+    cause: Cause
     traceback: str
 
 
@@ -261,14 +280,12 @@ type ToFront = Alive | CheckingKernel | Ready | Refused | StepStarted | StepFini
 
 
 def frame(message: ToCore | ToFront) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return len(body).to_bytes(4) + body
+    return framing.frame(msgspec.msgpack.encode(message))
 
 
 async def read_message[T](stream: asyncio.StreamReader, decoder: msgspec.msgpack.Decoder[T]) -> T | None:
     """The next message, or None once the other process has gone."""
     try:
-        size = int.from_bytes(await stream.readexactly(4))
-        return decoder.decode(await stream.readexactly(size))
-    except (asyncio.IncompleteReadError, ConnectionError):
+        return decoder.decode(await framing.read(stream))
+    except (EOFError, ConnectionError):
         return None

@@ -13,7 +13,7 @@ from secrets import token_hex
 from typing import Any
 
 from jaxserve.adapter_files import LoRARequest
-from jaxserve.config.keywords import from_keywords
+from jaxserve.config import EngineArgs
 from jaxserve.engine.llm import LLM
 from jaxserve.errors import InvalidRequestError, StartupError, brief
 from jaxserve.outputs import Logprob, RequestOutput
@@ -92,7 +92,7 @@ def generate(
     `column`, by default `prompt` or `messages`, holds text, token ids or a conversation. A row that is refused or
     fails gets an `error`, and the rest complete. `ray_options` go to `map_batches`.
     """
-    args = from_keywords(model, options)
+    args = EngineArgs(model, **options)
     if args.nnodes > 1:
         raise StartupError(f"An actor's engine runs on one host, and nnodes is {args.nnodes}. Leave it out.")
     if not isinstance(dataset, Dataset):

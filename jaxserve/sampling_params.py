@@ -6,9 +6,9 @@ import math
 import re
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxserve.errors import InvalidRequestError, brief
 
@@ -98,6 +98,21 @@ class GuidedDecodingParams(StructuredOutputsParams):
         super().__post_init__()
 
 
+class Knob(NamedTuple):
+    """A number that goes from the caller to the sampler as it is."""
+
+    neutral: float
+    least: float
+    most: float
+    adjusts_logits: bool
+    """Whether it needs the sequence's history, unless it is neutral."""
+
+
+def knob(neutral: float, least: float, most: float = math.inf, *, adjusts_logits: bool = False) -> Any:
+    """This is a knob's only declaration. Its check, its HTTP field and its column in the sampler all follow from it."""
+    return field(default=neutral, metadata={"knob": Knob(neutral, least, most, adjusts_logits)})
+
+
 @dataclass(kw_only=True)
 class SamplingParams:
     """The names and defaults are vLLM's. A bad value raises InvalidRequestError, which is a ValueError."""
@@ -106,15 +121,15 @@ class SamplingParams:
     max_tokens: int | None = 16
     """None runs to the end of the context."""
     min_tokens: int = 0
-    temperature: float = 1.0
-    top_p: float = 1.0
+    temperature: float = knob(1.0, 0)
+    top_p: float = knob(1.0, 0, 1)
     top_k: int = 0
     """0 or -1 keeps every token."""
-    min_p: float = 0.0
+    min_p: float = knob(0.0, 0, 1)
     seed: int | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+    presence_penalty: float = knob(0.0, -2, 2, adjusts_logits=True)
+    frequency_penalty: float = knob(0.0, -2, 2, adjusts_logits=True)
+    repetition_penalty: float = knob(1.0, 0, adjusts_logits=True)
     logit_bias: dict[int, float] | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
@@ -143,12 +158,8 @@ class SamplingParams:
                 setattr(self, name, integer(name, getattr(self, name), least))
         if self.seed is not None:
             self.seed = integer("seed", self.seed, -(2**63), 2**64 - 1)
-        self.temperature = _number("temperature", self.temperature, 0)
-        self.top_p = _number("top_p", self.top_p, 0, 1)
-        self.min_p = _number("min_p", self.min_p, 0, 1)
-        self.presence_penalty = _number("presence_penalty", self.presence_penalty, -2, 2)
-        self.frequency_penalty = _number("frequency_penalty", self.frequency_penalty, -2, 2)
-        self.repetition_penalty = _number("repetition_penalty", self.repetition_penalty, 0)
+        for name, declared in KNOBS.items():
+            setattr(self, name, _number(name, getattr(self, name), declared.least, declared.most))
         for name in "repetition_penalty", "truncate_prompt_tokens":
             if getattr(self, name) == 0:
                 raise InvalidRequestError.expected(name, "above 0", 0)
@@ -195,6 +206,9 @@ class SamplingParams:
             self.structured_outputs = replace(wanted)
 
 
+KNOBS: dict[str, Knob] = {each.name: each.metadata["knob"] for each in fields(SamplingParams) if each.metadata}
+
+
 def integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, int | Integral) or not least <= int(value) <= most:
         raise InvalidRequestError.expected(name, f"an integer {_span(least, most)}", value)
@@ -236,12 +250,14 @@ def _schema(given: Any) -> dict[str, Any]:
     if not text.startswith("{"):
         raise _malformed("json", "a JSON Schema, which is an object", given)
     _check_source("json", text)
-    if _depth(schema := json.loads(text)) > MAX_SCHEMA_DEPTH:
+    schema = json.loads(text)
+    if depth_of(schema) > MAX_SCHEMA_DEPTH:
         raise _malformed("json", f"nested at most {MAX_SCHEMA_DEPTH} deep", given)
     return schema
 
 
-def _depth(value: Any) -> int:
+def depth_of(value: Any) -> int:
+    """How deeply JSON nests."""
     depth, level = 0, [value]
     while containers := [item for item in level if isinstance(item, dict | list)]:
         depth += 1

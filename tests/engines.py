@@ -51,12 +51,10 @@ def wait_until(condition, seconds=120):
 
 def read_here(monkeypatch):
     """Bodies are read in this process, where a test's patches apply, and are packed and unpacked as usual."""
-    from jaxserve.api.intake import readers, reading
+    from jaxserve.api.intake import readers
 
     async def read_in(self, lane, task, body, claim):
-        outcome, packed = reading.read(self._context, task, b"".join(body.parts))
-        self._accept(outcome, claim)
-        return reading.unpack(self._context, packed)
+        return self._read_here(task, b"".join(body.parts), claim)
 
     monkeypatch.setattr(readers.Readers, "_read_in", read_in)
     monkeypatch.setattr(readers.Readers, "start", lambda _: None)

@@ -6,6 +6,7 @@ A reader process makes both from the body. They hold plain data until they reach
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
 from jaxserve.api.errors import ApiError
@@ -33,6 +34,10 @@ class Call:
     def num_sequences(self) -> int:
         return len(self.prompts) * self.settings.params.n
 
+    @cached_property
+    def num_prompt_tokens(self) -> int:
+        return sum(len(prompt.token_ids) for prompt in self.prompts)
+
     def request_id(self, place: int) -> str:
         return f"{self.name}-{self.unique}-{place}"
 
@@ -43,9 +48,6 @@ class Reply(Protocol):
     call: Call
     is_stream: bool
     """If so, it is a StreamingReply."""
-
-    def adopt(self, request: Request) -> None:
-        """See a request before the engine does."""
 
     def whole(self) -> Json: ...
 

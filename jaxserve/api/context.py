@@ -9,7 +9,7 @@ from jaxserve.config import ServerArgs
 from jaxserve.engine.admission import Admission
 from jaxserve.errors import InvalidRequestError, brief
 from jaxserve.messages import Adapter, CoreInfo
-from jaxserve.text.dialect import Dialect
+from jaxserve.text.dialect import Dialect, require
 from jaxserve.text.prompt import TextPrompt
 
 MOST_NOTICES = 256
@@ -20,6 +20,7 @@ _LEAST_COUNTED = 256 * 1024
 class Context:
     admission: Admission
     dialect: Dialect | None
+    has_tokenizer: bool = True
     info: CoreInfo
     args: ServerArgs
     model_names: list[str]
@@ -34,6 +35,11 @@ class Context:
     tenant: str = ""
     request_id: str = ""
     notices: list[str] = field(default_factory=list)
+
+    @property
+    def chat_dialect(self) -> Dialect:
+        """Raises if the model cannot chat."""
+        return require(self.dialect, has_tokenizer=self.has_tokenizer)
 
     def model_name(self, asked: str | None) -> str:
         names = [*self.model_names, *self.adapters.copy()]

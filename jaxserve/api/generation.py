@@ -84,7 +84,6 @@ class Generation:
         request.tenant = self._claim.tenant
         request.call = self._number
         request.arrived_at = self._arrived_at
-        self._reply.adopt(request)
         return request
 
     def _hold_back(self, num_sequences: int) -> None:

@@ -97,7 +97,7 @@ class _EngineCollector(Collector):
                 "The core's process id; 0 between cores.",
                 lambda s: getattr(s.launcher.core, "pid", 0),
             ),
-            (gauge, "replica_up", "1 while it takes requests.", lambda s: s.is_open_to_all),
+            (gauge, "replica_up", "1 while it takes requests.", lambda s: s.is_open),
             (gauge, "replica_running", "Sequences that hold a slot.", lambda s: s.load[0]),
             (gauge, "replica_waiting", "Sequences that wait for one.", lambda s: s.load[1]),
             (gauge, "replica_pool_usage", "Share in use, 0 to 1.", lambda s: s.own_stats.pages_in_use / num_pages),

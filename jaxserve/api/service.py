@@ -38,6 +38,7 @@ class Service:
         self.context = Context(
             admission=front.admission,
             dialect=dialect,
+            has_tokenizer=not front.args.skip_tokenizer_init,
             info=front.info,
             args=args,
             model_names=self.model_names,

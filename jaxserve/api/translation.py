@@ -108,9 +108,9 @@ class BlockReply(ABC):
         self._blocks: list[Block] = []
         self._finish_reason: str | None = None
 
-    def adopt(self, request: Request) -> None:
-        self._chat.adopt(request)
-        self._request = request
+    @property
+    def _request(self) -> Request:
+        return self.call.requests[0]
 
     @abstractmethod
     def _opened(self, block: Block) -> list[Json]: ...

@@ -66,13 +66,12 @@ def read_jobs(path: str, *, output_len: int | None, default_output_len: int) -> 
 
 def _records(path: str) -> Iterator[tuple[str, Any]]:
     try:
-        data = Path(path).read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        text = Path(path).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise StartupError(f"{path} cannot be read: {error}") from None
+        raise StartupError(f"{path} cannot be read as UTF-8 text: {error}") from None
     is_array = text.lstrip().startswith("[")
     # Not splitlines, which also cuts at characters that a JSON string may hold.
-    for number, line in enumerate([text] if is_array else text.replace("\r\n", "\n").replace("\r", "\n").split("\n")):
+    for number, line in enumerate([text] if is_array else text.split("\n")):
         if not line.strip():
             continue
         try:

@@ -3,7 +3,6 @@
 import argparse
 import sys
 import tempfile
-from functools import partial
 from typing import Any
 
 from jaxserve.cli.flags import add_flags, engine_args, positive, server_command
@@ -30,13 +29,13 @@ def run(parsed: argparse.Namespace) -> int:
     import asyncio
 
     from rich.console import Console
-    from rich.progress import Progress
 
     from jaxserve.bench import costly
     from jaxserve.bench.chaos import run_chaos
     from jaxserve.bench.faults import FaultFolder
     from jaxserve.bench.server_process import ServerProcess
     from jaxserve.bench.soak import run_soak
+    from jaxserve.progress import progress_bar
 
     print("Starting a server. Its first start compiles, which takes a while.", file=sys.stderr)
     with tempfile.TemporaryDirectory() as scratch:
@@ -45,13 +44,12 @@ def run(parsed: argparse.Namespace) -> int:
         own = costly.SERVER_FLAGS if parsed.costly else [f"--max-queued-requests={4 * parsed.clients}"]
         flags = [*own, f"--incident-dir={scratch}/incidents", *flags]
         environment = None if parsed.soak or parsed.costly else folder.environment
+        num_calls = parsed.soak or parsed.costly
         with (
             ServerProcess(model, flags, environment, api_key=costly.INNOCENT_KEY) as server,
-            Progress(console=Console(stderr=True)) as bar,
+            progress_bar("Calls" if num_calls else "Faults", num_calls or parsed.faults) as advance,
         ):
-            num_calls = parsed.soak or parsed.costly
-            task = bar.add_task("Calls" if num_calls else "Faults", total=num_calls or parsed.faults)
-            advance, shared = partial(bar.advance, task), {"clients": parsed.clients, "seed": args.seed or 0}
+            shared = {"clients": parsed.clients, "seed": args.seed or 0}
             result: Any
             try:
                 if parsed.soak:

@@ -17,8 +17,6 @@ def run(parsed: argparse.Namespace) -> int:
     import logging
 
     import jax
-    from rich.console import Console
-    from rich.progress import Progress
 
     from jaxserve.checkpoints.accounting import account_for_every_tensor
     from jaxserve.checkpoints.orbax_files import read_small_files, write_checkpoint
@@ -27,6 +25,7 @@ def run(parsed: argparse.Namespace) -> int:
     from jaxserve.model_files import ModelFiles
     from jaxserve.models.backend import CPU, Backend
     from jaxserve.models.sharding import make_mesh
+    from jaxserve.progress import progress_bar
     from jaxserve.runtime.blueprint import Blueprint
 
     jax.config.update("jax_platforms", "cpu")  # Orbax starts JAX, which would claim the memory of any GPU.
@@ -37,8 +36,7 @@ def run(parsed: argparse.Namespace) -> int:
     account_for_every_tensor(blueprint.knowing(used).build(make_mesh(jax.devices()[:1]), Backend.of(CPU)), used)
     tensors = list(stored_tensors(files))
     size = sum(tensor.stored_bytes for tensor in tensors)
-    with Progress(console=Console(stderr=True), redirect_stdout=False) as bars:
-        task = bars.add_task("Writing weights", total=size)
-        write_checkpoint(parsed.folder.expanduser(), tensors, read_small_files(files), lambda n: bars.advance(task, n))
+    with progress_bar("Writing weights", size) as advance:
+        write_checkpoint(parsed.folder.expanduser(), tensors, read_small_files(files), advance)
     print(f"Wrote {len(tensors):,} tensors, {size / 2**30:.2f} GiB, to {parsed.folder}.")
     return 0

@@ -3,7 +3,8 @@
 import argparse
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 from jaxserve.cli.config_file import read_config
@@ -21,41 +22,65 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **settings: Any) -> None:
         settings["allow_abbrev"] = False
+        self.flags: dict[str, argparse.Action] = {}
+        """By every spelling, and a positional argument by its name."""
+        self.commands: Mapping[str, Parser] = {}
         super().__init__(**settings)
         self.notices: list[str] = []
         self._foreign: list[str] = []
+
+    def add_argument(self, *names: Any, **settings: Any) -> argparse.Action:
+        return self._add_with(super().add_argument, *names, **settings)
+
+    def add_argument_group(self, *args: Any, **settings: Any) -> Any:
+        return self._watching(super().add_argument_group(*args, **settings))
+
+    def add_mutually_exclusive_group(self, **settings: Any) -> Any:
+        return self._watching(super().add_mutually_exclusive_group(**settings))
+
+    def add_subparsers(self, **settings: Any) -> Any:
+        commands = super().add_subparsers(**settings)
+        self.commands = commands.choices
+        return commands
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"jaxserve: error: {message.rstrip('.')}{'' if message.endswith('?') else '.'}\n")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         words = with_dashes(sys.argv[1:] if args is None else list(args))
-        if self._subparsers:
+        if self.commands:
+            if words and not words[0].startswith("-") and words[0] not in self.commands:
+                self.error(_not_one_of(words[0], self.commands))
             return super().parse_known_args(words, namespace)
         end = words.index("--") if "--" in words else len(words)
         words[:end] = map(self._recognise, words[:end])
-        takes_engine_options = CONFIG_FLAG in self._option_string_actions
+        takes_engine_options = CONFIG_FLAG in self.flags
         if takes_engine_options and not {"-h", "--help"} & set(words):
             words = [*self._words_from_files(words), *words]  # The last word wins.
         parsed, rest = super().parse_known_args(words, namespace)
         if takes_engine_options:
-            declared = {action.dest for action in self._actions} - set(self._foreign)
+            declared = {action.dest for action in self.flags.values()} - set(self._foreign)
             names = [name for name, value in vars(parsed).items() if value is not None]
             given = {name: vars(parsed).pop(name) for name in names if name in declared or name in self._foreign}
             options, notices = translate(given, declared, as_flag)
             vars(parsed).update(options, notices=self.notices + notices)
         return parsed, rest
 
-    def _check_value(self, action: argparse.Action, value: Any) -> None:
-        if action.choices is not None and value not in action.choices:
-            choices = list(map(str, action.choices))
-            raise argparse.ArgumentError(
-                action, f"{brief(value)} is not one of {', '.join(choices)}.{did_you_mean(str(value), choices)}"
-            )
+    def _watching(self, group: Any) -> Any:
+        """argparse has no public way to list a parser's arguments, so they are noted as they are added."""
+        group.add_argument = partial(self._add_with, group.add_argument)
+        return group
+
+    def _add_with(self, add: Callable[..., argparse.Action], *names: Any, **settings: Any) -> argparse.Action:
+        if "choices" in settings and "type" not in settings:
+            settings["type"] = partial(_one_of, settings["choices"])
+        action = add(*names, **settings)
+        self.flags |= dict.fromkeys(action.option_strings or [action.dest], action)
+        return action
 
     def _recognise(self, word: str, place: str = "") -> str:
         """The word with its flag, if it is one, spelt in full and known to argparse."""
-        known = self._option_string_actions
+        known = self.flags
         if word.startswith("--help="):
             return "--help"
         if not (match := _FLAG.fullmatch(re.sub(r"^-O(?=\d)", "-O=", word))):
@@ -65,7 +90,7 @@ class Parser(argparse.ArgumentParser):
         if flag not in known and flag not in foreign:
             if flag[:2] in known:  # As in -ofile.
                 return word
-            flags = {*known, *foreign}
+            flags = {name for name in (*known, *foreign) if name.startswith("-")}
             longer = [whole for whole in flags if whole.startswith(flag)] if foreign and flag[1] == "-" else []
             if len(longer) != 1:
                 advice = did_you_mean(flag, flags) or f" See {self.prog} --help."
@@ -101,7 +126,7 @@ class Parser(argparse.ArgumentParser):
                 word = with_dashes([key if key.startswith("-") else f"--{key}"])[0]
                 if not _FLAG.fullmatch(word) or word in (CONFIG_FLAG, "--help"):
                     raise StartupError(f"{place}: {brief(key)} is not an option that a file can set.")
-                action = self._option_string_actions[flag := self._recognise(word, f"{place}: ")]
+                action = self.flags[flag := self._recognise(word, f"{place}: ")]
                 if action.nargs != 0:
                     yield f"{flag}={text}"
                 elif text.lower() not in _TRUTH:
@@ -112,6 +137,16 @@ class Parser(argparse.ArgumentParser):
                     yield (
                         flag.replace("--no-", "--") if flag.startswith("--no-") else f"--no-{as_flag(action.dest)[2:]}"
                     )
+
+
+def _one_of(choices: Collection[str], word: str) -> str:
+    if word not in choices:
+        raise argparse.ArgumentTypeError(_not_one_of(word, choices))
+    return word
+
+
+def _not_one_of(word: str, choices: Collection[str]) -> str:
+    return f"{brief(word)} is not one of {', '.join(choices)}.{did_you_mean(word, choices)}"
 
 
 def _vllm_flags() -> dict[str, str]:

@@ -3,9 +3,9 @@
 from typing import Any
 
 from jaxserve.errors import InvalidRequestError, StartupError, brief
-from jaxserve.sampling_params import SamplingParams
+from jaxserve.sampling_params import KNOBS, SamplingParams
 
-_SAME_NAMES = "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
+_SAME_NAMES = *KNOBS, "top_k"
 _KEYS = *_SAME_NAMES, "max_new_tokens", "do_sample"
 
 

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import random
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -20,24 +20,19 @@ from jaxserve.engine.truncation import longest_prompt, truncated
 from jaxserve.errors import InvalidRequestError, StartupError, brief
 from jaxserve.messages import Adapter, CoreInfo, Grammar, Sampling, ThinkingBudget, pack_bias
 from jaxserve.model_files import ModelFiles
-from jaxserve.sampling_params import RequestOutputKind, SamplingParams, integer
-from jaxserve.text.detokenizer import Detokenizer
-from jaxserve.text.dialect import Dialect
+from jaxserve.prompt_parts import Tokens
+from jaxserve.sampling_params import KNOBS, RequestOutputKind, SamplingParams, integer
 from jaxserve.text.grammar import refusal, to_lark
 from jaxserve.text.json_schemas import Schema
+from jaxserve.text.output import PLAIN_TEXT, OutputRules
 from jaxserve.text.prompt import TextPrompt
-from jaxserve.text.stops import StopMatcher, StopStrings
+from jaxserve.text.stops import StopStrings
 from jaxserve.text.tokenizer import Tokenizer, well_formed
 
 logger = logging.getLogger(__name__)
 
 type PromptInput = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`. The last two may add a `cache_salt`."""
-type Frame = Callable[[str | None], str | None]
-"""Given a request's constraint as a Lark grammar with a `start` rule, if it has one, returns the grammar to enforce.
-
-It may name special tokens as `<[id]>`.
-"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +44,7 @@ class Settings:
     sampling: Sampling
     """Its max_tokens may be more than a prompt leaves room for."""
     priority: int
+    output_rules: OutputRules
 
     @cached_property
     def stops(self) -> StopStrings | None:
@@ -100,14 +96,6 @@ class Admission:
             raise InvalidRequestError(f"{param} needs a tokenizer, and skip_tokenizer_init is set.", param)
         return self._tokenizer
 
-    def for_chats(self, dialect: Dialect | None) -> Dialect:
-        """Raises if there is none."""
-        self.tokenizer("messages")
-        if dialect is None:
-            problem = "This model has no chat template. Send a plain prompt, or start the engine with chat_template."
-            raise InvalidRequestError(problem, "messages")
-        return dialect
-
     def check_schema(self, schema: Schema, *, is_strict: bool) -> None:
         """Raises, naming the field at fault, if no grammar can be made of it."""
         self._checker().check_schema(schema, is_strict=is_strict)
@@ -156,13 +144,14 @@ class Admission:
         params: SamplingParams,
         priority: int = 0,
         *,
-        frame: Frame | None = None,
+        lark: str | None = None,
+        output_rules: OutputRules = PLAIN_TEXT,
         thinking_budget: ThinkingBudget | None = None,
         adapter: Adapter | None = None,
         cache_salt: str | None = None,
         embeds: bool = False,
     ) -> Settings:
-        """Compiling a grammar can take seconds."""
+        """Compiling a grammar can take seconds. `lark` is a chat's, which has any constraint of `params` within it."""
         if not (embeds or self._info.has_head):
             raise InvalidRequestError("This checkpoint has no output head, so it can only make embeddings.", "model")
         if not isinstance(params, SamplingParams):
@@ -184,10 +173,10 @@ class Admission:
         if params.stop:
             self.tokenizer("stop")
         scope = _cache_scope(adapter, cache_salt)
-        sampling = self._sampling(params, self._grammar(params, frame, thinking_budget))
+        sampling = self._sampling(params, self._grammar(params, lark, thinking_budget))
         params.logit_bias = params.structured_outputs = None
         sampling = structs.replace(sampling, adapter=adapter, cache_scope=scope, embeds=embeds)
-        return Settings(params=params, sampling=sampling, priority=priority)
+        return Settings(params=params, sampling=sampling, priority=priority, output_rules=output_rules)
 
     def prompt(self, given: TextPrompt | Any, settings: Settings, *, text: str | None = None) -> Prompt:
         """`given` is text or token ids. `text` is kept beside the tokens, unless they are cut."""
@@ -229,6 +218,7 @@ class Admission:
         return Request(
             id=request_id,
             prompt=prompt.text,
+            parts=[Tokens(token_ids)],
             prompt_token_ids=token_ids,
             params=settings.params,
             sampling=structs.replace(settings.sampling, max_tokens=self.max_tokens(prompt, settings)),
@@ -256,10 +246,11 @@ class Admission:
             raise refusal("Structured output needs an end-of-sequence token, and this model names none.")
         return self.grammars
 
-    def _grammar(self, params: SamplingParams, frame: Frame | None, budget: ThinkingBudget | None) -> Grammar | None:
+    def _grammar(self, params: SamplingParams, lark: str | None, budget: ThinkingBudget | None) -> Grammar | None:
         wanted = params.structured_outputs
-        lark = to_lark(wanted) if wanted else None
-        if (lark := frame(lark) if frame else lark) is None:
+        if lark is None and wanted:
+            lark = to_lark(wanted)
+        if lark is None:
             return None
         try:
             self._checker().check(lark)
@@ -277,15 +268,11 @@ class Admission:
         stop_ids |= frozenset() if params.ignore_eos and not grammar else self._eos_ids
         if params.min_tokens and len(stop_ids) == self._info.vocab_size:
             raise InvalidRequestError("Every token is a stop token, so min_tokens cannot be met.", "stop_token_ids")
+        knobs = {name: getattr(params, name) for name in KNOBS}
         return Sampling(
             max_tokens=context if params.max_tokens is None else min(params.max_tokens, context),
-            temperature=params.temperature,
+            knobs={name: value for name, value in knobs.items() if value != KNOBS[name].neutral},
             top_k=params.top_k if 0 < params.top_k < self._info.vocab_size else 0,
-            top_p=params.top_p,
-            min_p=params.min_p,
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
-            repetition_penalty=params.repetition_penalty,
             logit_bias=pack_bias(bias),
             min_tokens=params.min_tokens,
             stop_ids=stop_ids,
@@ -310,15 +297,14 @@ def _unwrap(prompt: Any) -> tuple[str | None, Any]:
 
 
 def _choice(index: int, seed: int, settings: Settings, prompt: list[int], tokenizer: Tokenizer | None) -> Choice:
-    params, stops = settings.params, settings.stops
-    return Choice(
-        index=index,
-        noise_key=int.from_bytes(hashlib.sha256(f"{seed} {index}".encode()).digest()[:8]),
-        detokenizer=Detokenizer(tokenizer, prompt, skip_special_tokens=params.skip_special_tokens)
-        if tokenizer
-        else None,
-        stops=StopMatcher(stops, include_stop=params.include_stop_str_in_output) if stops else None,
-    )
+    params, rules = settings.params, settings.output_rules
+    noise_key = int.from_bytes(hashlib.sha256(f"{seed} {index}".encode()).digest()[:8])
+    choice = Choice(index=index, noise_key=noise_key, detokenizer=None, stops=None)
+    if tokenizer:
+        choice.detokenizer = rules.detokenizer(tokenizer, prompt, skip_special_tokens=params.skip_special_tokens)
+    if settings.stops:
+        choice.stops = rules.stop_matcher(settings.stops, include_stop=params.include_stop_str_in_output)
+    return choice
 
 
 def _eos_ids(configs: list[dict[str, Any]], tokenizer: Tokenizer | None, vocab_size: int) -> frozenset[int]:

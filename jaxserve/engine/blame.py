@@ -16,12 +16,12 @@ from dataclasses import dataclass
 import msgspec
 
 from jaxserve.engine.request import Request
+from jaxserve.messages import Cause
+from jaxserve.prompt_parts import keys_of
 
 TRIAL_TOKENS = 2
 """Two steps may have been in flight, so a crash lies within this many tokens of the last one delivered."""
 REFUSAL_SECONDS = 600
-OUTSIDE_CAUSES = "killed", "stopped"
-"""A signal from outside says little about the request that happened to be running."""
 
 _GROUPS = 8
 _STRIKES, _OUTSIDE_STRIKES = 2, 6
@@ -31,7 +31,7 @@ _MOST_REFUSED = 4096
 @dataclass
 class _Trial:
     requests: list[Request]
-    last_crash: tuple[str, int] | None = None
+    last_crash: tuple[Cause, int] | None = None
     strikes: int = 0
 
 
@@ -77,16 +77,16 @@ class Blame:
         self._has_begun = bool(self._trials)
         return [request for request in self._trials[0].requests if not request.is_finished] if self._trials else []
 
-    def after_crash(self, present: list[Request | None], cause: str, *, may_strike: bool = True) -> Request | None:
+    def after_crash(self, present: list[Request | None], cause: Cause, *, may_strike: bool = True) -> Request | None:
         """Returns the culprit, if this crash proves one. None in `present` stands for a request that has ended."""
         suspects = [request for request in present if request]
         was_trying, self._has_begun = self._has_begun, False
-        if cause == "host_lost":  # A trial that it cut short begins again.
+        if cause is Cause.HOST_LOST:  # A trial that it cut short begins again.
             return None
         marks = {(id(request), request.progress) for request in suspects}
         repeats, self._last_suspects = bool(marks & self._last_suspects), marks
         if not was_trying:
-            if cause not in OUTSIDE_CAUSES or repeats:
+            if not cause.is_from_outside or repeats:
                 self._schedule(_split(suspects))
             return None
         trial = self._trials[0]
@@ -98,7 +98,7 @@ class Blame:
             crash = cause, suspects[0].progress
             trial.strikes, trial.last_crash = trial.strikes + 1 if crash == trial.last_crash else 1, crash
             self._trials.pop(0)
-            if trial.strikes >= (_OUTSIDE_STRIKES if cause in OUTSIDE_CAUSES else _STRIKES):
+            if trial.strikes >= (_OUTSIDE_STRIKES if cause.is_from_outside else _STRIKES):
                 self._refused.add(suspects[0])
                 return suspects[0]
             self._schedule([trial])
@@ -108,8 +108,8 @@ class Blame:
         """Whether an identical request was blamed lately. Safe to call from any thread."""
         return request in self._refused
 
-    def after_crash_with_drafts(self, drafting: list[Request], cause: str) -> None:
-        if cause not in (*OUTSIDE_CAUSES, "host_lost"):
+    def after_crash_with_drafts(self, drafting: list[Request], cause: Cause) -> None:
+        if not (cause.is_from_outside or cause is Cause.HOST_LOST):
             for request in drafting:
                 request.may_draft = False
                 self._kept_from_drafts.add(request)
@@ -134,7 +134,7 @@ def _split(suspects: list[Request]) -> list[_Trial]:
 
 def _fingerprint(request: Request) -> bytes:
     identity = (
-        request.prompt_token_ids,
+        keys_of(request.parts),
         request.sampling,
         request.params.n,
         request.params.seed,

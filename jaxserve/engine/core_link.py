@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 
 import msgspec
 
-from jaxserve.messages import ToCore, ToFront, frame, read_message
+from jaxserve.messages import Cause, ToCore, ToFront, frame, read_message
 
 
 class CoreLink(ABC):
@@ -16,7 +16,7 @@ class CoreLink(ABC):
         self._socket, self._decoder = channel, msgspec.msgpack.Decoder(ToFront)
         self._writer: asyncio.StreamWriter | None = None
         self._outbox: list[bytes] = []
-        self._condemned_for: str | None = None
+        self._condemned_for: Cause | None = None
 
     @property
     def has_exited(self) -> bool:
@@ -27,9 +27,9 @@ class CoreLink(ABC):
         return False
 
     @property
-    def likely_cause(self) -> str:
+    def likely_cause(self) -> Cause:
         """What `bury` will probably find."""
-        return self._condemned_for or "crash"
+        return self._condemned_for or Cause.CRASH
 
     async def connect(self) -> None:
         self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
@@ -44,14 +44,14 @@ class CoreLink(ABC):
         """The next message, or None once the core is dead or condemned."""
         return await read_message(self._reader, self._decoder)
 
-    def condemn(self, cause: str) -> None:
+    def condemn(self, cause: Cause) -> None:
         """End the wait in `receive`, even if the core is stuck where nothing reaches it."""
         self._condemned_for = self._condemned_for or cause
         if self._writer:
             self._writer.transport.abort()
 
     @abstractmethod
-    async def bury(self, *, grace: float = 0.0) -> tuple[str, str]:
+    async def bury(self, *, grace: float = 0.0) -> tuple[Cause, str]:
         """End the core and wait until it, and so its device memory, is gone. Returns the cause and details."""
 
     def _hang_up(self) -> None:

@@ -16,7 +16,7 @@ from jaxserve.engine.core_link import CoreLink
 from jaxserve.engine.oom_kills import OomKills
 from jaxserve.engine.placement import Placement
 from jaxserve.hosts.protocol import EXIT_CAUSES
-from jaxserve.messages import ToFront
+from jaxserve.messages import Cause, ToFront
 
 CORE_MODULE_VARIABLE = "JAXSERVE_CORE_MODULE"
 """Names the module to run instead of jaxserve.runtime. The chaos run and the benchmarks bring their own."""
@@ -57,13 +57,13 @@ class CoreProcess(CoreLink):
         return False
 
     @property
-    def likely_cause(self) -> str:
+    def likely_cause(self) -> Cause:
         """What `bury` will probably find. A dead core can take seconds to give up its devices, and its status."""
         if self._condemned_for:
             return self._condemned_for
         if os.fstat(self._crash_log.fileno()).st_size or (self._process.poll() or -1) > 0:
-            return "crash"
-        return "out_of_memory" if self._oom_kills.has_struck else "killed"
+            return Cause.CRASH
+        return Cause.OUT_OF_MEMORY if self._oom_kills.has_struck else Cause.KILLED
 
     async def connect(self) -> None:
         self._process.send_signal(signal.SIGCONT)
@@ -75,12 +75,12 @@ class CoreProcess(CoreLink):
             self._oom_kills.core_is_alive()
         return message
 
-    def condemn(self, cause: str) -> None:
-        if cause == "hang":
+    def condemn(self, cause: Cause) -> None:
+        if cause is Cause.HANG:
             self._process.send_signal(signal.SIGABRT)  # It writes its threads' stacks to the crash log.
         super().condemn(cause)
 
-    async def bury(self, *, grace: float = 0.0) -> tuple[str, str]:
+    async def bury(self, *, grace: float = 0.0) -> tuple[Cause, str]:
         await self._wait(grace)
         self._process.kill()
         await self._wait(_RELEASE_SECONDS)
@@ -94,10 +94,10 @@ class CoreProcess(CoreLink):
         if status in EXIT_CAUSES:
             return EXIT_CAUSES[status], log
         if status is None or status >= 0:
-            return "crash", f"The core exited with status {status}.\n{log}".strip()
-        cause = "killed" if -status in _OUTSIDE_SIGNALS else "crash"
+            return Cause.CRASH, f"The core exited with status {status}.\n{log}".strip()
+        cause = Cause.KILLED if -status in _OUTSIDE_SIGNALS else Cause.CRASH
         if -status == signal.SIGKILL and self._oom_kills.has_struck:
-            cause = "out_of_memory"
+            cause = Cause.OUT_OF_MEMORY
         return cause, f"{log}\nThe core died of signal {-status} ({signal.strsignal(-status)}).".strip()
 
     async def _wait(self, seconds: float) -> None:

@@ -10,6 +10,7 @@ import traceback
 from typing import Any
 
 from jaxserve.engine.core_link import CoreLink
+from jaxserve.messages import Cause
 
 _RELEASE_SECONDS = 10
 
@@ -24,7 +25,7 @@ class CoreThread(CoreLink):
         self._thread = threading.Thread(target=self._serve, args=[theirs], name="jaxserve-core", daemon=True)
         self._thread.start()
 
-    async def bury(self, *, grace: float = 0.0) -> tuple[str, str]:
+    async def bury(self, *, grace: float = 0.0) -> tuple[Cause, str]:
         self._hang_up()
         self.weights = None
         deadline = time.monotonic() + _RELEASE_SECONDS

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
+from jaxserve.framing import frame, receive
 from jaxserve.messages import Vocabulary
 from jaxserve.text.grammar_compiler import GrammarCompiler, GrammarError
 
@@ -29,26 +30,6 @@ DEATHS: dict[int, str] = {
     -signal.SIGBUS: _TOO_DEEP,
 }
 """By exit status."""
-
-
-def send(channel: socket.socket, body: bytes) -> None:
-    channel.sendall(len(body).to_bytes(4) + body)
-
-
-def receive(channel: socket.socket) -> bytearray:
-    """Raises EOFError once the other process has gone."""
-
-    def exactly(size: int) -> bytearray:
-        data = bytearray(size)
-        rest = memoryview(data)
-        while rest:
-            count = channel.recv_into(rest)
-            if not count:
-                raise EOFError
-            rest = rest[count:]
-        return data
-
-    return exactly(int.from_bytes(exactly(4)))
 
 
 def try_out(compiler: GrammarCompiler, lark: str) -> str:
@@ -74,7 +55,8 @@ def _serve(channel: socket.socket) -> None:
         vocabulary = msgspec.msgpack.decode(receive(channel), type=Vocabulary)
         compiler = GrammarCompiler(vocabulary.spellings, vocabulary.eos_ids)
         while True:
-            send(channel, try_out_in_time(compiler, receive(channel).decode()).encode())
+            problem = try_out_in_time(compiler, receive(channel).decode())
+            channel.sendall(frame(problem.encode()))
 
 
 if __name__ == "__main__":

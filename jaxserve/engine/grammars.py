@@ -15,6 +15,7 @@ import msgspec
 from jaxserve.engine import grammar_worker
 from jaxserve.engine.core_process import import_path
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError, brief
+from jaxserve.framing import frame, receive
 from jaxserve.messages import Vocabulary
 from jaxserve.sampling_params import MAX_GRAMMAR_LENGTH
 from jaxserve.text.formats.schemas import property_schema
@@ -100,8 +101,8 @@ class _Worker:
             try:
                 if not self._process:
                     self._start()
-                grammar_worker.send(self._channel, lark.encode())
-                return grammar_worker.receive(self._channel).decode()
+                self._channel.sendall(frame(lark.encode()))
+                return receive(self._channel).decode()
             except (EOFError, OSError) as error:
                 status = self._bury()
                 if status and status in grammar_worker.DEATHS and isinstance(error, EOFError):
@@ -130,7 +131,7 @@ class _Worker:
                     env=os.environ | {"PYTHONPATH": import_path()},
                     start_new_session=True,  # Ctrl-C in a terminal is for the front alone.
                 )
-        grammar_worker.send(self._channel, msgspec.msgpack.encode(self._vocabulary))
+        self._channel.sendall(frame(msgspec.msgpack.encode(self._vocabulary)))
 
     def _bury(self) -> int | None:
         """End the process, if there is one, and return its exit status."""

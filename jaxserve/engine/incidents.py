@@ -11,7 +11,7 @@ from pathlib import Path
 from jaxserve.config import EngineArgs, cache_dir
 from jaxserve.engine.request import Request
 from jaxserve.errors import brief
-from jaxserve.messages import StepStarted
+from jaxserve.messages import Cause, StepStarted
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _MOST_KEPT = 200
 
 @dataclass(frozen=True, kw_only=True)
 class Incident:
-    cause: str
+    cause: Cause
     details: str
     """A signal or a traceback. Its last line is the summary."""
     core_survived: bool = False
@@ -31,17 +31,23 @@ class Incident:
         return self.details.strip().rpartition("\n")[2][:300]
 
 
-def report(
-    incident: Incident,
-    args: EngineArgs,
-    *,
-    replica: int,
-    steps: list[StepStarted],
-    suspects: list[Request],
-    blamed: Request | None,
-) -> None:
+@dataclass(frozen=True, kw_only=True)
+class CoreState:
+    """What a core was doing when it failed."""
+
+    cause: Cause
+    core_survived: bool
+    steps: list[StepStarted]
+    present: list[Request | None]
+    """Those in flight. None stands for any that had ended."""
+    in_core: set[Request]
+    """Those too that were waiting in the core, since taking a request on can be fatal as well."""
+
+
+def report(incident: Incident, state: CoreState, args: EngineArgs, *, replica: int, blamed: Request | None) -> None:
     """Log one line and write one file. A full disk must not get in the way of recovery."""
     now = datetime.now(UTC)
+    suspects = list(filter(None, state.present))
     content = {
         "version": FORMAT_VERSION,
         "time": now.isoformat(),
@@ -49,7 +55,7 @@ def report(
         "replica": replica,
         "cause": incident.cause,
         "details": incident.details[-8000:].splitlines(),
-        "steps_in_flight": [{"bucket": s.bucket, "tokens": s.num_tokens, "sequences": len(s.ids)} for s in steps],
+        "steps_in_flight": [{"bucket": s.bucket, "tokens": s.num_tokens, "sequences": len(s.ids)} for s in state.steps],
         "requests": [
             {"id": request.id, "prompt_tokens": len(request.prompt_token_ids), "output_tokens": request.progress}
             | ({"prompt": request.prompt or request.prompt_token_ids} if args.incident_prompts else {})

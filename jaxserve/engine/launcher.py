@@ -15,7 +15,7 @@ from jaxserve.engine.placement import Placement
 from jaxserve.engine.watchdog import Watchdog
 from jaxserve.errors import EngineUnavailableError, StartupError
 from jaxserve.identity import ModelIdentity
-from jaxserve.messages import CheckingKernel, CoreInfo, Ready, Refused, Reset, Start
+from jaxserve.messages import Cause, CheckingKernel, CoreInfo, Ready, Refused, Reset, Start
 from jaxserve.model_files import ModelFiles
 
 logger = logging.getLogger(__name__)
@@ -134,10 +134,10 @@ class Launcher:
         await self.bury()
         return await self._boot(is_first=False, recipe=recipe)
 
-    async def bury(self, *, grace: float = 0.0) -> tuple[str, str]:
+    async def bury(self, *, grace: float = 0.0) -> tuple[Cause, str]:
         core, self.core = self.core, None
         try:
-            return await core.bury(grace=grace) if core else ("", "")
+            return await core.bury(grace=grace) if core else (Cause.KILLED, "")
         except asyncio.CancelledError:
             self.core = core
             raise
@@ -188,7 +188,7 @@ class Launcher:
             logger.warning("A kernel took the core down, so %s is now xla.\n%s", in_check, details)
             recipe.options[in_check] = "xla"
             return await self._boot(is_first=is_first, recipe=recipe)
-        if cause == "hang":
+        if cause is Cause.HANG:
             advice = "If it was only slow, pass a longer step_timeout."
             raise StartupError(
                 f"The core made no progress for {self.silence_limit:.0f} s while starting. {advice}\n{details}"

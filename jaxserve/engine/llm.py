@@ -2,17 +2,15 @@
 
 import logging
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count
 from numbers import Integral
 from typing import Any, Self
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TextColumn
-
 from jaxserve.adapter_files import LoRARequest
-from jaxserve.config.keywords import from_keywords
+from jaxserve.config import EngineArgs
 from jaxserve.engine import weights
 from jaxserve.engine.admission import PromptInput
 from jaxserve.engine.embeddings import unit_vector
@@ -29,8 +27,9 @@ from jaxserve.outputs import (
     FailedEmbedding,
     RequestOutput,
 )
+from jaxserve.progress import progress_bar
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
-from jaxserve.text.dialect import Dialect
+from jaxserve.text.dialect import Dialect, require
 from jaxserve.text.tools import read_tools
 
 logger = logging.getLogger(__name__)
@@ -45,7 +44,7 @@ class LLM:
 
     def __init__(self, model: str, *, in_process: bool = False, **options: Any) -> None:
         """`in_process` shares this process's devices with a trainer, and gives up surviving a fatal fault of theirs."""
-        self._front = Front(from_keywords(model, options), in_process=in_process)
+        self._front = Front(EngineArgs(model, **options), in_process=in_process)
         self._changing = threading.Lock()
         self._close = weakref.finalize(self, self._front.close)
         self._ids = count()
@@ -122,7 +121,7 @@ class LLM:
         offered = read_tools(tools or ())
 
         def render(conversation: Any) -> Any:
-            return admission.for_chats(dialect).render(
+            return require(dialect, has_tokenizer=not self._front.args.skip_tokenizer_init).render(
                 conversation,
                 offered,
                 add_generation_prompt=add_generation_prompt,
@@ -207,13 +206,11 @@ class LLM:
         running: dict[Request, int] = {}
         outputs: dict[int, RequestOutput] = {}
         num_tokens = 0
-        columns = *Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[speed]}")
+        started_at = time.monotonic()
         try:
-            with Progress(
-                *columns, console=Console(stderr=True), disable=not shows_progress, redirect_stdout=False
-            ) as bar:
-                task = bar.add_task("Generating", total=len(inputs), speed="")
+            with progress_bar("Generating", len(inputs), is_hidden=not shows_progress) as advance:
                 while to_start or running:
+                    num_done = len(outputs)
                     while to_start and len(running) < window:
                         place = to_start.pop()
                         try:
@@ -243,8 +240,8 @@ class LLM:
                             num_tokens += request.progress
                             if embeddings is not None:
                                 embeddings[request.id] = request.embedding
-                    speed = num_tokens / (bar.tasks[0].elapsed or 1)
-                    bar.update(task, completed=len(outputs), speed=f"{speed:,.0f} tokens/s")
+                    speed = num_tokens / (time.monotonic() - started_at)
+                    advance(len(outputs) - num_done, f"{len(outputs)}/{len(inputs)} {speed:,.0f} tokens/s")
         finally:
             for request in running:
                 self._front.abort(request)

@@ -8,13 +8,14 @@ from dataclasses import asdict
 from typing import Any
 
 from jaxserve.config import EngineArgs
-from jaxserve.engine.custody import Custody, Scene
+from jaxserve.engine.incidents import CoreState
 from jaxserve.engine.launcher import Recipe
 from jaxserve.engine.placement import place_replicas
 from jaxserve.engine.request import Request
 from jaxserve.engine.routing import Router
 from jaxserve.engine.stats import ReplicaStats, Stats
-from jaxserve.engine.supervisor import Supervisor
+from jaxserve.engine.supervisor import Phase, Supervisor
+from jaxserve.engine.suspects import Suspects
 from jaxserve.errors import EngineUnavailableError, StartupError
 from jaxserve.messages import CoreInfo
 from jaxserve.model_files import ModelFiles
@@ -34,13 +35,13 @@ class Replicas:
         self.stats, self.trace = Stats([ReplicaStats() for _ in placements]), Trace.begin(args.profile_dir)
         self.recipe = Recipe(options=asdict(args), trace_file=self.trace.path, in_process=in_process)
         self.supervisors = [Supervisor(args, number, placement, self) for number, placement in enumerate(placements)]
-        self._args, self._on_finished, self._custody = args, on_finished, Custody()
+        self._args, self._on_finished, self._suspects = args, on_finished, Suspects()
         self._held: list[Request] | None = None
         """Those that came while the replicas drain."""
         self._turn, self._request_ended = asyncio.Lock(), asyncio.Event()
 
     def __str__(self) -> str:
-        return " / ".join(f"{sum(s.load)}{'' if s.is_open_to_all else ' (down)'}" for s in self.supervisors)
+        return " / ".join(f"{sum(s.load)}{'' if s.is_open else ' (down)'}" for s in self.supervisors)
 
     @property
     def is_healthy(self) -> bool:
@@ -107,21 +108,21 @@ class Replicas:
             supervisor.abort(request)
 
     def request_finished(self, request: Request) -> None:
-        self._custody.forget(request)
+        self._suspects.forget(request)
         self._on_finished(request)
         self._request_ended.set()
 
-    def core_failed(self, supervisor: Supervisor, scene: Scene) -> None:
+    def core_failed(self, supervisor: Supervisor, state: CoreState) -> None:
         self.router.forget(supervisor.number)
-        others = supervisor.journal.requests.keys() - scene.in_core - supervisor.blame.accused
-        self._custody.after_failure(supervisor.number, scene, others, num_serving=len(self._serving()))
+        others = supervisor.journal.requests.keys() - state.in_core - supervisor.blame.accused
+        self._suspects.after_failure(supervisor.number, state, others, num_serving=len(self._serving()))
         self.resettle()
 
     def core_is_idle(self, supervisor: Supervisor) -> None:
         """Take half of the busiest replica's queue. This is also how one that has come back catches up."""
         busiest = max(self._serving(), key=lambda other: other.load[1], default=supervisor)
-        if supervisor.is_open_to_all and busiest is not supervisor:
-            queue = [r for r in busiest.queue(for_seconds=_PATIENCE_SECONDS) if not self._custody.knows(r)]
+        if supervisor.is_open and busiest is not supervisor:
+            queue = [r for r in busiest.queue(for_seconds=_PATIENCE_SECONDS) if not self._suspects.knows(r)]
             for request in queue[::2]:
                 self._move(request, busiest, [supervisor])
 
@@ -129,12 +130,12 @@ class Replicas:
         """Move whoever may leave a replica that is not serving to those that are."""
         for source in self.supervisors:
             targets = self._serving() or (self._not_failed() if source.failure else [])
-            if targets and not source.is_open_to_all:
-                accused, may_leave = source.blame.accused, self._custody.may_leave
+            if targets and not source.is_open:
+                accused, may_leave = source.blame.accused, self._suspects.may_leave
                 leaving = [
                     request
                     for request in source.journal.requests
-                    if may_leave(request, is_accused=request in accused, is_stranded=source.is_stranded)
+                    if may_leave(request, is_accused=request in accused, is_stranded=source.phase is Phase.STRANDED)
                 ]
                 if leaving:
                     self._evacuate(leaving, source, targets)
@@ -147,13 +148,13 @@ class Replicas:
         for request in sorted(leaving, key=lambda request: request.num_cached_tokens is None):
             if request.num_cached_tokens is None:
                 _requeue(queues)
-            self._move(request, source, [host] if self._custody.is_suspect(request) else targets)
+            self._move(request, source, [host] if self._suspects.is_suspect(request) else targets)
         _requeue(queues)
         logger.warning("Replica %d is down, and %d of its requests have moved to others.", source.number, len(leaving))
 
     def _move(self, request: Request, source: Supervisor, targets: list[Supervisor]) -> None:
         source.journal.give_up(request)
-        self._custody.moved(request)
+        self._suspects.moved(request)
         self.stats.moved_requests += 1
         self._assign(request, targets)
 
@@ -166,7 +167,7 @@ class Replicas:
         chosen.add(request)
 
     def _serving(self) -> list[Supervisor]:
-        return [supervisor for supervisor in self.supervisors if supervisor.is_open_to_all]
+        return [supervisor for supervisor in self.supervisors if supervisor.is_open]
 
     def _not_failed(self) -> list[Supervisor]:
         return [supervisor for supervisor in self.supervisors if not supervisor.failure]

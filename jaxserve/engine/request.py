@@ -16,6 +16,7 @@ from jaxserve.engine.mailbox import Mailbox
 from jaxserve.engine.scores import LOWEST_LOGPROB, Scores
 from jaxserve.messages import Sampling, TokenScores
 from jaxserve.outputs import CompletionOutput, Logprob, RequestOutput
+from jaxserve.prompt_parts import Part
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 from jaxserve.text.detokenizer import Detokenizer
 from jaxserve.text.stops import StopMatcher
@@ -83,7 +84,9 @@ class Choice:
 class Request:
     id: str
     prompt: str | None
+    parts: list[Part]
     prompt_token_ids: list[int]
+    """Those of its parts."""
     params: SamplingParams
     sampling: Sampling
     priority: int

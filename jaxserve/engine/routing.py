@@ -6,6 +6,7 @@ from itertools import accumulate, batched, takewhile
 
 from jaxserve.engine.request import Request
 from jaxserve.messages import CoreInfo
+from jaxserve.prompt_parts import keys_of
 
 _DECODE_TOKENS = 128
 """What a request is taken to cost beside its prefill, so that a short prefix never outweighs much load."""
@@ -47,7 +48,7 @@ class Router:
         """Like the prefix cache's, each names a full page, all before it, the adapter and the salt."""
         if not self._prefix_caching:
             return []
-        prompt, page_size = request.prompt_token_ids, self._info.page_size
+        prompt, page_size = keys_of(request.parts), self._info.page_size
         pages = batched(prompt[: len(prompt) - len(prompt) % page_size], page_size)
         scope = hash(request.sampling.cache_scope)
         return list(accumulate(pages, lambda key, page: hash((key, page)), initial=scope))[1:]

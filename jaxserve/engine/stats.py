@@ -4,20 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
 
-from jaxserve.messages import StepFinished, StepStarted
-
-CAUSES = (
-    "killed",
-    "stopped",
-    "crash",
-    "hang",
-    "step_error",
-    "scheduler_error",
-    "out_of_memory",
-    "device_error",
-    "front_error",
-    "host_lost",
-)
+from jaxserve.messages import Cause, StepFinished, StepStarted
 
 
 class Histogram:
@@ -70,7 +57,7 @@ class Stats:
     device_idle_seconds: float = 0.0
     compiles_while_serving: int = 0
 
-    restarts: Counter[str] = field(default_factory=lambda: Counter(dict.fromkeys(CAUSES, 0)))
+    restarts: Counter[Cause] = field(default_factory=lambda: Counter(dict.fromkeys(Cause, 0)))
     replayed_tokens: int = 0
     blamed_requests: int = 0
     failed_requests: int = 0

@@ -34,19 +34,19 @@ async def update(replicas: Replicas, state: Any) -> None:
 async def reset(supervisor: Supervisor, *, asleep: bool | None = None) -> None:
     """Empty the core's caches. Without `asleep`, it stays as it was."""
 
-    async def errand() -> None:
+    async def rebuild() -> None:
         supervisor.is_asleep = supervisor.is_asleep if asleep is None else asleep
         if not await supervisor.launcher.reset(asleep=supervisor.is_asleep):
             _, details = await supervisor.launcher.bury()
             raise EngineUnavailableError(f"The core failed while it rebuilt its caches.\n{details}")
 
-    await supervisor.interrupt(errand)
+    await supervisor.interrupt(rebuild)
 
 
 async def reload(replicas: Replicas, files: ModelFiles, expected: CoreInfo) -> None:
     """Replace each core with one that has another checkpoint. The first proves it, or goes back to what it had."""
     async with replicas.drained():
-        first, *others = sorted(replicas.supervisors, key=lambda supervisor: not supervisor.is_open_to_all)
+        first, *others = sorted(replicas.supervisors, key=lambda supervisor: not supervisor.is_open)
         await first.interrupt(partial(_prove, replicas.recipe, first, files, expected))
         await asyncio.gather(*map(_restart, others))
         for supervisor in replicas.supervisors:

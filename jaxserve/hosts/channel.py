@@ -19,6 +19,8 @@ from typing import Any
 
 import msgspec
 
+from jaxserve import framing
+
 _GREETING = b"jaxserve hosts 1"
 _NONCE_BYTES = _MAC_BYTES = 32
 HANDSHAKE_SECONDS = 5.0
@@ -55,7 +57,7 @@ class Channel[Incoming, Outgoing]:
         """A failure shows at `receive`, so that one thread alone has to judge it."""
         body = msgspec.msgpack.encode(message)
         with self._sending:
-            number, length = next(self._sent), len(body).to_bytes(4)
+            number, length = next(self._sent), framing.header(len(body))
             header, trailer = _sign(self._own_key, number, length), _sign(self._own_key, number, length, body)
             rest = memoryview(b"".join((length, header, body, trailer)))
             try:
@@ -66,11 +68,11 @@ class Channel[Incoming, Outgoing]:
 
     def receive(self) -> Incoming:
         with self._explained():
-            number, header = next(self._received), self._read(4 + _MAC_BYTES)
-            length = header[:4]
-            self._verify(header[4:], number, length)  # Only a signed length is believed.
-            rest = memoryview(self._read(int.from_bytes(length) + _MAC_BYTES))
-            self._verify(rest[-_MAC_BYTES:], number, length, body := rest[:-_MAC_BYTES])
+            number = next(self._received)
+            length = framing.receive_exactly(self._socket, framing.HEADER_BYTES)
+            self._verify(number, length)  # Only a signed length is believed.
+            body = framing.receive_exactly(self._socket, framing.size_in(length))
+            self._verify(number, length, body)
             return self._decoder.decode(body)
 
     def close(self) -> None:
@@ -100,19 +102,19 @@ class Channel[Incoming, Outgoing]:
             raise StrangerError("it has another secret")
         self._socket.settimeout(HANDSHAKE_SECONDS)
 
-    def _verify(self, mac: bytearray | memoryview, number: int, *parts: bytearray | memoryview) -> None:
+    def _verify(self, number: int, *parts: bytearray) -> None:
+        """Against the MAC that comes next."""
+        mac = framing.receive_exactly(self._socket, _MAC_BYTES)
         if not hmac.compare_digest(mac, _sign(self._their_key, number, *parts)):
             raise ChannelError("a frame was forged, damaged or out of order")
 
-    def _read(self, size: int, deadline: float | None = None) -> bytearray:
-        rest = memoryview(buffer := bytearray(size))
-        while rest:
-            if deadline:
-                self._socket.settimeout(max(deadline - time.monotonic(), 0.001))
-            if not (count := self._socket.recv_into(rest)):
-                raise ChannelError("its connection closed")
-            rest = rest[count:]
-        return buffer
+    def _read(self, size: int, deadline: float) -> bytes:
+        """A byte at a time, so that a stranger who dribbles them cannot stretch the handshake."""
+        data = b""
+        while len(data) < size:
+            self._socket.settimeout(max(deadline - time.monotonic(), 0.001))
+            data += framing.receive_exactly(self._socket, 1)
+        return data
 
     def _shut_down(self) -> None:
         with contextlib.suppress(OSError):
@@ -122,6 +124,8 @@ class Channel[Incoming, Outgoing]:
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except EOFError as error:
+            raise ChannelError("its connection closed") from error
         except TimeoutError as error:
             raise ChannelError("it fell silent") from error
         except OSError as error:
@@ -130,7 +134,7 @@ class Channel[Incoming, Outgoing]:
             raise ChannelError("it sent a message that this version of jaxserve does not know") from error
 
 
-def _sign(key: bytes, number: int, *parts: bytes | bytearray | memoryview) -> bytes:
+def _sign(key: bytes, number: int, *parts: bytes | bytearray) -> bytes:
     mac = hmac.new(key, number.to_bytes(8), "sha256")
     for part in parts:
         mac.update(part)

@@ -8,11 +8,17 @@ A follower speaks to its agent as a core does to a front, and the agent passes i
 
 from msgspec import Struct
 
-from jaxserve.messages import Start, ToFront
+from jaxserve.messages import Cause, Start, ToFront
 
 BEAT_SECONDS = 0.2
 
-EXIT_CAUSES = {80: "host_lost", 81: "out_of_memory", 82: "crash", 83: "device_error", 84: "step_error"}
+EXIT_CAUSES = {
+    80: Cause.HOST_LOST,
+    81: Cause.OUT_OF_MEMORY,
+    82: Cause.CRASH,
+    83: Cause.DEVICE_ERROR,
+    84: Cause.STEP_ERROR,
+}
 """How host 0's core tells its front why the group ended. One fault brings on others, so the first here counts."""
 
 
@@ -40,7 +46,7 @@ class Join(_Message, frozen=True):
 class Ended(_Message, frozen=True):
     """The follower process died."""
 
-    cause: str
+    cause: Cause
     details: str
 
 

@@ -1,6 +1,5 @@
 """The secret that the hosts of a group share. It is never an option, since command lines are public."""
 
-import codecs
 import os
 
 from jaxserve.errors import StartupError
@@ -24,10 +23,10 @@ def read_secret() -> bytes:
 
 def _read_file(path: str) -> bytes:
     try:
-        with open(path, "rb") as file:
+        with open(path, encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
             content = file.read(_LONGEST + 1)
     except OSError as error:
         raise StartupError(f"{FILE_VARIABLE} names {path}, which cannot be read: {error.strerror}.") from error
     if len(content) > _LONGEST:
         raise StartupError(f"{FILE_VARIABLE} names {path}, which is over {_LONGEST:,} bytes and so is no secret.")
-    return content.removeprefix(codecs.BOM_UTF8)
+    return content.encode(errors="surrogateescape")

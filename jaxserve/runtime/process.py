@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
+from jaxserve import framing
 from jaxserve.errors import StartupError
 from jaxserve.hosts.protocol import Follow, Order
 from jaxserve.logs import configure_logging
@@ -79,14 +80,10 @@ def receive_start(channel: socket.socket) -> Start | Follow | None:
 
 def _receive(channel: socket.socket, decoder: msgspec.msgpack.Decoder[Any]) -> Any:
     """The next message, or None once the other process has gone."""
-
-    def read(size: int) -> bytes:
-        content = b""
-        while len(content) < size and (more := channel.recv(size - len(content), socket.MSG_WAITALL)):
-            content += more  # A signal cuts the wait short.
-        return content
-
-    return decoder.decode(body) if (body := read(int.from_bytes(read(4)))) else None
+    try:
+        return decoder.decode(framing.receive(channel))
+    except EOFError:
+        return None
 
 
 def _die_with(front_pid: int) -> None:

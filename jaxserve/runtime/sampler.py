@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxserve.cpu_kernels.sampler import NativeSampler
 from jaxserve.runtime.plan import NO_SCORES, SAMPLE, SlotLoad
+from jaxserve.sampling_params import KNOBS
 
 type Logits = Float[Array, "rows vocab"]
 type Variant = Literal["native", "plain", "filtered", "full"]
@@ -35,7 +36,7 @@ ROW = np.dtype(
         for name in ("slot", "position", "target", "alternatives", "top_k", "adjusts", "may_stop_at", "draft")
     ]
     + [(name, np.uint32) for name in ("is_masked", "lists_tokens", "key_high", "key_low")]
-    + [(name, np.float32) for name in ("temperature", "top_p", "min_p", "presence", "frequency", "repetition")]
+    + [(name, np.float32) for name in KNOBS]
 )
 """One row's options. `position` is that of the token being chosen, and `draft` the guess that it would follow."""
 NO_DRAFT = -1
@@ -70,15 +71,17 @@ def idle_row(num_slots: int) -> np.ndarray:
 def slot_options(load: SlotLoad) -> tuple[float, ...]:
     """A ROW with all that stays the same from step to step."""
     sampling = load.sampling
+    knobs = {name: min(sampling.knobs.get(name, knob.neutral), _HUGE) for name, knob in KNOBS.items()}
+    knobs["repetition_penalty"] = max(knobs["repetition_penalty"], 1 / _HUGE)
+    if knobs["temperature"] < _GREEDY_BELOW:
+        knobs["temperature"] = 0
     return (
         *(load.slot, 0, SAMPLE, NO_SCORES, sampling.top_k, sampling.adjusts_logits),
         # A grammar's masks see to min_tokens, since they know when nothing but a stop is left.
         *(0 if sampling.grammar else load.prompt_length + sampling.min_tokens, NO_DRAFT, False),
         bool(sampling.logprob_token_ids),
         *divmod(load.noise_key, 1 << 32),
-        0 if sampling.temperature < _GREEDY_BELOW else min(sampling.temperature, _HUGE),
-        *(sampling.top_p, sampling.min_p, sampling.presence_penalty, sampling.frequency_penalty),
-        min(max(sampling.repetition_penalty, 1 / _HUGE), _HUGE),
+        *knobs.values(),
     )
 
 
@@ -186,11 +189,11 @@ def _adjust(
     if leads is not None:
         drafts = jnp.where(leads, row["draft"], logits.shape[1])
         history = history.at[jnp.arange(len(logits))[:, None], drafts].add(_GENERATED, mode="drop")
-    generated, repetition = history // _GENERATED, row["repetition"][:, None]
+    generated, repetition = history // _GENERATED, row["repetition_penalty"][:, None]
     adjusted = logits + bias
     repeated = jnp.where(adjusted > 0, adjusted / repetition, adjusted * repetition)
     adjusted = jnp.where((history & ~(_STOPS | _LISTED)) != 0, repeated, adjusted)
-    adjusted -= generated * row["frequency"][:, None] + (generated > 0) * row["presence"][:, None]
+    adjusted -= generated * row["frequency_penalty"][:, None] + (generated > 0) * row["presence_penalty"][:, None]
     too_soon = ((history & _STOPS) != 0) & (row["position"] < row["may_stop_at"])[:, None]
     return jnp.where(adjusts[:, None], jnp.where(too_soon, -jnp.inf, jnp.clip(adjusted, -_HUGE, _HUGE)), logits)
 

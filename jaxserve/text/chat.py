@@ -1,6 +1,5 @@
 """From a conversation to a prompt. Templates come with checkpoints, so they render in a sandbox."""
 
-import codecs
 import json
 import os
 import re
@@ -114,8 +113,7 @@ def read_template(value: str) -> str:
             return value
         raise StartupError(f"chat_template is {brief(value)}, which is neither a file nor a Jinja template.")
     try:
-        data = Path(value).read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = Path(value).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise StartupError(f"The chat template {value} cannot be read as UTF-8 text: {error}") from error
     if "{{" not in text and "{%" not in text:

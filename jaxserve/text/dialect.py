@@ -8,14 +8,13 @@ from typing import Any
 from jaxserve.errors import InvalidRequestError
 from jaxserve.text.chat import ChatTemplate, read_template
 from jaxserve.text.control_tokens import ControlTokens, Spellings
-from jaxserve.text.detokenizer import Detokenizer
 from jaxserve.text.formats import detection
 from jaxserve.text.formats.base import Conversation, Expected, Start
 from jaxserve.text.formats.lark import Lark
-from jaxserve.text.formats.parser import AnswerStopMatcher, MarkerDetokenizer, Parser
+from jaxserve.text.formats.parser import Parser
 from jaxserve.text.formats.think import ThinkTags
+from jaxserve.text.output import PLAIN_TEXT, OutputRules
 from jaxserve.text.prompt import TextPrompt
-from jaxserve.text.stops import StopMatcher
 from jaxserve.text.tokenizer import Tokenizer
 from jaxserve.text.tool_prompt import ToolPrompt
 from jaxserve.text.tools import Tool, ToolUse
@@ -60,6 +59,9 @@ class Dialect:
     def warm_up(self) -> None:
         """Build now what the first chat that spells a control token would."""
         self._control.encode(self._control.all.hide("".join(self._control.special)), add_special_tokens=False)
+
+    def finds_control_token(self, text: str) -> bool:
+        return self._control.all.pattern.search(text) is not None
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, chat_template: str | None, *parser_names: str | None) -> "Dialect | None":
@@ -119,18 +121,16 @@ class Dialect:
     def parser(self, start: Start, use: ToolUse | None) -> Parser:
         return Parser(partial(self._reasoning.read, start=start, calls=self._calls, use=use))
 
-    def outside_reasoning(self, start: Start, stops: StopMatcher) -> StopMatcher:
-        return AnswerStopMatcher(stops, partial(self._reasoning.skip, start=start))
-
     def stop_ids(self) -> list[int]:
         """The tokens that end a turn of calls, which not every checkpoint lists among its own."""
         return [self._token_ids[stop] for stop in self._calls.stops if stop in self._token_ids]
 
-    def detokenizer(self, prompt: list[int], use: ToolUse | None) -> Detokenizer | None:
-        """One that skips special tokens but for the parser's markers. None if no marker is special."""
+    def output_rules(self, start: Start, use: ToolUse | None) -> OutputRules:
+        if not self.needs_parser(start, use):
+            return PLAIN_TEXT
         markers = self._reasoning.markers + (self._calls.markers if use else ())
-        kept = self._tokenizer.special_ids.intersection(map(self._token_ids.get, markers))
-        return MarkerDetokenizer(self._tokenizer, prompt, self._tokenizer.special_ids, kept) if kept else None
+        marker_ids = self._tokenizer.special_ids.intersection(map(self._token_ids.get, markers))
+        return OutputRules(marker_ids=marker_ids, skip_reasoning=partial(self._reasoning.skip, start=start))
 
     def grammar(self, start: Start, use: ToolUse | None, constraint: str | None, *, always: bool = False) -> str | None:
         """What to enforce on a whole turn, given the grammar of its answer, if there is one.
@@ -151,3 +151,12 @@ class Dialect:
             mentions = self._calls.mentions(lark, [self._reasoning.closer] if self._reasoning.closer else [])
             expected = Expected(answer, lark.rule(self._calls.grammar(lark, use)), mentions, self._calls.tag)
         return lark.finish(self._reasoning.turn_grammar(lark, start, expected))
+
+
+def require(dialect: Dialect | None, *, has_tokenizer: bool) -> Dialect:
+    if dialect:
+        return dialect
+    if not has_tokenizer:
+        raise InvalidRequestError("messages needs a tokenizer, and skip_tokenizer_init is set.", "messages")
+    problem = "This model has no chat template. Send a plain prompt, or start the engine with chat_template."
+    raise InvalidRequestError(problem, "messages")

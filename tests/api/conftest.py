@@ -58,9 +58,7 @@ def scripted(tiny_llm, app_client, monkeypatch):
             client.prompts.append(given.text)
             return prompt(given, *args, **options)
 
-        monkeypatch.setattr(
-            admission, "settings", lambda *args, **more: settings(*args, **more | {"frame": lambda _: grammar})
-        )
+        monkeypatch.setattr(admission, "settings", lambda *args, **more: settings(*args, **more | {"lark": grammar}))
         monkeypatch.setattr(admission, "prompt", note_prompt)
         client = app_client(TURNS + template, **flags)
         client.prompts = []

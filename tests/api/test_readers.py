@@ -12,6 +12,7 @@ from msgspec import structs
 from jaxserve.api.context import Context
 from jaxserve.api.errors import ApiError
 from jaxserve.api.intake import readers as module
+from jaxserve.api.intake import reading
 from jaxserve.api.intake.budget import Budget, Claim
 from jaxserve.api.intake.upload import Body
 from jaxserve.config import EngineArgs, ServerArgs
@@ -23,7 +24,7 @@ from tests.engines import REAL_MODEL, wait_until
 from tests.imagined_cores import imagined_info
 
 CONTEXT = 131_072
-SMALL = {"prompt": "hi"}
+SMALL = {"prompt": "hi", "user": "u" * 5000}
 # It is large enough to start in the last lane, and each of its tools takes seconds to refuse.
 ENDLESS = {
     "messages": [{"role": "user", "content": "hi"}],
@@ -128,6 +129,20 @@ def test_killed_readers_and_a_killed_fork_server_cost_no_call(rig):
 
     for victims in [], [rig.fork_server]:
         assert asyncio.run(kill_under_a_call(victims)).call.prompts[0].token_ids
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_trivial"),
+    [
+        ({"messages": [{"role": "user", "content": "hi"}], "temperature": 0, "stop": ["a"]}, True),
+        ({"messages": [{"role": "user", "content": "<|im_end|>"}]}, False),
+        ({"prompt": "hi", "guided_regex": "a"}, False),
+        ({"messages": [], "tools": []}, False),
+        ({"input": [{"type": "tool_search_output"}]}, False),
+    ],
+)
+def test_the_front_itself_reads_nothing_that_could_need_a_grammar_or_a_second_tokenizer(rig, fields, is_trivial):
+    assert reading.is_trivial(rig.readers._context, json.dumps(fields).replace("<", "\\u003c").encode()) == is_trivial
 
 
 def test_keys_take_turns_in_a_lane_and_a_caller_that_has_left_takes_none():

@@ -27,7 +27,6 @@ def test_random_jobs_repeat_their_lengths_but_not_their_tokens_unless_seeded():
     [
         LINES.encode(),
         LINES.encode("utf-8-sig"),
-        LINES.encode("utf-16"),
         LINES.replace("\n", "\r\n").encode(),
         f"\n \n{LINES}\n\n".encode(),
         LINES.rstrip().encode(),

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from jaxserve import SamplingParams
 from jaxserve.engine import watchdog
 from jaxserve.engine.blame import TRIAL_TOKENS, Blame
-from jaxserve.messages import Sampling, StepStarted
+from jaxserve.messages import Cause, Sampling, StepStarted
+from jaxserve.prompt_parts import Tokens
 
 
 @dataclass(eq=False)
@@ -20,6 +21,10 @@ class FakeRequest:
     params = SamplingParams()
     sampling = Sampling(max_tokens=9)
 
+    @property
+    def parts(self):
+        return [Tokens(self.prompt_token_ids)]
+
 
 def search(requests, poisons, accidents=()):
     """Returns who was blamed, and after how many crashes. `accidents` says which runs crash for no reason."""
@@ -27,7 +32,7 @@ def search(requests, poisons, accidents=()):
     while True:
         trial = blame.next_trial()
         running = trial or [request for request in requests if not request.is_finished]
-        cause = "crash" if set(running) & set(poisons) else accidents.pop() if accidents else None
+        cause = Cause.CRASH if set(running) & set(poisons) else accidents.pop() if accidents else None
         if cause:
             crashes += 1
             if culprit := blame.after_crash(running, cause):
@@ -64,7 +69,9 @@ def test_only_poisons_are_blamed_among_unrelated_crashes(size, poisoned, acciden
     requests = [FakeRequest([number], number % 3) for number in range(size)]
     poisons = [request for number, request in enumerate(requests) if number in poisoned]
     blamed, _ = search(
-        requests, poisons, ["crash", None, "hang", "crash", "killed", "killed", "killed", None] * accidents
+        requests,
+        poisons,
+        [Cause.CRASH, None, Cause.HANG, Cause.CRASH, Cause.KILLED, Cause.KILLED, Cause.KILLED, None] * accidents,
     )
     assert set(blamed) == set(poisons)
 
@@ -72,7 +79,7 @@ def test_only_poisons_are_blamed_among_unrelated_crashes(size, poisoned, acciden
 def test_a_crash_beside_an_aborted_request_is_no_strike():
     blame, request = Blame(), FakeRequest([1], 0)
     for _ in range(5):
-        assert blame.after_crash([request, None], "crash") is None
+        assert blame.after_crash([request, None], Cause.CRASH) is None
         assert blame.next_trial() == [request]
 
 

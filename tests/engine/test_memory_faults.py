@@ -1,10 +1,10 @@
-from jaxserve.engine import oom_kills, step_budget
+from jaxserve.engine import oom_kills, step_limit
 
 
 def test_steps_grow_back_after_running_out_of_memory_and_wait_longer_if_that_was_too_soon(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(step_budget, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    budget = step_budget.StepBudget(512)
+    monkeypatch.setattr(step_limit, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    budget = step_limit.StepLimit(512)
 
     def after(seconds):
         now[0] += seconds

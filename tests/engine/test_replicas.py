@@ -59,7 +59,7 @@ class Fleet:
         return Metrics(generate_latest(build_registry(self.front, "tiny")).decode())
 
     def wait_until_whole(self):
-        wait_until(lambda: all(each.is_open_to_all for each in self.supervisors) and self.front.load == (0, 0))
+        wait_until(lambda: all(each.is_open for each in self.supervisors) and self.front.load == (0, 0))
 
 
 @pytest.fixture
@@ -285,7 +285,7 @@ def test_no_token_is_lost_or_repeated_among_random_deaths_and_aborts(start, mach
     fleet.wait_until_whole()
     wait_until(lambda: fleet.stats.pages_in_use == 0)
     assert fleet.stats.moved_requests and not fleet.front._open
-    assert not fleet.front.replicas._custody._records
+    assert not fleet.front.replicas._suspects._records
 
 
 def test_prompts_return_to_the_replica_that_has_their_prefix(start):

@@ -117,18 +117,18 @@ def test_a_stop_comes_no_sooner_than_the_grammar_allows_and_no_later(tiny_llm, o
     assert [(len(c.text), c.finish_reason) for c in choices_of(tiny_llm, params)] == [(length, reason)] * 2
 
 
-def test_a_frame_may_wrap_a_constraint_or_bring_its_own_and_name_special_tokens(tiny_llm, token):
-    def tokens(params, frame):
+def test_a_chats_grammar_stands_for_its_constraint_and_may_name_special_tokens(tiny_llm, token):
+    def tokens(params, lark):
         front, mailbox = tiny_llm._front, Mailbox()
-        front.submit([request := front.admission.admit(PROMPT, params, "framed", frame=frame)], mailbox)
+        front.submit([request := front.admission.admit(PROMPT, params, "framed", lark=lark)], mailbox)
         while not request.is_finished:
             mailbox.wait_blocking()
         return request.choices[0].tokens.tolist()
 
     assert tiny_llm._front.admission.eos_ids == set(EOS_IDS)
-    wrapped = tokens(under(regex="7"), lambda lark: "start: <[1]> inner\n" + lark.replace("start:", "inner:"))
+    wrapped = tokens(under(regex="7"), "start: <[1]> /7/")
     assert wrapped[:-1] == [1, token("7")]
-    assert tokens(SamplingParams(min_tokens=9), lambda lark: lark or 'start: "7" <[2]>') == [token("7"), 2]
+    assert tokens(SamplingParams(min_tokens=9), 'start: "7" <[2]>') == [token("7"), 2]
 
 
 def test_a_grammar_that_meets_a_dead_end_fails_only_its_own_request(tiny_llm):

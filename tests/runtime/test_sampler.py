@@ -13,6 +13,7 @@ from jaxserve.cpu_kernels.targets import runnable_targets
 from jaxserve.messages import Sampling, pack_bias
 from jaxserve.runtime import sampler
 from jaxserve.runtime.plan import SlotLoad
+from jaxserve.sampling_params import KNOBS
 
 VOCAB, DRAWS = 300, 20_000
 FEW = range(600)
@@ -28,11 +29,12 @@ def draw(
     logits=LOGITS, *, keys=range(DRAWS), positions=3, prompt=(0,), output=(), alternatives=-1, only=None, **options
 ):
     """With `only`, the even rows are masked to those tokens."""
+    knobs = {"temperature": 0} | {name: options.pop(name) for name in KNOBS if name in options}
     load = SlotLoad(
         slot=0,
         cached_pages=[],
         snapshot=None,
-        sampling=Sampling(max_tokens=9, **options | {"logit_bias": pack_bias(options.get("logit_bias", {}))}),
+        sampling=Sampling(max_tokens=9, knobs=knobs, logit_bias=pack_bias(options.pop("logit_bias", {})), **options),
         noise_key=0,
         prompt_length=len(prompt),
         tokens=[*prompt, *output],

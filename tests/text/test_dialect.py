@@ -9,7 +9,7 @@ from jaxserve.config import ServerArgs, alternatives
 from jaxserve.model_files import ModelFiles
 from jaxserve.text.dialect import Dialect
 from jaxserve.text.formats.base import Start
-from jaxserve.text.stops import StopMatcher, StopStrings
+from jaxserve.text.stops import StopStrings
 from jaxserve.text.tokenizer import Tokenizer
 from tests.text.dialects import AUTO, FAMILIES, TOOLS, TURNS, dialect, tokenizer_with
 
@@ -159,25 +159,26 @@ def test_a_template_named_tool_use_serves_the_chats_that_have_tools(tiny_model, 
 def test_a_stop_string_fires_in_the_answer_and_not_in_the_reasoning(family, start, thought):
     text = f"{thought}So. STOP now"
     for pieces in [text], list(text):
-        stops, passed = (
-            dialect(family).outside_reasoning(start, StopMatcher(StopStrings(["STOP", "\n"]), include_stop=False)),
-            "",
-        )
+        stops = dialect(family).output_rules(start, None).stop_matcher(StopStrings(["STOP", "\n"]), include_stop=False)
+        passed = ""
         for piece in pieces:
             passed += "" if stops.matched else stops.add(piece)
         assert (passed + stops.flush(), stops.matched) == (f"{thought}So. ", "STOP")
 
 
 def test_reasoning_that_is_cut_off_passes_a_stop_matcher_whole():
-    stops = dialect("hermes").outside_reasoning(Start.IN_REASONING, StopMatcher(StopStrings(["a"]), include_stop=False))
+    rules = dialect("hermes").output_rules(Start.IN_REASONING, None)
+    stops = rules.stop_matcher(StopStrings(["a"]), include_stop=False)
     assert (stops.add("a </thi"), stops.flush(), stops.matched) == ("a ", "</thi", None)
 
 
 def test_only_the_special_tokens_that_are_markers_reach_the_parser():
     tokenizer = tokenizer_with(tuple(FAMILIES["llama"][1]))
     tokens = tokenizer.encode("<|python_tag|>é<|eom_id|><") + tokenizer.encode("eos>")
-    assert "".join(map(dialect("llama").detokenizer([0], AUTO).add, tokens)) == "<|python_tag|>é<eos>"
-    assert dialect("llama").detokenizer([0], None) is None
+    rules = dialect("llama").output_rules(Start.IN_ANSWER, AUTO)
+    detokenizer = rules.detokenizer(tokenizer, [0], skip_special_tokens=True)
+    assert "".join(map(detokenizer.add, tokens)) == "<|python_tag|>é<eos>"
+    assert not dialect("llama").output_rules(Start.IN_ANSWER, None).marker_ids
     assert dialect("llama").stop_ids() == tokenizer.encode("<|eom_id|>")
 
 

@@ -169,7 +169,8 @@ class Enforced:
     def random_turn(self, rng):
         """Parses a random text of the grammar, as the detokeniser gives it. Free text is kept short."""
         matcher, text = self._matcher.deep_copy(), ""
-        detokenizer = self.model.detokenizer([0], self._use)
+        rules = self.model.output_rules(self._start, self._use)
+        detokenizer = rules.detokenizer(self.tokenizer, [0], skip_special_tokens=True)
         while True:
             allowed = allowed_by(matcher)
             assert allowed and not matcher.is_error(), text
@@ -183,7 +184,7 @@ class Enforced:
             if tokens == [EOS]:
                 return parse(self.model, [text], self._start, self._use)
             assert matcher.consume_tokens(tokens), text
-            text += "".join(map(detokenizer.add, tokens)) if detokenizer else self.tokenizer.decode(tokens)
+            text += "".join(map(detokenizer.add, tokens))
 
 
 @pytest.mark.parametrize("markers", ["special", "plain", "text"])

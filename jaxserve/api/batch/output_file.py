@@ -4,7 +4,6 @@ It changes in two ways only: a line is appended, or a finished copy takes its pl
 last line.
 """
 
-import codecs
 import contextlib
 import fcntl
 import logging
@@ -109,7 +108,8 @@ class OutputFile:
             reader.seek(0)
             for position, data in enumerate(reader, 1):
                 start, end = end, end + len(data)
-                if not (text := data.removeprefix(codecs.BOM_UTF8).strip()):
+                text = data.decode("utf-8-sig", "replace").strip()
+                if not text:
                     has_others = True
                     continue
                 try:

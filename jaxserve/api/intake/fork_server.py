@@ -18,6 +18,7 @@ from typing import NoReturn
 
 from jaxserve.api.context import Context
 from jaxserve.api.intake.reader_process import Limits, Reader
+from jaxserve.framing import HEADER_BYTES, receive_exactly, size_in
 from jaxserve.text.grammar_compiler import GrammarCompiler
 
 _NICENESS = 15
@@ -61,10 +62,10 @@ class _ForkServer:
             _kill(reader)
 
     def _take_order(self) -> bool:
-        size, descriptors, _, _ = socket.recv_fds(self._orders, 4, 2)
-        if not size:
+        header, descriptors, _, _ = socket.recv_fds(self._orders, HEADER_BYTES, 2)
+        if not header:
             return False
-        limits = pickle.loads(self._orders.recv(int.from_bytes(size), socket.MSG_WAITALL))
+        limits = pickle.loads(receive_exactly(self._orders, size_in(header)))
         channel, lifeline = (socket.socket(fileno=descriptor) for descriptor in descriptors)
         with channel:
             reader = os.fork()

@@ -43,7 +43,7 @@ def price_of(call: Call | None, kept: int, *, admission: Admission, info: CoreIn
 def _parts(call: Call, admission: Admission, info: CoreInfo, window: int) -> dict[tuple[str, str | None], int]:
     params, sampling = call.settings.params, call.settings.sampling
     num_prompts = len(call.prompts)
-    prompt_tokens = sum(len(prompt.token_ids) for prompt in call.prompts)
+    prompt_tokens = call.num_prompt_tokens
     output_tokens = params.n * sum(admission.max_tokens(prompt, call.settings) for prompt in call.prompts)
     stops = params.stop or ()
     grammar = sampling.grammar.lark if sampling.grammar else ""

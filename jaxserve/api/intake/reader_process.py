@@ -15,7 +15,7 @@ from jaxserve.api.body import MAX_BODY_BYTES
 from jaxserve.api.context import Context
 from jaxserve.api.intake import reading
 from jaxserve.engine import grammar_worker
-from jaxserve.engine.grammar_worker import receive, send
+from jaxserve.framing import frame, receive
 from jaxserve.text.grammar_compiler import GrammarCompiler
 
 _MOST_GROWTH = 12 << 20
@@ -61,8 +61,7 @@ class Reader:
                 signal.setitimer(signal.ITIMER_PROF, 0)
                 outcome.grammar_problems = self._new_problems
                 outcome.is_last = _size_of(process) > first_size + _MOST_GROWTH
-                send(channel, pickle.dumps(outcome))
-                send(channel, packed)
+                channel.sendall(frame(pickle.dumps(outcome)) + frame(packed))
 
     def _problem_with(self, lark: str) -> str:
         assert self._compiler
@@ -85,7 +84,7 @@ def _try_out_in_a_child(compiler: GrammarCompiler, lark: str) -> str:
     child = os.fork()
     if not child:
         try:
-            send(theirs, grammar_worker.try_out_in_time(compiler, lark).encode())
+            theirs.sendall(frame(grammar_worker.try_out_in_time(compiler, lark).encode()))
         finally:
             os._exit(0)
     theirs.close()

@@ -1,4 +1,4 @@
-"""Has every body read in another process, which is killed if its caller leaves or it passes a limit.
+"""Has all but trivial bodies read in another process, which is killed if its caller leaves or it passes a limit.
 
 There are three lanes, with rising limits. A body starts in the first that takes its size, and moves on if it passes a
 limit there. So nothing waits for long behind a body that costs far more. Within a lane, API keys take turns.
@@ -30,10 +30,12 @@ from jaxserve.api.intake.reader_process import Limits
 from jaxserve.api.intake.upload import Body
 from jaxserve.engine.core_process import import_path, scratch_file
 from jaxserve.errors import EngineUnavailableError
+from jaxserve.framing import HEADER_BYTES, frame, header, size_in
 from jaxserve.machine import host_memory, usable_processors
 
 logger = logging.getLogger(__name__)
 
+_TRIVIAL_BYTES = 4096
 _MOST_READERS = 8
 _PATIENCE_SECONDS = 300
 """For a reader that uses no processor time, and so meets no limit: one that was stopped, say."""
@@ -74,13 +76,13 @@ class _Reader:
 
     async def ask(self, task: reading.Task, body: Body) -> tuple[reading.Outcome, int]:
         """Also returns the size of the packed reply, which `receive` must take next."""
-        loop, header = asyncio.get_running_loop(), pickle.dumps(task)
+        loop = asyncio.get_running_loop()
         with contextlib.suppress(ConnectionError):  # The wait for its answer finds out why.
-            await loop.sock_sendall(self._channel, len(header).to_bytes(4) + header + body.size.to_bytes(4))
+            await loop.sock_sendall(self._channel, frame(pickle.dumps(task)) + header(body.size))
             for part in body.parts:
                 await loop.sock_sendall(self._channel, part)
-        outcome = pickle.loads(await self.receive(int.from_bytes(await self.receive(4))))
-        return outcome, int.from_bytes(await self.receive(4))
+        outcome = pickle.loads(await self.receive(size_in(await self.receive(HEADER_BYTES))))
+        return outcome, size_in(await self.receive(HEADER_BYTES))
 
     async def receive(self, size: int) -> bytearray:
         loop, data = asyncio.get_running_loop(), bytearray(size)
@@ -88,7 +90,10 @@ class _Reader:
         while rest:
             count = 0
             with contextlib.suppress(ConnectionError):
-                count = await loop.sock_recv_into(self._channel, rest)
+                try:  # uvloop would wait for a turn of the loop even if the bytes were there.
+                    count = self._channel.recv_into(rest)
+                except BlockingIOError:
+                    count = await loop.sock_recv_into(self._channel, rest)
             if not count:
                 raise _ReaderDiedError(await self._exit_status())
             rest = rest[count:]
@@ -131,9 +136,8 @@ class _ForkServer:
             )
 
     def order(self, limits: Limits, channel: socket.socket, lifeline: socket.socket) -> None:
-        data = pickle.dumps(limits)
         with contextlib.suppress(ConnectionError, BlockingIOError):  # Then the reader is found dead.
-            socket.send_fds(self._orders, [len(data).to_bytes(4) + data], [channel.fileno(), lifeline.fileno()])
+            socket.send_fds(self._orders, [frame(pickle.dumps(limits))], [channel.fileno(), lifeline.fileno()])
 
     def close(self) -> None:
         """It kills its readers, and exits."""
@@ -188,7 +192,7 @@ class Readers:
         small, *larger = limits_by_lane(context.info.max_model_len)
         affordable = host_memory() // 8 // larger[-1].memory_bytes
         size = max(min(usable_processors() // 2, affordable, _MOST_READERS), 1)
-        self._lanes = [_Lane(small, max(size, 2)), *(_Lane(limits, size) for limits in larger)]
+        self._lanes = [_Lane(small, max(2 * size, 4)), *(_Lane(limits, size) for limits in larger)]
         self._grammar_problems: dict[bytes, str] = {}
         self._fork_server: _ForkServer | None = None
         self._is_closed = False
@@ -206,6 +210,9 @@ class Readers:
             adapters=self._context.adapters.copy(),
             grammar_problems=self._grammar_problems,
         )
+        data = b"".join(body.parts) if body.size <= _TRIVIAL_BYTES else None
+        if data is not None and reading.is_trivial(self._context, data):
+            return self._read_here(task, data, claim)
         lanes = [lane for lane in self._lanes if body.size <= lane.limits.body_bytes]
         lanes.append(lanes[-1])  # For a death that was not the body's doing, such as a kill from outside.
         status = None
@@ -237,6 +244,11 @@ class Readers:
         for lane in self._lanes:
             while lane.idle:
                 lane.idle.pop().kill()
+
+    def _read_here(self, task: reading.Task, body: bytes, claim: Claim) -> Reply | bytes:
+        outcome, packed = reading.read(self._context, task, body)
+        self._accept(outcome, claim)
+        return reading.unpack(self._context, packed)
 
     async def _read_in(self, lane: _Lane, task: reading.Task, body: Body, claim: Claim) -> Reply | bytes:
         reader, is_reusable = self._idle_reader(lane), False

@@ -1,6 +1,7 @@
 """Reads one body: parses, checks, renders and tokenises it, and prices the result. This runs in a reader process."""
 
 import io
+import json
 import pickle
 import sys
 import traceback
@@ -9,17 +10,24 @@ from typing import Any
 
 import msgspec
 
+from jaxserve.api.body import parse_object
 from jaxserve.api.call import Reply
 from jaxserve.api.context import Context
 from jaxserve.api.errors import ApiError
 from jaxserve.api.intake.price import Price, price_of
-from jaxserve.api.openai.schema import parse
+from jaxserve.api.openai.schema import SamplingFields, parse
 from jaxserve.api.post_routes import POST_ROUTES
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError
 from jaxserve.messages import Adapter
 
 MOST_VALUES_KEPT = 400_000
 """The front unpacks these in one go. Token ids and text count for next to nothing, so they are mostly schemas."""
+_PLAIN_FIELDS = {
+    *SamplingFields.__struct_fields__,
+    *("model", "prompt", "messages", "system", "input", "instructions", "tokens", "user", "encoding_format"),
+    *("max_completion_tokens", "max_output_tokens", "stream", "stream_options", "priority", "cache_salt"),
+    *("logprobs", "top_logprobs", "return_token_ids", "add_special_tokens"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +54,21 @@ class Outcome:
     """Whether the reader has grown, and should make way for a fresh one."""
 
 
-def read(context: Context, task: Task, body: bytearray) -> tuple[Outcome, bytes]:
+def is_trivial(context: Context, body: bytes) -> bool:
+    """Whether reading it takes less than asking a reader would. It has no schema, grammar or control token."""
+    try:
+        fields = parse_object(body)
+    except ApiError:
+        return True
+    if not fields.keys() <= _PLAIN_FIELDS:
+        return False
+    items = fields.get("input")
+    if isinstance(items, list) and any(isinstance(item, dict) for item in items):  # These can bring tools.
+        return False
+    return not (context.dialect and context.dialect.finds_control_token(json.dumps(fields, ensure_ascii=False)))
+
+
+def read(context: Context, task: Task, body: bytes | bytearray) -> tuple[Outcome, bytes]:
     """Raises only MemoryError."""
     notices: list[str] = []
     context = replace(context, adapters=task.adapters, tenant=task.tenant, request_id=task.request_id, notices=notices)
@@ -67,12 +89,16 @@ def read(context: Context, task: Task, body: bytearray) -> tuple[Outcome, bytes]
 
 def unpack(context: Context, packed: bytes | bytearray) -> Reply | bytes:
     """In the front. Only our own reader wrote this."""
+    return _Unpickler(packed, context).load()
 
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, name: Any) -> Any:
-            return context.dialect
 
-    return Unpickler(io.BytesIO(packed)).load()
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, packed: bytes | bytearray, context: Context) -> None:
+        super().__init__(io.BytesIO(packed))
+        self._dialect = context.dialect
+
+    def persistent_load(self, name: Any) -> Any:
+        return self._dialect
 
 
 def _pack(context: Context, reply: Any) -> tuple[bytes, int]:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 
 from jaxserve.api.call import Call, Json
@@ -14,7 +13,6 @@ from jaxserve.api.openai.reply import OpenAIReply, sampling_params
 from jaxserve.api.openai.schema import ChatBody, TokenizeBody
 from jaxserve.api.openai.tool_binding import looser_uses
 from jaxserve.engine.admission import Settings
-from jaxserve.engine.request import Request
 from jaxserve.errors import InvalidRequestError
 from jaxserve.messages import ThinkingBudget
 from jaxserve.outputs import CompletionOutput, Logprob
@@ -22,12 +20,13 @@ from jaxserve.sampling_params import integer
 from jaxserve.text.chat import text_of
 from jaxserve.text.dialect import Dialect
 from jaxserve.text.formats.base import Start
+from jaxserve.text.grammar import to_lark
 from jaxserve.text.prompt import TextPrompt
 from jaxserve.text.tools import Tool, ToolUse, read_choice, read_tools
 
 
 def render(context: Context, body: ChatBody | TokenizeBody, tools: Mapping[str, Tool]) -> TextPrompt:
-    dialect, asked = context.admission.for_chats(context.dialect), body.add_generation_prompt
+    dialect, asked = context.chat_dialect, body.add_generation_prompt
     for_effort = dialect.effort_variables(body.reasoning_effort) if body.reasoning_effort else {}
     return dialect.render(
         body.messages,
@@ -97,17 +96,20 @@ class ChatReply(OpenAIReply):
             own["max_tokens"] = integer("max_completion_tokens", body.max_completion_tokens, 0)
         params = sampling_params(context, body, usual_max_tokens=None, **own)
         prompt, use = render_turn(context, body)
-        dialect = admission.for_chats(context.dialect)
+        dialect = context.chat_dialect
         continued = text_of(body.messages[-1].get("content") or "", "messages") if body.continue_final_message else None
         start = dialect.start(prompt.text, continued)
         if use and not params.ignore_eos:
             stop_ids = set(dialect.stop_ids()) - admission.eos_ids
             params.stop_token_ids = sorted(stop_ids.union(params.stop_token_ids or ()))
         budget = _thinking_budget(dialect, body, start, params.max_tokens)
+        options |= {"thinking_budget": budget, "output_rules": dialect.output_rules(start, use)}
+        with blaming(constraint_field):
+            answer = to_lark(constraint) if constraint else None
 
         def settings_for(bound: ToolUse | None) -> Settings:
-            frame = partial(dialect.grammar, start, bound, always=budget is not None)
-            return admission.settings(params, frame=frame, thinking_budget=budget, **options)
+            lark = dialect.grammar(start, bound, answer, always=budget is not None)
+            return admission.settings(params, lark=lark, **options)
 
         settings = _settings_with_tools(context, settings_for, use, constraint_field)
         checked = admission.prompt(prompt, settings, text=prompt.text if context.keeps_prompts else None)
@@ -122,15 +124,6 @@ class ChatReply(OpenAIReply):
         self._assistants: dict[int, Assistant] = {}
         """For the choices that have begun and not ended."""
         self._owes_prompt_logprobs = body.prompt_logprobs is not None
-
-    def adopt(self, request: Request) -> None:
-        super().adopt(request)
-        for choice in request.choices if self._needs_parser else ():
-            if request.params.skip_special_tokens:
-                keeping_markers = self._dialect.detokenizer(request.prompt_token_ids, self._use)
-                choice.detokenizer = keeping_markers or choice.detokenizer
-            if choice.stops:
-                choice.stops = self._dialect.outside_reasoning(self._start, choice.stops)
 
     def whole(self) -> Json:
         return super().whole() | self._about_prompt()

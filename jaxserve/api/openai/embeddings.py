@@ -54,11 +54,8 @@ class EmbeddingReply:
         self._dimensions = body.dimensions
         self._is_packed = body.encoding_format == "base64"
 
-    def adopt(self, request: Request) -> None:
-        pass
-
     def whole(self) -> Json:
-        tokens = sum(len(prompt.token_ids) for prompt in self.call.prompts)
+        tokens = self.call.num_prompt_tokens
         return {
             "id": self.call.name,
             "object": "list",

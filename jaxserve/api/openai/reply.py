@@ -10,7 +10,6 @@ from jaxserve.api.call import Call, Json
 from jaxserve.api.context import Context
 from jaxserve.api.errors import ApiError
 from jaxserve.api.openai.schema import GenerationBody, SamplingFields
-from jaxserve.engine.request import Request
 from jaxserve.errors import InvalidRequestError
 from jaxserve.outputs import CompletionOutput
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
@@ -55,7 +54,6 @@ class OpenAIReply(ABC):
         self._names_tokens_by_id = body.return_tokens_as_token_ids
         self._running_usage = bool(options and options.continuous_usage_stats)
         self._final_usage = bool(options and options.include_usage)
-        self._num_prompt_tokens = 0
         self._num_cached_tokens = 0
         self._num_output_tokens = 0
         self._counted: set[int] = set()
@@ -64,10 +62,6 @@ class OpenAIReply(ABC):
     @abstractmethod
     def _fields(self, place: int, news: CompletionOutput) -> Json | None:
         """A choice's own fields, for the whole reply or for a chunk. None if a chunk would say nothing."""
-
-    def adopt(self, request: Request) -> None:
-        if not self.call.requests:
-            self._num_prompt_tokens = sum(len(prompt.token_ids) for prompt in self.call.prompts)
 
     def whole(self) -> Json:
         for place, request in enumerate(self.call.requests):
@@ -124,9 +118,9 @@ class OpenAIReply(ABC):
 
     def _usage(self) -> Json:
         return {
-            "prompt_tokens": self._num_prompt_tokens,
+            "prompt_tokens": self.call.num_prompt_tokens,
             "completion_tokens": self._num_output_tokens,
-            "total_tokens": self._num_prompt_tokens + self._num_output_tokens,
+            "total_tokens": self.call.num_prompt_tokens + self._num_output_tokens,
             "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
         }
 

@@ -5,13 +5,14 @@ Only types are declared here. Values are checked at admission, as they are for P
 
 import re
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 from msgspec import Struct, field
 
 from jaxserve.api.body import parse_object
 from jaxserve.errors import InvalidRequestError, brief
+from jaxserve.sampling_params import KNOBS
 
 # Known fields that are refused, but for the values that ask for nothing. Null, [] and {} never do.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -40,18 +41,18 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class TuningFields(Struct, kw_only=True):
+if TYPE_CHECKING:
+    _Knobs = Struct
+else:
+    _Knobs = msgspec.defstruct("Knobs", [(name, float | None, None) for name in KNOBS], kw_only=True)
+
+
+class TuningFields(_Knobs, kw_only=True):
     """The fields of SamplingParams that every wire format takes under the same names."""
 
     min_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
     top_k: int | None = None
-    min_p: float | None = None
     seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from jaxserve.text.detokenizer import Detokenizer
 from jaxserve.text.formats.message import Delta, Message
 from jaxserve.text.formats.scanner import Reading, Scanner
-from jaxserve.text.stops import StopMatcher
+from jaxserve.text.stops import StopMatcher, StopStrings
 from jaxserve.text.tokenizer import Tokenizer
 
 
@@ -33,8 +33,8 @@ class AnswerStopMatcher(StopMatcher):
 
     __slots__ = ("_num_passed", "_skipping", "_text")
 
-    def __init__(self, like: StopMatcher, skip: Callable[[Scanner], Reading[None]]) -> None:
-        super().__init__(like._stops, include_stop=like._include_stop)
+    def __init__(self, stops: StopStrings, skip: Callable[[Scanner], Reading[None]], *, include_stop: bool) -> None:
+        super().__init__(stops, include_stop=include_stop)
         self._text, self._num_passed = Scanner(), 0
         self._skipping: Reading[None] | None = skip(self._text)
 

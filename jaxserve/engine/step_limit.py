@@ -11,7 +11,7 @@ _MEMORY_SECONDS = 600
 _CALM_SECONDS = 60
 
 
-class StepBudget:
+class StepLimit:
     def __init__(self, full: int) -> None:
         self.tokens = self._full = full
         self._ran_out_at = self._changed_at = -math.inf

@@ -7,22 +7,9 @@ Whoever then sees a second core fail stays with that replica, and goes on trial 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from jaxserve.engine.blame import OUTSIDE_CAUSES, TRIAL_TOKENS
+from jaxserve.engine.blame import TRIAL_TOKENS
+from jaxserve.engine.incidents import CoreState
 from jaxserve.engine.request import Request
-from jaxserve.messages import StepStarted
-
-
-@dataclass(frozen=True, kw_only=True)
-class Scene:
-    """What a core was doing when it failed."""
-
-    cause: str
-    core_survived: bool
-    steps: list[StepStarted]
-    present: list[Request | None]
-    """Those in flight. None stands for any that had ended."""
-    in_core: set[Request]
-    """Those too that were waiting in the core, since taking a request on can be fatal as well."""
 
 
 @dataclass
@@ -35,7 +22,7 @@ class _Record:
     stays: bool = False
 
 
-class Custody:
+class Suspects:
     def __init__(self) -> None:
         self._records: dict[Request, _Record] = {}
 
@@ -43,9 +30,11 @@ class Custody:
         """Whether it has seen a failure, or been moved."""
         return request in self._records
 
-    def after_failure(self, replica: int, scene: Scene, others: Iterable[Request], *, num_serving: int) -> None:
+    def after_failure(self, replica: int, state: CoreState, others: Iterable[Request], *, num_serving: int) -> None:
         """`others` are the replica's requests that were not in the core, and have no trial to come."""
-        records, present, is_outside = self._records, set(filter(None, scene.present)), scene.cause in OUTSIDE_CAUSES
+        records = self._records
+        present = set(filter(None, state.present))
+        is_outside = state.cause.is_from_outside
         for request in others:
             if request in records and records[request].stays:  # The core fails without it too.
                 del records[request]
@@ -53,9 +42,10 @@ class Custody:
         # An earlier suspect that is at the same point again accounts for this failure, and leaves the rest unlikely.
         is_explained = is_outside or any(records[request].replicas for request in stuck)
         # A core that survived is back sooner than another could compute the suspects' contexts.
-        keeps_suspects = scene.core_survived or (num_serving < 2 and not is_explained)
-        for request in scene.in_core:
-            record, may_be_cause = records.setdefault(request, _Record()), request in stuck or not is_outside
+        keeps_suspects = state.core_survived or (num_serving < 2 and not is_explained)
+        for request in state.in_core:
+            record = records.setdefault(request, _Record())
+            may_be_cause = request in stuck or not is_outside
             is_second = request in stuck or (may_be_cause and bool(record.replicas))
             record.danger_ends = request.progress + TRIAL_TOKENS
             record.is_suspect = may_be_cause and request in present
