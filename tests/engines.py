@@ -2,6 +2,7 @@
 
 import random
 import time
+from functools import partial
 
 from jaxserve import SamplingParams
 
@@ -51,10 +52,12 @@ def wait_until(condition, seconds=120):
 
 def read_here(monkeypatch):
     """Bodies are read in this process, where a test's patches apply, and are packed and unpacked as usual."""
-    from jaxserve.api.intake import readers
+    from jaxserve.api.intake import readers, reading
 
     async def read_in(self, lane, task, body, claim):
-        return self._read_here(task, b"".join(body.parts), claim)
+        outcome, packed = reading.read(self._context, task, b"".join(body.parts), partial(reading.pack, self._context))
+        self._accept(outcome, claim)
+        return reading.unpack(self._context, packed)
 
     monkeypatch.setattr(readers.Readers, "_read_in", read_in)
     monkeypatch.setattr(readers.Readers, "start", lambda _: None)

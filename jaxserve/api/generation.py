@@ -62,7 +62,7 @@ class Generation:
 
     async def _start_requests(self) -> None:
         call, choices = self._call, self._call.settings.params.n
-        started_at = time.thread_time()
+        started_at = time.monotonic()
         while self._num_held_back and len(self._running) < self._service.context.window:
             place = len(call.requests)
             request = self._request_for(place)
@@ -70,10 +70,10 @@ class Generation:
             call.requests.append(request)
             self._running[request] = place
             self._hold_back(-choices)
-            worked = time.thread_time() - started_at
-            if worked > _SLICE_SECONDS:
+            worked = time.monotonic() - started_at
+            if worked > _SLICE_SECONDS and self._call.num_sequences > 1:
                 await self._service.pacer.rest(worked)
-                started_at = time.thread_time()
+                started_at = time.monotonic()
 
     def _request_for(self, place: int) -> Request:
         call = self._call
@@ -113,10 +113,9 @@ class Generation:
             is_quiet = False
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
-        async def write_events(events: Iterable[Json]) -> None:
-            rest = await self._service.pacer.write_slices(self._encode(events), write)
-            if rest:
-                await write(rest)
+        async def write_events(events: Iterable[Json]) -> bytes:
+            """Returns their end, which is less than a slice, unwritten."""
+            return await self._service.pacer.write_slices(self._encode(events), write)
 
         async def tick() -> None:
             nonlocal is_quiet
@@ -128,14 +127,18 @@ class Generation:
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         ticker = asyncio.create_task(tick())
+        unwritten = b""
         try:
-            await write_events(self._reply.first_events())
+            unwritten = await write_events(self._reply.first_events())
             while self._running:
+                if unwritten:
+                    await write(unwritten)
+                    unwritten = b""
                 changed = await self._mailbox.wait()
                 if not changed:
                     await write(b": keep-alive\n\n")
                 changed = [request for request in changed if request in self._running]
-                await write_events(chain.from_iterable(map(self._events_of, changed)))
+                unwritten = await write_events(chain.from_iterable(map(self._events_of, changed)))
                 for request in changed:
                     if request.is_closed:
                         self._close(request)
@@ -147,7 +150,7 @@ class Generation:
             ending = self._reply.failure_events(ApiError.of(error))
         finally:
             ticker.cancel()
-        rest = await self._service.pacer.write_slices(self._encode(ending), write)
+        rest = await self._service.pacer.write_slices(chain([unwritten], self._encode(ending)), write)
         await write(rest if self._reply.names_events else rest + b"data: [DONE]\n\n", more=False)
 
     def _events_of(self, request: Request) -> Iterator[Json]:

@@ -49,16 +49,16 @@ class Pacer:
     async def write_slices(self, pieces: Iterable[bytes], write: Callable[[bytes], Awaitable[None]]) -> bytes:
         """Write as many full slices as the pieces make, with a rest after each. Returns what is left."""
         pending = bytearray()
-        started_at = time.thread_time()
+        started_at = time.monotonic()
         for piece in pieces:
             pending += piece
             while len(pending) >= SLICE_BYTES:
                 data = bytes(pending[:SLICE_BYTES])
                 del pending[:SLICE_BYTES]
-                worked = time.thread_time() - started_at
+                worked = time.monotonic() - started_at
                 await write(data)
                 await self.rest(worked)
-                started_at = time.thread_time()
+                started_at = time.monotonic()
         return bytes(pending)
 
     async def respond(self, pieces: Iterable[bytes], send: Callable[[Any], Awaitable[None]]) -> None:

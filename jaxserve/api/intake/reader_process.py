@@ -8,6 +8,7 @@ import resource
 import signal
 import socket
 from dataclasses import dataclass
+from functools import partial
 
 import psutil
 
@@ -48,6 +49,7 @@ class Reader:
     def serve(self, channel: socket.socket) -> None:
         """Until the front hangs up. Each task is followed by its body, and each outcome by its packed reply."""
         process = psutil.Process()
+        pack = partial(reading.pack, self._context)
         first_size = _size_of(process)
         with contextlib.suppress(ValueError, OSError):  # It is lower already, or this system has none.
             most = first_size + self._limits.memory_bytes
@@ -57,11 +59,11 @@ class Reader:
                 task: reading.Task = pickle.loads(receive(channel))
                 self._known_problems, self._new_problems = task.grammar_problems, {}
                 signal.setitimer(signal.ITIMER_PROF, self._limits.cpu_seconds)
-                outcome, packed = reading.read(self._context, task, receive(channel))
+                outcome, packed = reading.read(self._context, task, receive(channel), pack)
                 signal.setitimer(signal.ITIMER_PROF, 0)
                 outcome.grammar_problems = self._new_problems
                 outcome.is_last = _size_of(process) > first_size + _MOST_GROWTH
-                channel.sendall(frame(pickle.dumps(outcome)) + frame(packed))
+                channel.sendall(frame(pickle.dumps(outcome)) + frame(packed or b""))
 
     def _problem_with(self, lark: str) -> str:
         assert self._compiler

@@ -36,6 +36,8 @@ from jaxserve.machine import host_memory, usable_processors
 logger = logging.getLogger(__name__)
 
 _TRIVIAL_BYTES = 4096
+_MOST_GROWTH = 64
+"""What is kept of a trivial body is not measured, and is at most this many times its size."""
 _MOST_READERS = 8
 _PATIENCE_SECONDS = 300
 """For a reader that uses no processor time, and so meets no limit: one that was stopped, say."""
@@ -246,9 +248,10 @@ class Readers:
                 lane.idle.pop().kill()
 
     def _read_here(self, task: reading.Task, body: bytes, claim: Claim) -> Reply | bytes:
-        outcome, packed = reading.read(self._context, task, body)
+        outcome, reply = reading.read(self._context, task, body, lambda reply: (reply, _MOST_GROWTH * len(body)))
         self._accept(outcome, claim)
-        return reading.unpack(self._context, packed)
+        assert reply is not None
+        return reply
 
     async def _read_in(self, lane: _Lane, task: reading.Task, body: Body, claim: Claim) -> Reply | bytes:
         reader, is_reusable = self._idle_reader(lane), False

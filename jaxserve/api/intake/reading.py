@@ -5,6 +5,7 @@ import json
 import pickle
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -68,23 +69,25 @@ def is_trivial(context: Context, body: bytes) -> bool:
     return not (context.dialect and context.dialect.finds_control_token(json.dumps(fields, ensure_ascii=False)))
 
 
-def read(context: Context, task: Task, body: bytes | bytearray) -> tuple[Outcome, bytes]:
-    """Raises only MemoryError."""
+def read[T](
+    context: Context, task: Task, body: bytes | bytearray, keep: Callable[[Reply | bytes], tuple[T, int]]
+) -> tuple[Outcome, T | None]:
+    """`keep` gives the form in which the reply is kept, and its size. This raises only MemoryError."""
     notices: list[str] = []
     context = replace(context, adapters=task.adapters, tenant=task.tenant, request_id=task.request_id, notices=notices)
     route = POST_ROUTES[task.path]
     try:
         answer = route.read(context, parse(body, route.body, context.notify))
         call = None if isinstance(answer, dict) else answer.call
-        packed, size = _pack(context, answer if call else msgspec.json.encode(answer))
+        kept, size = keep(msgspec.json.encode(answer) if isinstance(answer, dict) else answer)
         price = price_of(call, size, admission=context.admission, info=context.info, window=context.window)
     except (ApiError, InvalidRequestError, EngineUnavailableError) as error:
         _raise_if_out_of_memory(error)
-        return Outcome(error=ApiError.of(error), notices=notices), b""
+        return Outcome(error=ApiError.of(error), notices=notices), None
     except Exception as error:
         _raise_if_out_of_memory(error)
-        return Outcome(error=ApiError.unexpected(error), traceback=traceback.format_exc(), notices=notices), b""
-    return Outcome(price=price, notices=notices), packed
+        return Outcome(error=ApiError.unexpected(error), traceback=traceback.format_exc(), notices=notices), None
+    return Outcome(price=price, notices=notices), kept
 
 
 def unpack(context: Context, packed: bytes | bytearray) -> Reply | bytes:
@@ -101,7 +104,7 @@ class _Unpickler(pickle.Unpickler):
         return self._dialect
 
 
-def _pack(context: Context, reply: Any) -> tuple[bytes, int]:
+def pack(context: Context, reply: Reply | bytes) -> tuple[bytes, int]:
     """Also returns the size of every object that the reply holds, so that nothing can be kept and not paid for."""
     file = io.BytesIO()
     pickler = _MeasuringPickler(file, context)
