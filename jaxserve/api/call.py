@@ -3,7 +3,6 @@
 A reader process makes both from the body. They hold plain data until they reach the front.
 """
 
-import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,8 +26,6 @@ class Call:
     """Whether the reply gives each choice its prompt's text, ids or logprobs."""
     requests: list[Request] = field(default_factory=list)
     """One for each prompt that has been started."""
-    unique: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
-    """A client may use one X-Request-Id for many calls."""
 
     @property
     def num_sequences(self) -> int:
@@ -37,9 +34,6 @@ class Call:
     @cached_property
     def num_prompt_tokens(self) -> int:
         return sum(len(prompt.token_ids) for prompt in self.prompts)
-
-    def request_id(self, place: int) -> str:
-        return f"{self.name}-{self.unique}-{place}"
 
 
 class Reply(Protocol):

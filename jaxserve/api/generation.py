@@ -77,10 +77,9 @@ class Generation:
 
     def _request_for(self, place: int) -> Request:
         call = self._call
+        request_id = f"{call.name}-{self._number}-{place}"  # A client may use one X-Request-Id for many calls.
         seed = self._seed + place if call.settings.params.seed is None else call.settings.params.seed
-        request = self._service.front.admission.request(
-            call.request_id(place), call.prompts[place], call.settings, seed
-        )
+        request = self._service.front.admission.request(request_id, call.prompts[place], call.settings, seed)
         request.tenant = self._claim.tenant
         request.call = self._number
         request.arrived_at = self._arrived_at
