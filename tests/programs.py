@@ -1,6 +1,7 @@
 """Other people's servers, run on loopback for the length of a test."""
 
 import contextlib
+import os
 import shutil
 import socket
 import subprocess
@@ -14,6 +15,13 @@ from tests.engines import wait_until
 
 def program(name):
     return shutil.which(name) or pytest.skip(f"needs {name} on PATH")
+
+
+def program_that_ci_has(*names):
+    """The first that is there. `.ci/run` installs these, so there a missing one is a failure."""
+    found = next(filter(None, map(shutil.which, names)), None)
+    give_up = pytest.fail if os.environ.get("JAXSERVE_CI") else pytest.skip
+    return found or give_up(f"needs {names[0]} on PATH")
 
 
 def free_port():

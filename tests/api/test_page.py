@@ -1,6 +1,5 @@
 import json
 import re
-import shutil
 import socket
 import threading
 
@@ -13,6 +12,7 @@ from jaxserve.api.app import build_app
 from jaxserve.api.service import Service
 from jaxserve.config import ServerArgs
 from tests.engines import wait_until
+from tests.programs import program_that_ci_has
 
 KEY = "secret"
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script><b>&amp;</b>"
@@ -36,8 +36,7 @@ def url(tiny_llm):
 
 @pytest.fixture(scope="module")
 def tab(url):
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs chromium on PATH")
+    chromium = program_that_ci_has("chromium", "chromium-browser")
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=[*_QUIET, _OFFLINE])
