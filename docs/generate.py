@@ -1,0 +1,146 @@
+"""Writes the pages of the reference that follow from the code. Usage: python docs/generate.py"""
+
+import argparse
+import re
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from jaxserve import cli
+from jaxserve.config import EngineArgs
+from jaxserve.config.vllm import RULES, as_flag
+from jaxserve.config.vllm_table import IGNORED, IGNORED_VALUES, REFUSED, RENAMED, SYNONYMS
+
+REFERENCE = Path(__file__).parent / "reference"
+NOTICE = "`python docs/generate.py` writes this page from the code."
+ENGINE_GROUPS = {option.metadata["group"] for option in fields(EngineArgs)}
+
+
+class RecordingParser(cli.Parser):
+    """Notes each flag as it is added, since argparse has no public way to list them."""
+
+    def __init__(self, **settings: Any) -> None:
+        self.recorded: dict[str, list[argparse.Action]] = {"": []}
+        self.commands: dict[str, RecordingParser] = {}
+        super().__init__(**settings)
+
+    def add_argument(self, *names: Any, **settings: Any) -> argparse.Action:
+        action = super().add_argument(*names, **settings)
+        self.recorded[""].append(action)
+        return action
+
+    def add_argument_group(self, title: str = "", *rest: Any, **settings: Any) -> Any:
+        return self._record(super().add_argument_group(title, *rest, **settings), title)
+
+    def add_mutually_exclusive_group(self, **settings: Any) -> Any:
+        return self._record(super().add_mutually_exclusive_group(**settings), "")
+
+    def add_subparsers(self, **settings: Any) -> Any:
+        action = super().add_subparsers(**settings)
+        self.commands = action.choices
+        return action
+
+    def _record(self, group: Any, title: str) -> Any:
+        add = group.add_argument
+
+        def add_and_record(*names: Any, **settings: Any) -> argparse.Action:
+            action = add(*names, **settings)
+            self.recorded.setdefault(title, []).append(action)
+            return action
+
+        group.add_argument = add_and_record
+        return group
+
+
+def table(header: tuple[str, str], rows: Iterable[tuple[str, str]]) -> str:
+    lines = [f"| {left} | {right} |\n" for left, right in [header, *rows]]
+    lines.insert(1, "|---|---|\n")
+    return "".join(lines)
+
+
+def flag_row(action: argparse.Action) -> tuple[str, str]:
+    names = ", ".join(f"`{name}`" for name in action.option_strings if not name.startswith("--no-"))
+    value = str(action.metavar or action.dest.upper()).replace(",", ", ")
+    if action.nargs != 0:
+        names += f" `{value} ...`" if action.nargs == "+" else f" `{value}`"
+    meaning = (action.help or "") % vars(action)
+    return names.strip(), re.sub(r"([*$])", r"\\\1", meaning)
+
+
+def flag_rows(actions: Iterable[argparse.Action]) -> list[tuple[str, str]]:
+    shown = [action for action in actions if action.help != argparse.SUPPRESS]
+    return [flag_row(action) for action in shown if action.dest not in ("help", "config")]
+
+
+def own_rows(parser: RecordingParser, shared: Container[tuple[str, str]] = ()) -> list[tuple[str, str]]:
+    actions = [action for title, group in parser.recorded.items() if title not in ENGINE_GROUPS for action in group]
+    return [row for row in flag_rows(actions) if row not in shared]
+
+
+def command_sections(name: str, parser: RecordingParser, shared: Container[tuple[str, str]] = ()) -> Iterator[str]:
+    if parser.commands:
+        first, *others = map(own_rows, parser.commands.values())
+        common = [row for row in first if all(row in rows for rows in others)]
+        yield f"## {name}\n\n`{parser.usage}`\n\n{parser.description}\n\n{table(('In every mode', 'Meaning'), common)}"
+        for mode, child in parser.commands.items():
+            yield from command_sections(f"{name} {mode}", child, common)
+        return
+    about = parser.description
+    if parser.recorded.keys() & ENGINE_GROUPS:
+        about += " It also takes [the engine's flags](#the-engine)."
+    yield f"## {name}\n\n`{parser.usage}`\n\n{about}\n\n{table(('Flag', 'Meaning'), own_rows(parser, shared))}"
+
+
+def flags_page() -> str:
+    with patch.object(cli, "Parser", RecordingParser):
+        commands = cli.build_parser().commands
+    sections = [
+        f"# Flags\n\n{NOTICE} A switch is turned off by `--no-`, as in `--no-enable-prefix-caching`.\n"
+        "[Spelling and `--config` files](../guides/serving.md#options) apply to every flag of the engine.\n",
+        "## The engine\n\n`LLM(...)` and `AsyncEngineArgs(...)` take these as keywords, with underscores for dashes.\n",
+    ]
+    for title, actions in commands["serve"].recorded.items():
+        if title in ENGINE_GROUPS:
+            sections.append(table((title, "Meaning"), flag_rows(actions)))
+    for name in sorted(commands, key=lambda name: name != "serve"):
+        sections += command_sections(name, commands[name])
+    return "\n".join(sections)
+
+
+def vllm_flag(name: str) -> str:
+    passing = [f"as `{as_flag(value[1:])}`" if value[0] == "@" else value for value in RULES[name].harmless]
+    exception = f" (unless {' or '.join(passing)})" if passing else ""
+    return f"`{as_flag(name)}`{exception}"
+
+
+def vllm_rows(reasons: Iterable[str]) -> list[tuple[str, str]]:
+    return [(why, ", ".join(vllm_flag(name) for name in RULES if RULES[name].reason == why)) for why in reasons]
+
+
+def vllm_tables() -> dict[str, str]:
+    mapped = [(f"`{as_flag(theirs)}`", f"`{as_flag(ours)}`") for theirs, ours in RENAMED.items()]
+    for name, values in SYNONYMS.items():
+        for theirs, ours in values.items():
+            mapped.append((f"`{as_flag(name)} {theirs or repr(theirs)}`", f"`{ours}`" if ours else "The default"))
+    ignored_values = [
+        (why, f"`{as_flag(name)}` {', '.join(values.split())}") for name, (values, why) in IGNORED_VALUES.items()
+    ]
+    return {
+        "Mapped": table(("vLLM", "jaxserve"), mapped),
+        "Refused": table(("Why", "Flags"), vllm_rows(REFUSED)),
+        "Accepted with a notice": table(("Why", "Flags"), ignored_values + vllm_rows(IGNORED)),
+    }
+
+
+def vllm_page() -> str:
+    opening = f"# vLLM's flags\n\n{NOTICE} It lists the flags of vLLM that are not among [jaxserve's own](flags.md).\n"
+    return "\n".join([opening, *(f"## {title}\n\n{rows}" for title, rows in vllm_tables().items())])
+
+
+PAGES = {REFERENCE / "flags.md": flags_page, REFERENCE / "vllm-flags.md": vllm_page}
+
+if __name__ == "__main__":
+    for path, make in PAGES.items():
+        path.write_text(make())
