@@ -97,7 +97,7 @@ def flags_page() -> str:
     with patch.object(cli, "Parser", RecordingParser):
         commands = cli.build_parser().commands
     sections = [
-        f"# Flags\n\n{NOTICE} A switch is turned off by `--no-`, as in `--no-enable-prefix-caching`.\n"
+        f"# Flags\n\n{NOTICE} `--no-` turns off a switch that has a default: `--no-standby-core`.\n"
         "[Spelling and `--config` files](../guides/serving.md#options) apply to every flag of the engine.\n",
         "## The engine\n\n`LLM(...)` and `AsyncEngineArgs(...)` take these as keywords, with underscores for dashes.\n",
     ]

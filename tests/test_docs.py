@@ -44,7 +44,7 @@ def test_every_link_and_anchor_resolves():
         for target, anchor in links(page)
         if not target.exists() or (anchor and anchor not in anchors(target))
     ]
-    assert not broken
+    assert not broken, "\n".join(broken)
 
 
 def test_the_readme_links_to_every_page():
@@ -60,7 +60,7 @@ def test_every_source_path_and_module_that_the_manual_names_exists():
             path = ROOT / module.replace(".", "/")
             if not path.with_suffix(".py").exists() and not (path / "__main__.py").exists():
                 missing.append(module)
-    assert not missing
+    assert not missing, "\n".join(missing)
 
 
 def test_every_page_that_the_source_names_exists():

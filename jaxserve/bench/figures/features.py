@@ -46,7 +46,7 @@ def _answer(llm: LLM, questions: list[str]) -> list[int]:
 
 def _compare_drafts(setup: Setup, model: str, config: dict[str, Any], title: str) -> Rows:
     rows = {}
-    options = QUIET | {"max_model_len": 8192}
+    options: dict[str, Any] = QUIET | {"max_model_len": 8192}
     with LLM(model, **options) as plain, LLM(model, **options, speculative_config=config) as drafting:
         for task, questions in _QUESTIONS.items():
             is_same = _answer(plain, questions) == _answer(drafting, questions)  # This also caches the prompts.

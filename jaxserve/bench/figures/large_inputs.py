@@ -38,7 +38,7 @@ def _write_dense_model(folder: Path, layers: int = 8, hidden: int = 4096, inner:
     files: list[dict[str, Any]] = [{"model.embed_tokens": (128256, hidden), "model.norm": (hidden,)}]
     for first in range(0, layers, 2):
         files.append({f"model.layers.{n}.{name}": shape for n in (first, first + 1) for name, shape in layer.items()})
-    index = {}
+    index: dict[str, str] = {}
     for number, tensors in enumerate(files):
         arrays = {f"{name}.weight": np.full(shape, 0.001, ml_dtypes.bfloat16) for name, shape in tensors.items()}
         save_file(arrays, folder / f"{number}.safetensors")
