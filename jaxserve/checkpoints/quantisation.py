@@ -70,12 +70,12 @@ class Quantisation:
         }
         return replace(self, packed=packed)
 
-    def __call__(self, module: str, *, is_delicate: bool) -> Scheme | None:
+    def __call__(self, module: str, *, keep_unquantised: bool) -> Scheme | None:
         if self.rule is None:
-            return None if is_delicate else self.at_load
+            return None if keep_unquantised else self.at_load
         if self.packed:
             return self.rule.scheme(self.packed[module]) if module in self.packed else None
-        return None if is_delicate or self.rule.is_left_plain(module) else self.rule.scheme(module)
+        return None if keep_unquantised or self.rule.is_left_plain(module) else self.rule.scheme(module)
 
 
 def _group_size(fields: Fields) -> int | None:

@@ -5,27 +5,11 @@ import re
 
 from jaxserve.cli.flags import add_flags, engine_args
 from jaxserve.config import EngineArgs, ServerArgs
+from jaxserve.pallas_kernels.gpus import ARCHITECTURES
 
 USAGE = "jaxserve plan MODEL --gpu NAME [options of jaxserve serve]"
 
-GPU_MIB = {
-    "A10": 23028,
-    "A10G": 23028,
-    "A40": 46068,
-    "A100-40GB": 40960,
-    "A100-80GB": 81920,
-    "A6000": 49140,
-    "H20": 97871,
-    "H100": 81559,
-    "H200": 143771,
-    "L4": 23034,
-    "L40S": 46068,
-    "RTX3080": 10240,
-    "RTX3090": 24576,
-    "RTX4080": 16376,
-    "RTX4090": 24564,
-}
-"""Memory as nvidia-smi reports it."""
+GPU_MIB = {card: mib for architecture in ARCHITECTURES.values() for card, mib in architecture.cards.items()}
 
 
 def gpu_memory(text: str) -> int:
@@ -35,11 +19,11 @@ def gpu_memory(text: str) -> int:
         return known[name] << 20
     if size := re.fullmatch(r"([1-9]\d{0,3}(?:\.\d+)?)GI?B?", name):
         return int(float(size[1]) * 2**30)
-    raise argparse.ArgumentTypeError(f"must be a size, such as 48GiB, or one of {', '.join(GPU_MIB)}")
+    raise argparse.ArgumentTypeError(f"must be a size, such as 48GiB, or one of {', '.join(sorted(GPU_MIB))}")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    about = f"A size, such as 48GiB, or one of {', '.join(GPU_MIB)}. A100 means 80 GB."
+    about = f"A size, such as 48GiB, or one of {', '.join(sorted(GPU_MIB))}. A100 means 80 GB."
     parser.add_argument("--gpu", required=True, type=gpu_memory, metavar="NAME", help=about)
     add_flags(parser, EngineArgs)
     add_flags(parser, ServerArgs, hidden=True)  # So that a whole serve line can be pasted.

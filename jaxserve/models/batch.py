@@ -7,11 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxserve.cpu_kernels.recurrence import NativeRecurrence
-from jaxserve.models.config import Mixer
-from jaxserve.pallas_kernels.attention import PagedAttention
-from jaxserve.pallas_kernels.attention_plain import PlainAttention
-from jaxserve.pallas_kernels.delta_rule import PlainRecurrence, Recurrence
+from jaxserve.models.config import LayerType
 from jaxserve.pallas_kernels.rowwise_xla import Rotation
 
 
@@ -40,10 +36,10 @@ class Batch:
     previous_hidden: Float[Array, "tokens hidden"] | None = None
     """For an MTP head: the hidden state that came before each token."""
 
-    # The model works these out once, before its first layer.
-    attention: dict[Mixer, PagedAttention | PlainAttention] = field(default_factory=dict)
-    rotations: dict[Mixer, Rotation] = field(default_factory=dict)
-    recurrence: Recurrence | NativeRecurrence | PlainRecurrence | None = None
+    # The model fills these in.
+    rotations: dict[LayerType | None, Rotation] = field(default_factory=dict)
+    layer: Int[Array, ""] | int = 0
+    """The number of the layer that is running."""
 
     @property
     def is_real(self) -> Bool[Array, " tokens"]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import jax
 from flax import nnx
 
+from jaxserve.models.caches import PagedSpec
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.linear import Matrices
 from jaxserve.models.weights import find_modules
@@ -29,10 +30,10 @@ class Census:
             scope = matrices.source.scope
             copies = len(scope.layers) * (config.experts.active if config.experts and scope.experts else 1)
             weights += copies * matrices.source.num_rows * matrices.num_inputs
-        attending = [layer.mixer for layer in config.layers if layer.mixer != "linear_attention"]
-        unlimited = sum(config.window_of(mixer) is None for mixer in attending) or len(attending)
+        paged = [spec for spec in model.cache_specs if isinstance(spec, PagedSpec)]
+        unlimited = [spec for spec in paged if spec.window is None] or paged
         return cls(
             flops_per_token=2 * weights,
             flops_per_row=2 * config.vocab_size * config.hidden_size,
-            flops_per_pair=4 * unlimited * config.num_heads * config.head_dim,
+            flops_per_pair=sum(spec.flops_per_pair for spec in unlimited),
         )

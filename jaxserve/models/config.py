@@ -9,7 +9,8 @@ import msgspec
 from jaxserve.errors import StartupError, brief
 from jaxserve.models.rope import Rope
 
-type Mixer = Literal["full_attention", "sliding_attention", "linear_attention"]
+type LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
+"""How a layer sees earlier tokens: all of them, a window of them, or through a recurrent state of any kind."""
 type Activation = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh"]
 
 _SIZE = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
@@ -43,14 +44,17 @@ class Fields:
         return self.get(name, bool, False)
 
 
-def all_sliding_if_windowed(fields: Fields) -> Callable[[int], Mixer]:
+def all_sliding_if_windowed(fields: Fields) -> Callable[[int], LayerType]:
     return lambda layer: "sliding_attention" if fields.size("sliding_window", None) else "full_attention"
 
 
 @dataclass(frozen=True)
 class LayerKind:
-    mixer: Mixer
+    """Layers of one kind are built alike."""
+
+    mixer: LayerType | None
     sparse: bool = False
+    has_mlp: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,19 +74,6 @@ class ExpertsConfig:
     def __post_init__(self) -> None:
         if self.active > self.count:
             raise StartupError(f"config.json asks for {self.active} experts a token, and has only {self.count}.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class DeltaNetConfig:
-    num_key_heads: int
-    num_value_heads: int
-    key_dim: int
-    value_dim: int
-    conv_width: int
-
-    def __post_init__(self) -> None:
-        if self.num_value_heads % self.num_key_heads or self.conv_width < 2:
-            raise StartupError(f"The linear_* settings in config.json do not fit together: {self}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +104,8 @@ class ModelConfig:
     embedding_scale: float = 1.0
     experts: ExpertsConfig | None = None
     shared_expert_size: int | None = None
-    delta_net: DeltaNetConfig | None = None
+    mixer_config: Any = None
+    """The frozen settings of a mixer other than `SelfAttention`, such as a `DeltaNetConfig`."""
     in_one_table: bool = False
     """Whether all layers share a page table, whatever their windows. A drafting model borrows its target's."""
     has_head: bool = True
@@ -125,7 +117,7 @@ class ModelConfig:
         cls,
         fields: Fields,
         *,
-        mixer_of: Callable[[int], Mixer] = lambda layer: "full_attention",
+        mixer_of: Callable[[int], LayerType] = lambda layer: "full_attention",
         is_sparse: Callable[[int], bool] = lambda layer: False,
         interleaved_rope: bool = False,
         **particulars: Any,
@@ -142,10 +134,10 @@ class ModelConfig:
         rope = Rope.from_json(
             fields.values, head_dim=head_dim, trained_length=trained_length, interleaved=interleaved_rope
         )
-        mixers = fields.get("layer_types", list[Mixer], None) or [mixer_of(layer) for layer in range(count)]
+        mixers = fields.get("layer_types", list[LayerType], None) or [mixer_of(layer) for layer in range(count)]
         if len(mixers) < count:
             raise StartupError(f"config.json has {count} layers, and layer_types names {len(mixers)}.")
-        if "linear_attention" in mixers and not particulars.get("delta_net"):
+        if "linear_attention" in mixers and not particulars.get("mixer_config"):
             raise StartupError("layer_types in config.json names linear_attention, which this architecture lacks.")
         common = {
             "vocab_size": fields.size("vocab_size"),
@@ -166,9 +158,14 @@ class ModelConfig:
         }
         return cls(**common | particulars)
 
-    def window_of(self, mixer: Mixer) -> int | None:
+    def window_of(self, mixer: LayerType | None) -> int | None:
         is_limited = mixer == "sliding_attention" and self.window and self.window < self.context_length
         return self.window if is_limited else None
 
-    def rope_of(self, mixer: Mixer) -> Rope | None:
+    @property
+    def attending_types(self) -> list[LayerType]:
+        present = {layer.mixer for layer in self.layers}
+        return [mixer for mixer in ("full_attention", "sliding_attention") if mixer in present]
+
+    def rope_of(self, mixer: LayerType) -> Rope | None:
         return (mixer == "sliding_attention" and self.windowed_rope) or self.rope

@@ -1,10 +1,9 @@
 """What every family has in common: an embedding, a run of blocks, a last norm and a head."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,49 +12,22 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from jaxserve.models import plain
-from jaxserve.models.attention import SelfAttention
+from jaxserve.models import training_forward
+from jaxserve.models.attention import KeyValueSpec, SelfAttention
 from jaxserve.models.batch import Batch
-from jaxserve.models.caches import Cache, CacheLayout, Place
-from jaxserve.models.config import Fields, LayerKind, Mixer, ModelConfig
-from jaxserve.models.delta_net import GatedDeltaNet
-from jaxserve.models.experts import Experts
+from jaxserve.models.block import Block, Repeat, find_repeats
+from jaxserve.models.caches import Addresses, Cache, CacheLayout, LayerCache, PagedSpec
+from jaxserve.models.config import Fields, LayerKind, LayerType, ModelConfig
 from jaxserve.models.layers import MLP, Embedding, Head, Hidden, RMSNorm
 from jaxserve.models.linear import Linear
 from jaxserve.models.low_rank import LowRank
 from jaxserve.models.sharding import Layout
 from jaxserve.models.tensor_names import View, canonical_name, split_experts
-from jaxserve.models.weights import Entry, Schemes, Scope, find_modules
-from jaxserve.pallas_kernels.attention import PagedAttention
-from jaxserve.pallas_kernels.delta_rule import RecurrentState
+from jaxserve.models.weights import Schemes, Scope, find_modules
 from jaxserve.pallas_kernels.rowwise_xla import Rotation
 
-
-class Block(nnx.Module):
-    """A mixer and an MLP. `norms` names the norm before each, and `output_norms` any after."""
-
-    def __init__(
-        self,
-        scope: Scope,
-        mixer: SelfAttention | GatedDeltaNet,
-        mlp: MLP | Experts,
-        *,
-        norm: type[RMSNorm] = RMSNorm,
-        norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm"),
-        output_norms: tuple[str, ...] = (),
-    ) -> None:
-        self.layout, self.mixer, self.mlp = scope.layout, mixer, mlp
-        self.norms = nnx.List([norm(scope / name) for name in norms])
-        self.output_norms = nnx.List([norm(scope / name) for name in output_norms])
-
-    def __call__(self, hidden: Hidden, entry: Entry, place: Place, batch: Batch, cache: Cache) -> tuple[Hidden, Cache]:
-        def finish(partial_sum: Hidden, half: int) -> Hidden:
-            output = self.layout.total(partial_sum)
-            return self.output_norms[half](output, entry) if len(self.output_norms) else output
-
-        mixed, cache = self.mixer(self.norms[0](hidden, entry), entry, place, batch, cache)
-        hidden += finish(mixed, 0)
-        return hidden + finish(self.mlp(self.norms[1](hidden, entry), entry, batch), 1), cache
+type _Carried = tuple[Hidden, list[Any]]
+"""From layer to layer: the hidden states, and the caches' arrays in the order of `CacheLayout.index_of`."""
 
 
 class Decoder(nnx.Module):
@@ -97,7 +69,8 @@ class Decoder(nnx.Module):
 
     def __init__(self, config: ModelConfig, layout: Layout, schemes: Schemes) -> None:
         root = Scope(config=config, layout=layout, schemes=schemes)
-        self.config, self.layout, self.cache_layout = config, layout, CacheLayout.of(config)
+        self.config = config
+        self.layout = layout
         self.embedding = Embedding(root, self.EMBEDDING, config.vocab_size)
         self.final_norm = self.NORM(root / self.FINAL_NORM)
         self.head = Head(root, self.embedding if config.tied_embeddings else None)
@@ -110,53 +83,65 @@ class Decoder(nnx.Module):
         blocks, self.entries = zip(*(places[layer] for layer in range(len(config.layers))), strict=True)
         self.schedule = find_repeats(blocks)
 
+        self.cache_specs = tuple(self.blocks[block].cache_spec for block in blocks)
+        # The scheduler counts in pages, so a model with no paged layer has a pool all the same.
+        has_pages = any(isinstance(spec, PagedSpec) for spec in self.cache_specs)
+        unread = [] if has_pages else [KeyValueSpec.of(config)]
+        self.cache_layout = CacheLayout.of([*self.cache_specs, *unread], in_one_table=config.in_one_table)
+
     def embed(self, batch: Batch) -> Hidden:
         """A partial sum."""
         return self.embedding(batch.token_ids)
 
     def __call__(self, token_ids: ArrayLike) -> Float[Array, "batch length vocab"]:
         """The logits that follow each token of [batch, length] ids, which may be padded on the right with any token."""
-        return plain.logits(self, token_ids)
+        return training_forward.logits(self, token_ids)
 
     def logprobs(self, token_ids: ArrayLike) -> Float[Array, "batch length-1"]:
         """The logprob of every token but the first. It never holds all the logits at once."""
-        return plain.logprobs(self, token_ids)
+        return training_forward.logprobs(self, token_ids)
 
-    def step(self, batch: Batch, attend: PagedAttention, cache: Cache) -> tuple[Hidden, Cache]:
+    def step(self, batch: Batch, addresses: Addresses, cache: Cache) -> tuple[Hidden, Cache]:
         """Runs on each device, with that device's share of the weights and of the cache."""
-        batch = self._prepare(batch, attend, cache)
-        lookup = jnp.asarray(np.column_stack([self.entries, self.cache_layout.places]), jnp.int32)
+        index_of = self.cache_layout.index_of
+        arrays = [*cache.pool, *cache.recurrent]
+        specs = dict.fromkeys(spec for spec in self.cache_specs if spec)
+        kernels = {spec: spec.for_step(self.layout, addresses, arrays[index_of(spec)]) for spec in specs}
+        batch = replace(batch, rotations=self.rotations(batch))
+        places = self.cache_layout.places[: len(self.entries)]
+        lookup = jnp.asarray(np.column_stack([self.entries, places]), jnp.int32)
 
-        def layer(block: Block, first: Any, index: Any, carried: tuple[Hidden, Cache]) -> tuple[Hidden, Cache]:
-            entry, *place = lax.dynamic_index_in_dim(lookup, first + index, 0, False, allow_negative_indices=False)
-            return block(carried[0], entry, Place(*place), batch, carried[1])
+        def layer(block: Block, first: Any, index: Any, carried: _Carried) -> _Carried:
+            hidden, arrays = carried
+            number = first + index
+            entry, table, depth = lax.dynamic_index_in_dim(lookup, number, 0, False, allow_negative_indices=False)
+            own_batch = replace(batch, layer=number)
+            if block.cache_spec is None:
+                hidden, _ = block(hidden, entry, own_batch, None)
+                return hidden, arrays
+            own = index_of(block.cache_spec)
+            own_cache = LayerCache(kernels[block.cache_spec], arrays[own], table, depth)
+            hidden, written = block(hidden, entry, own_batch, own_cache)
+            return hidden, [*arrays[:own], written, *arrays[own + 1 :]]
 
-        def period(repeat: Repeat, index: Any, carried: tuple[Hidden, Cache]) -> tuple[Hidden, Cache]:
+        def period(repeat: Repeat, index: Any, carried: _Carried) -> _Carried:
             first = repeat.start + index * sum(count for _, count in repeat.runs)
             for block, count in repeat.runs:
                 carried = _loop(count, partial(layer, self.blocks[block], first), carried)
                 first += count
             return carried
 
-        carried = self.layout.total(self.embed(batch)) * self.config.embedding_scale, cache
+        hidden = self.layout.total(self.embed(batch)) * self.config.embedding_scale
         for repeat in self.schedule:
-            carried = _loop(repeat.times, partial(period, repeat), carried)
-        return self.final_norm(carried[0]), carried[1]
+            hidden, arrays = _loop(repeat.times, partial(period, repeat), (hidden, arrays))
+        num_paged = len(cache.pool)
+        cache = cache._replace(pool=tuple(arrays[:num_paged]), recurrent=tuple(arrays[num_paged:]))
+        return self.final_norm(hidden), cache
 
-    @property
-    def heads_per_device(self) -> tuple[int, int]:
-        """Query heads and KV heads, with their padding."""
-        queries, keys = self.layout.place_heads(self.config.num_heads, self.config.num_kv_heads)
-        return queries.shape[1], keys.shape[1]
-
-    def rotations(self, batch: Batch) -> dict[Mixer, Rotation]:
+    def rotations(self, batch: Batch) -> dict[LayerType | None, Rotation]:
         rowwise = self.layout.backend.rowwise
-        ropes = {mixer: self.config.rope_of(mixer) for mixer in self.attending_mixers}
+        ropes = {mixer: self.config.rope_of(mixer) for mixer in self.config.attending_types}
         return {mixer: rope.at(batch.rope_positions, batch.is_long, rowwise) for mixer, rope in ropes.items() if rope}
-
-    @property
-    def attending_mixers(self) -> list[Mixer]:
-        return sorted({layer.mixer for layer in self.config.layers} - {"linear_attention"})
 
     def draft_for(self, target: "Decoder") -> None:
         """Take what is shared with the model that this one drafts for."""
@@ -164,64 +149,25 @@ class Decoder(nnx.Module):
     def adaptable(self) -> dict[str, tuple[int, int]]:
         return {name: shape for layer in find_modules(self, LowRank) for name, shape in layer.adaptable().items()}
 
-    def recurrent_state(self, slots: int) -> RecurrentState | None:
-        """Abstract arrays with room for this many sequences, if the model has recurrent layers."""
-        layers = self.cache_layout.num_recurrent_layers
-        return find_modules(self, GatedDeltaNet)[0].state_for(layers, slots) if layers else None
-
-    def _prepare(self, batch: Batch, attend: PagedAttention, cache: Cache) -> Batch:
-        """Add what all the layers share."""
-        heads, delta_rule = self.heads_per_device[0], self.layout.backend.delta_rule
-        return replace(
-            batch,
-            attention={
-                mixer: attend.for_layers(cache.pool, heads=heads, window=self.config.window_of(mixer))
-                for mixer in self.attending_mixers
-            },
-            rotations=self.rotations(batch),
-            recurrence=delta_rule.for_step(attend.batch, batch.positions) if cache.recurrent else None,
-        )
-
     def _group_layers(self, scope: Scope) -> list[tuple[int, ...]]:
         """Layers share a block if they are of one kind, and the checkpoint quantises them alike."""
         modules = {
             kind: [
-                (run.source.scope.full_name(part.name), linear.is_delicate)
+                (run.source.scope.full_name(part.name), linear.keep_unquantised)
                 for linear in find_modules(self.make_block(scope, kind), Linear)
                 for run in linear.runs
                 for part in run.source.parts
             ]
             for kind in set(self.config.layers)
         }
-        stacks: dict[Hashable, tuple[int, ...]] = {}
+        stacks: dict[Hashable, list[int]] = {}
         for layer, kind in enumerate(self.config.layers):
-            schemes = [scope.schemes(n.format(layer=layer, expert=0), is_delicate=is_so) for n, is_so in modules[kind]]
-            stacks[kind, *schemes] = (*stacks.get((kind, *schemes), ()), layer)
-        return list(stacks.values())
-
-
-class Repeat(NamedTuple):
-    """From layer `start` on, `times` periods, each of which is these runs: a block and a number of layers."""
-
-    start: int
-    times: int
-    runs: tuple[tuple[int, int], ...]
-
-
-def find_repeats(blocks: Sequence[int]) -> tuple[Repeat, ...]:
-    """Fold each layer's block into loops, so that a pattern is compiled once however often it repeats."""
-    runs = [(block, len(list(run))) for block, run in groupby(blocks)]
-    repeats, start = [], 0
-
-    def times(length: int) -> int:
-        return next(n for n in range(1, len(runs) + 1) if runs[n * length : (n + 1) * length] != runs[:length])
-
-    while runs:
-        length = max(range(1, len(runs) + 1), key=lambda length: (times(length) - 1) * length)
-        repeats.append(repeat := Repeat(start, times(length), tuple(runs[:length])))
-        start += repeat.times * sum(count for _, count in repeat.runs)
-        runs = runs[repeat.times * length :]
-    return tuple(repeats)
+            schemes = tuple(
+                scope.schemes(name.format(layer=layer, expert=0), keep_unquantised=keep_unquantised)
+                for name, keep_unquantised in modules[kind]
+            )
+            stacks.setdefault((kind, schemes), []).append(layer)
+        return [tuple(layers) for layers in stacks.values()]
 
 
 def _loop[C](times: int, body: Any, carried: C) -> C:

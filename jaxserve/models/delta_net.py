@@ -1,29 +1,69 @@
 """The gated delta net: linear attention, whose memory of a sequence is a state of fixed size."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jaxtyping import Array
 
+from jaxserve.errors import StartupError
 from jaxserve.models.batch import Batch
-from jaxserve.models.caches import Cache, Place
+from jaxserve.models.block import Mixer
+from jaxserve.models.caches import Addresses, LayerCache, RecurrentSpec
 from jaxserve.models.layers import Hidden, RMSNorm
 from jaxserve.models.linear import Linear
-from jaxserve.models.sharding import spread
+from jaxserve.models.sharding import Layout, spread
 from jaxserve.models.weights import Entry, Part, Scope, Vector
-from jaxserve.pallas_kernels.delta_rule import RecurrentState
+from jaxserve.pallas_kernels.delta_rule import PlainRecurrence, RecurrentState
 
 
-class GatedDeltaNet(nnx.Module):
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetConfig(RecurrentSpec):
+    """The sizes of a delta net, and so of its state."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    def __post_init__(self) -> None:
+        if self.num_value_heads % self.num_key_heads or self.conv_width < 2:
+            raise StartupError(f"The linear_* settings in config.json do not fit together: {self}.")
+
+    def declare(self, layout: Layout, *, layers: int, slots: int) -> RecurrentState:
+        value_heads, key_heads = layout.place_heads(self.num_value_heads, self.num_key_heads)
+        channels = 2 * key_heads.size * self.key_dim + value_heads.size * self.value_dim
+        matrices = (layers, slots, value_heads.size, self.key_dim, self.value_dim)
+        recent = (layers, slots, self.conv_width - 1, channels)
+        return RecurrentState(
+            matrices=jax.ShapeDtypeStruct(matrices, jnp.float32, sharding=layout.sharding(None, None, "heads")),
+            recent=jax.ShapeDtypeStruct(recent, jnp.float32, sharding=layout.sharding(None, None, None, "heads")),
+        )
+
+    def for_step(self, layout: Layout, addresses: Addresses, arrays: RecurrentState) -> Any:
+        return layout.backend.delta_rule.for_step(addresses.sequences, addresses.positions)
+
+    def for_training(self, layout: Layout, length: int) -> PlainRecurrence:
+        return PlainRecurrence(length)
+
+
+class GatedDeltaNet(Mixer):
     """If `by_key_head`, the checkpoint has two projections, whose rows are grouped by key head. Else it has four."""
 
-    def __init__(self, scope: Scope, *, by_key_head: bool) -> None:
-        config = scope.config.delta_net
-        assert config
-        self.config, heads, key_dim, value_dim = config, config.num_value_heads, config.key_dim, config.value_dim
+    cache_spec: DeltaNetConfig
+
+    def __init__(self, scope: Scope, config: DeltaNetConfig, *, by_key_head: bool) -> None:
+        self.cache_spec = config
+        heads = config.num_value_heads
+        key_dim = config.key_dim
+        value_dim = config.value_dim
         values, keys = scope.layout.place_heads(heads, config.num_key_heads)
-        key_rows, value_rows, group = config.num_key_heads * key_dim, heads * value_dim, heads // config.num_key_heads
+        key_rows = config.num_key_heads * key_dim
+        value_rows = heads * value_dim
+        group = heads // config.num_key_heads
         channels = [spread(keys, key_dim, start=start) for start in (0, key_rows)]
         channels.append(spread(values, value_dim, start=2 * key_rows))
         num_channels = 2 * key_rows + value_rows
@@ -44,7 +84,7 @@ class GatedDeltaNet(nnx.Module):
             narrow = [Part(name, heads, values) for name in ("in_proj_b", "in_proj_a")]
         self.rowwise = scope.layout.backend.rowwise
         self.wide = Linear(scope, wide, ("heads", None))
-        self.narrow = Linear(scope, narrow, ("heads", None), is_delicate=True)
+        self.narrow = Linear(scope, narrow, ("heads", None), keep_unquantised=True)
         taps = [Part("conv1d.weight", num_channels, some) for some in channels]
         self.taps = Vector(scope, taps, "heads", (1, config.conv_width))
         self.log_rates = Vector(scope, [Part("A_log", heads, values)], "heads")
@@ -52,39 +92,29 @@ class GatedDeltaNet(nnx.Module):
         self.norm = RMSNorm(scope / "norm", value_dim)
         self.output = Linear.to_hidden(scope, "out_proj", Part("", value_rows, spread(values, value_dim)), "heads")
 
-    def state_for(self, layers: int, slots: int) -> RecurrentState:
-        """The abstract state of all the recurrent layers."""
-        config, layout = self.config, self.wide.layout
-        matrices = layers, slots, self.log_rates.source.num_rows, config.key_dim, config.value_dim
-        recent = layers, slots, config.conv_width - 1, self.taps.source.num_rows
-        return RecurrentState(
-            matrices=jax.ShapeDtypeStruct(matrices, jnp.float32, sharding=layout.sharding(None, None, "heads")),
-            recent=jax.ShapeDtypeStruct(recent, jnp.float32, sharding=layout.sharding(None, None, None, "heads")),
-        )
-
-    def __call__(self, hidden: Hidden, entry: Entry, place: Place, batch: Batch, cache: Cache) -> tuple[Hidden, Cache]:
-        """The output is a partial sum."""
-        assert batch.recurrence and cache.recurrent
-        tokens, config, activate = len(hidden), self.config, self.rowwise.activate
+    def __call__(self, hidden: Hidden, entry: Entry, batch: Batch, cache: LayerCache) -> tuple[Hidden, RecurrentState]:
+        tokens = len(hidden)
+        config = self.cache_spec
+        activate = self.rowwise.activate
+        state = cache.arrays or RecurrentState(None, None)  # Training keeps none.
         *channels, gates = self.wide(hidden, entry, batch.rows)
         strengths, steps = self.narrow(hidden, entry, batch.rows)
-        mixed, recent = batch.recurrence.convolve(
-            jnp.concatenate(channels, -1), self.taps[entry][:, 0].T, cache.recurrent.recent, place.depth
-        )
+        taps = self.taps[entry][:, 0].T
+        mixed, recent = cache.kernel.convolve(jnp.concatenate(channels, -1), taps, state.recent, cache.depth)
         *queries_and_keys, values = jnp.split(activate("silu", mixed), self.wide.edges[:2], -1)
         values = values.reshape(tokens, -1, config.value_dim)
         queries, keys = (self._unit(part.reshape(tokens, -1, config.key_dim)) for part in queries_and_keys)
-        outputs, matrices = batch.recurrence.delta_rule(
+        outputs, matrices = cache.kernel.delta_rule(
             queries * config.key_dim**-0.5,
             keys,
             values,
             -activate("exp", self.log_rates[entry]) * activate("softplus", steps + self.step_bias[entry]),
             activate("sigmoid", strengths),
-            cache.recurrent.matrices,
-            place.depth,
+            state.matrices,
+            cache.depth,
         )
         gated = self.norm(outputs, entry).reshape(tokens, -1) * activate("silu", gates)
-        return self.output.fused(gated, entry, batch.rows), cache._replace(recurrent=RecurrentState(matrices, recent))
+        return self.output.fused(gated, entry, batch.rows), RecurrentState(matrices, recent)
 
     def _unit(self, vectors: Array) -> Array:
         size = vectors.shape[-1]

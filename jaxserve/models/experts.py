@@ -35,13 +35,13 @@ class Experts(nnx.Module):
             )
         self.num_held = config.count // shares
         parts = [Part.whole(router, config.count)]
-        self.router = Linear(scope, parts, (None, None), bias=router_bias, is_delicate=True)
+        self.router = Linear(scope, parts, (None, None), bias=router_bias, keep_unquantised=True)
         each = replace(scope / "experts.{expert}", experts=config.count)
         self.experts = make_expert(each, size=config.intermediate_size)
         size = scope.config.shared_expert_size
         self.shared = MLP(scope / "shared_expert", size=size) if size else None
         gate = [Part.whole("shared_expert_gate", 1)]
-        self.shared_gate = Linear(scope, gate, (None, None), is_delicate=True) if size else None
+        self.shared_gate = Linear(scope, gate, (None, None), keep_unquantised=True) if size else None
 
     def __call__(self, hidden: Hidden, entry: Entry, batch: Batch) -> Hidden:
         """A partial sum."""

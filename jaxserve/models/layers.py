@@ -28,7 +28,7 @@ class Embedding(nnx.Module):
     """One row for each token, or for each position. It is never quantised, and may serve as the output head too."""
 
     def __init__(self, scope: Scope, name: str, size: int) -> None:
-        plain = replace(scope, schemes=lambda module, is_delicate: None)
+        plain = replace(scope, schemes=lambda module, keep_unquantised: None)
         self.table = Linear(plain, [Part(name, size, scope.layout.split_evenly(size, "vocab"))], ("vocab", None))
 
     def __call__(self, ids: Int[Array, " tokens"]) -> Hidden:
@@ -43,7 +43,7 @@ class Head(nnx.Module):
     def __init__(self, scope: Scope, tied_to: Embedding | None) -> None:
         size = scope.config.vocab_size
         part = Part("lm_head", size, scope.layout.split_evenly(size, "vocab"))
-        self.linear = tied_to.table if tied_to else Linear(scope, [part], ("vocab", None), is_delicate=True)
+        self.linear = tied_to.table if tied_to else Linear(scope, [part], ("vocab", None), keep_unquantised=True)
         self.cap = scope.config.logit_cap
 
     def __call__(self, hidden: Hidden, rows: Rows = ALL_ROWS) -> Float[Array, "tokens share_of_vocab"]:

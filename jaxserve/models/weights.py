@@ -38,8 +38,8 @@ class Scheme:
 
 
 class Schemes(Protocol):
-    def __call__(self, module: str, *, is_delicate: bool) -> Scheme | None:
-        """None for plain floats. A delicate module is quantised only if the checkpoint has it so."""
+    def __call__(self, module: str, *, keep_unquantised: bool) -> Scheme | None:
+        """None for plain floats. With `keep_unquantised`, it is quantised only if the checkpoint has it so."""
 
 
 @dataclass(frozen=True, kw_only=True)

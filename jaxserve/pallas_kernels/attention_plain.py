@@ -23,8 +23,6 @@ class PlainAttention:
     stored_dtype: Any = field(metadata={"static": True})
     """Keys and values are rounded as a pool would round them."""
     dtype: Any = field(metadata={"static": True})
-    divisor: Array | int = 1
-    """Of the scores."""
 
     def __call__(
         self,
@@ -47,7 +45,7 @@ class PlainAttention:
         def attend(at_one_place: tuple[Float[Array, "batch kv_heads group head_dim"], Array]) -> Array:
             query, place = at_one_place
             scores = jnp.einsum("bkgd,bskd->bkgs", query, keys, preferred_element_type=jnp.float32)
-            scores *= scale / self.divisor
+            scores *= scale
             if softcap:
                 scores = softcap * jnp.tanh(scores / softcap)
             scores = jnp.where((places <= place) & (places > place - (self.window or self.length)), scores, -jnp.inf)

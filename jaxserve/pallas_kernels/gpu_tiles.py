@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from jaxserve.pallas_kernels.gpus import ARCHITECTURES
+
 HEAD_DIMS = (64, 96, 128, 192, 256)
 MMA_ROWS = 16
 """The fewest rows that a tensor-core instruction multiplies."""
@@ -43,10 +45,10 @@ class Tiles:
 
 def default_tiles(*, compute_capability: int, head_dim: int) -> Tiles:
     """Tiles that spill no registers and, where they can, leave room for two blocks on an SM."""
-    # SMs on the architecture's largest common card, then keys in a chunk for heads up to 64, up to 128 and larger.
-    table = {80: (108, 64, 64, 32), 86: (84, 64, 32, 32), 89: (128, 64, 32, 32), 90: (132, 64, 64, 32)}
-    processors, small, medium, large = table.get(compute_capability, table[86])
-    keys = small if head_dim <= 64 else medium if head_dim <= 128 else large
+    architecture = ARCHITECTURES.get(compute_capability, ARCHITECTURES[86])
+    processors = architecture.multiprocessors
+    widest_for_long_chunks = 128 if architecture.shared_kib > 100 else 64
+    keys = 64 if head_dim <= widest_for_long_chunks else 32
     return Tiles(
         decode=Tile(rows=16, keys=keys, stages=2, blocks=4 * processors),
         prefill=Tile(rows=64 if head_dim <= 128 else 32, keys=keys, stages=2, blocks=2 * processors, min_split=512),

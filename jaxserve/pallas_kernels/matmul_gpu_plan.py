@@ -3,16 +3,13 @@
 import math
 from dataclasses import dataclass
 
+from jaxserve.pallas_kernels.gpus import ARCHITECTURES
 from jaxserve.pallas_kernels.matrix import Matrix
 
 HEIGHTS = 8, 16, 32, 64, 128
 BAND = 64
 """The outputs that a block's four warps multiply at once."""
 
-_MULTIPROCESSORS = {80: 108, 86: 84, 89: 128, 90: 132}
-"""Of a common card. A card with fewer only takes more turns."""
-_SHARED_KIB = {80: 164, 90: 228}
-_LEAST_SHARED_KIB = 100
 _CACHE_LINE = 128
 _LEAST_SPLIT = 512
 _TILES_ABREAST = 16
@@ -53,7 +50,8 @@ def plan_blocks(matrix: Matrix, *, tiles: int, height: int, compute_capability: 
     inputs, width = matrix.num_inputs, min(outputs, 2 * BAND)
     group_size = inputs if matrix.scales is None else inputs // matrix.scales.shape[1]
     weight_bytes = columns * matrix.values.dtype.itemsize / inputs
-    shared_bytes = (_SHARED_KIB.get(compute_capability, _LEAST_SHARED_KIB) // 2 - 2) * 1024
+    architecture = ARCHITECTURES.get(compute_capability, ARCHITECTURES[89])
+    shared_bytes = (architecture.shared_kib // 2 - 2) * 1024
 
     def span(chunk: int) -> int:
         return chunk if group_size == inputs else math.gcd(chunk, group_size)
@@ -68,7 +66,7 @@ def plan_blocks(matrix: Matrix, *, tiles: int, height: int, compute_capability: 
         return fits_registers and chunk <= inputs and chunk * weight_bytes <= _CACHE_LINE and stages(chunk) >= 2
 
     chunk = next(filter(fits, (256, 128)), 64)
-    room = 2 * _MULTIPROCESSORS.get(compute_capability, 128) // (tiles * math.ceil(outputs / width))
+    room = 2 * architecture.multiprocessors // (tiles * math.ceil(outputs / width))
     return Blocking(
         width=width,
         chunk=chunk,

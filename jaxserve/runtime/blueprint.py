@@ -16,7 +16,6 @@ from jaxserve.errors import StartupError, brief
 from jaxserve.model_files import ModelFiles
 from jaxserve.models import read_config
 from jaxserve.models.backend import Backend
-from jaxserve.models.caches import CacheLayout
 from jaxserve.models.config import LayerKind, ModelConfig
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.sharding import Layout
@@ -152,9 +151,11 @@ class Blueprint:
                 f"The draft model has {config.vocab_size:,} tokens and the model {theirs:,}. "
                 "They must share a tokenizer."
             )
-        if all(windows := CacheLayout.of(self.config).windows):  # It cannot see pages that the target has let go.
+        windows = [self.config.window_of(mixer) for mixer in self.config.attending_types]
+        if windows and all(windows):  # It cannot see pages that the target has let go.
             layers = [
-                k if k.mixer == "linear_attention" else replace(k, mixer="sliding_attention") for k in config.layers
+                replace(kind, mixer="sliding_attention") if kind.mixer == "full_attention" else kind
+                for kind in config.layers
             ]
             window = min(filter(None, (*windows, config.window)))
             config = replace(config, layers=tuple(layers), window=window, context_length=self.config.context_length)

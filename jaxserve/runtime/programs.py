@@ -14,16 +14,15 @@ from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Int
 
 from jaxserve.models.batch import Batch, Rows
-from jaxserve.models.caches import Cache
+from jaxserve.models.caches import Addresses, Cache
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.linear import Matrices
 from jaxserve.models.weights import find_modules
-from jaxserve.pallas_kernels.attention import PagedAttention, Placement
+from jaxserve.pallas_kernels.attention import Placement
 from jaxserve.pallas_kernels.batch import RaggedBatch
-from jaxserve.pallas_kernels.delta_rule import RecurrentState
 from jaxserve.runtime import sampler
 from jaxserve.runtime.adapter_slots import lower_loading, slots_of
-from jaxserve.runtime.host_pages import PAGES_AT_ONCE
+from jaxserve.runtime.host_pages import PAGES_AT_ONCE, Pool, in_transit
 from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.plan import ON_DEVICE, mask_words
 from jaxserve.runtime.sampler import Adjustments, Sampled, Variant
@@ -95,16 +94,12 @@ class Programs:
         self._adapters = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for a in slots_of(model)]
 
         limits, config, layout = shapes.limits, model.config, model.layout
-        kv_heads = model.heads_per_device[1] * layout.mesh.size
-        head_dim = layout.backend.attention.pool_head_dim(config.head_dim)
-        pool = jax.ShapeDtypeStruct(
-            (model.cache_layout.layers_per_page, limits.num_pages, 2, kv_heads, limits.page_size, head_dim),
-            pool_dtype,
-            sharding=layout.sharding(None, None, None, "heads"),
+        pool = model.cache_layout.declare_pool(
+            layout, pages=limits.num_pages, page_size=limits.page_size, dtype=pool_dtype
         )
         kept = self._everywhere(shapes.hidden_cells, config.hidden_size, dtype=layout.dtype)
-        recurrent = model.recurrent_state(limits.num_slots + limits.num_snapshots)
-        self.cache = Cache(pool, recurrent, kept if shapes.hidden_cells else None)  # type: ignore[arg-type]
+        recurrent = model.cache_layout.declare_recurrent(layout, slots=limits.num_slots + limits.num_snapshots)
+        self.cache = Cache(pool, recurrent, kept if shapes.hidden_cells else None)
         self._table = self._everywhere(len(limits.windows), limits.num_slots, shapes.table_width)
         self._last_tokens = self._everywhere(limits.num_slots)
         self._hidden = self._everywhere(limits.row_buckets.sizes[-1], config.hidden_size, dtype=layout.dtype)
@@ -160,19 +155,15 @@ class Programs:
             pending = last_tokens.at[slots].get(mode="clip")
             # The table stays on the device and learns of each page from the tokens written to it.
             table = table.at[jnp.arange(len(table))[:, None], slots, positions // page_size].set(pages, mode="drop")
-            attend = PagedAttention(
-                kernel=layout.backend.attention,
-                batch=RaggedBatch(
-                    query_starts=given["query_starts"],
-                    context_lengths=given["context_lengths"],
-                    slots=given["slots"],
-                    page_table=table.reshape(-1, table.shape[-1]),
-                    num_sequences=given["num_sequences"][0],
-                    num_decodes=given["num_decodes"][0],
-                ),
-                placement=Placement(pages=pages, offsets=positions % page_size),
-                dtype=layout.dtype,
+            sequences = RaggedBatch(
+                query_starts=given["query_starts"],
+                context_lengths=given["context_lengths"],
+                slots=given["slots"],
+                page_table=table.reshape(-1, table.shape[-1]),
+                num_sequences=given["num_sequences"][0],
+                num_decodes=given["num_decodes"][0],
             )
+            placement = Placement(pages=pages, offsets=positions % page_size)
             batch = Batch(
                 token_ids=jnp.where(given["token_ids"] == ON_DEVICE, pending, given["token_ids"]),
                 positions=positions,
@@ -182,7 +173,7 @@ class Programs:
                 previous_hidden=cache.hidden[given["hidden_sources"]] if self.shapes.lag else None,  # type: ignore[index]
             )
             model = self._model.rebuild(weights)
-            hidden, cache = model.step(batch, attend, cache)
+            hidden, cache = model.step(batch, Addresses(sequences, placement, positions), cache)
             if (kept := cache.hidden) is not None:
                 cache = cache._replace(
                     hidden=kept.at[given["hidden_targets"]].set(hidden.astype(kept.dtype), mode="drop")
@@ -265,26 +256,29 @@ class Programs:
         return program.lower(self._table, self._everywhere(), self._everywhere(*self._table.shape[::2]))
 
     def _read_pages(self) -> jax.stages.Lowered:
-        def read_pages(pool: Array, pages: Array) -> Array:
-            return pool.at[jnp.arange(len(pool)), pages[:, None]].get(mode="clip")
+        def read_pages(pool: Pool, pages: Array) -> Pool:
+            return tuple(array.at[jnp.arange(len(array)), pages[:, None]].get(mode="clip") for array in pool)
 
-        program = jax.jit(read_pages, out_shardings=self.cache.pool.sharding)
+        program = jax.jit(read_pages, out_shardings=_shardings(self.cache.pool))
         return program.lower(self.cache.pool, self._everywhere(PAGES_AT_ONCE))
 
     def _write_pages(self) -> jax.stages.Lowered:
-        def write_pages(pool: Array, pages: Array, contents: Array) -> Array:
-            return pool.at[jnp.arange(len(pool)), pages[:, None]].set(contents, mode="drop")
+        def write_pages(pool: Pool, pages: Array, contents: Pool) -> Pool:
+            def write(array: Array, new: Array) -> Array:
+                return array.at[jnp.arange(len(array)), pages[:, None]].set(new, mode="drop")
+
+            return jax.tree.map(write, pool, contents)
 
         pool = self.cache.pool
-        contents = jax.ShapeDtypeStruct((PAGES_AT_ONCE, len(pool), *pool.shape[2:]), pool.dtype, sharding=pool.sharding)
-        program = jax.jit(write_pages, donate_argnums=0, out_shardings=pool.sharding)
-        return program.lower(pool, self._everywhere(PAGES_AT_ONCE), contents)
+        program = jax.jit(write_pages, donate_argnums=0, out_shardings=_shardings(pool))
+        return program.lower(pool, self._everywhere(PAGES_AT_ONCE), jax.tree.map(in_transit, pool))
 
     def _copy_state(self) -> jax.stages.Lowered:
-        def copy_state(state: RecurrentState, source: Array, target: Array) -> RecurrentState:
+        def copy_state(state: Any, source: Array, target: Array) -> Any:
+            rows = jax.tree.map(partial(lax.dynamic_index_in_dim, index=source, axis=1), state)
             # Without the barrier, XLA reads as it writes, and copies the whole array to make that safe.
-            rows = lax.optimization_barrier([lax.dynamic_index_in_dim(array, source, 1) for array in state])
-            return RecurrentState(*map(partial(lax.dynamic_update_index_in_dim, index=target, axis=1), state, rows))
+            rows = lax.optimization_barrier(rows)
+            return jax.tree.map(partial(lax.dynamic_update_index_in_dim, index=target, axis=1), state, rows)
 
         program = jax.jit(copy_state, donate_argnums=0, out_shardings=_shardings(self.cache.recurrent))
         return program.lower(self.cache.recurrent, self._everywhere(), self._everywhere())

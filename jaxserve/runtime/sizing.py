@@ -105,7 +105,8 @@ def _snapshots_for(slots: int) -> int:
 
 def _default_slots(model: Decoder, memory: int | None) -> int:
     """Fewer than usual if their recurrent state and their logits would crowd out the pool."""
-    devices, state = model.layout.mesh.size, bytes_per_device(model.recurrent_state(1))
+    devices = model.layout.mesh.size
+    state = bytes_per_device(model.cache_layout.declare_recurrent(model.layout, slots=1))
     defaults = model.layout.backend.defaults
     slots, logits, room = defaults.most_sequences, 0, math.inf
     if defaults.has_host_memory:

@@ -45,7 +45,7 @@ def add_lora(
     sources = {
         linear: Source(scope, [part for run in linear.runs for part in run.source.parts])
         for linear in find_modules(model.blocks, Linear)
-        if not (scope := linear.runs[0].source.scope).experts and not linear.is_delicate
+        if not (scope := linear.runs[0].source.scope).experts and not linear.keep_unquantised
     }
     known = {part.name for source in sources.values() for part in source.parts}
     targets = known if target_modules is None else set(target_modules)

@@ -8,6 +8,7 @@ import transformers as hf
 
 from jaxserve import LLM
 from jaxserve.models import read_config
+from jaxserve.models.attention import KeyValueSpec
 from jaxserve.models.caches import CacheLayout
 from tests.engines import TINY, greedy, random_prompts, stats_of
 from tests.models.tiny_families import CONFIGS, WITH_SIGHT, save_family
@@ -20,7 +21,9 @@ OPTIONS = TINY | {"skip_tokenizer_init": True, "max_model_len": 128}
 def assert_matches(folder, model, **options):
     """Alone, in chunks, from the prefix cache, in a batch, and after preemption."""
     first, *others = random_prompts(70, 1, 2, 9, 3, 17, 40)
-    tables = len(CacheLayout.of(read_config(model.config.to_dict())[1]).windows)
+    _, config = read_config(model.config.to_dict())
+    windows = [config.window_of(layer.mixer) for layer in config.layers if layer.mixer != "linear_attention"]
+    tables = len(CacheLayout.of([KeyValueSpec.of(config, window) for window in windows]).windows)
     reference, pages = Reference(model), 8 + 5 * (tables - 1)
     with LLM(folder, **OPTIONS | {"num_gpu_blocks_override": pages} | options) as llm:
         [alone] = llm.generate(first, greedy(4, logprobs=3, prompt_logprobs=2))

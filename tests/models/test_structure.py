@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxserve.models import FAMILIES, read_config
+from jaxserve.models.attention import KeyValueSpec
+from jaxserve.models.block import find_repeats
 from jaxserve.models.caches import CacheLayout
-from jaxserve.models.decoder import find_repeats
 from jaxserve.models.experts import _arrange
 
 arrange = jax.jit(_arrange, static_argnums=(1, 2))
@@ -55,7 +56,20 @@ def test_every_choice_gets_a_row_in_a_tile_of_its_expert_and_only_chosen_experts
 
 def test_layers_of_gemma_3_27b_share_pages_with_little_waste_and_no_two_have_one_place():
     _, config = read_config({"model_type": "gemma3_text", "num_hidden_layers": 62, "sliding_window": 1024})
-    layout = CacheLayout.of(config)
-    assert (layout.layers_per_page, Counter(layout.windows)) == (10, {None: 1, 1024: 6})
+    layout = CacheLayout.of([KeyValueSpec.of(config, config.window_of(layer.mixer)) for layer in config.layers])
+    [(_, layers_per_page)] = layout.paged
+    assert (layers_per_page, Counter(layout.windows)) == (10, {None: 1, 1024: 6})
     assert len(set(layout.places)) == 62
     assert [layout.windows[table] for table, _ in layout.places[:6]] == [1024] * 5 + [None]
+
+
+@given(st.lists(st.tuples(st.sampled_from([64, 128]), st.sampled_from([None, 8, 32])), min_size=1, max_size=40))
+def test_layers_of_any_shapes_get_places_of_their_own_in_tables_of_their_windows(layers):
+    specs = [KeyValueSpec(num_heads=2, num_kv_heads=1, head_dim=size, window=window) for size, window in layers]
+    layout = CacheLayout.of(specs)
+    arrays = [layout.index_of(spec) for spec in specs]
+    assert len(set(zip(arrays, layout.places, strict=True))) == len(specs)
+    for spec, array, place in zip(specs, arrays, layout.places, strict=True):
+        shape, layers_per_page = layout.paged[array]
+        assert (shape.head_dim, layout.windows[place.table]) == (spec.head_dim, spec.window)
+        assert place.depth < layers_per_page

@@ -4,8 +4,9 @@ import re
 
 from jaxserve.models.attention import SelfAttention
 from jaxserve.models.batch import Batch
+from jaxserve.models.block import Block
 from jaxserve.models.config import Activation, Fields, LayerKind, ModelConfig
-from jaxserve.models.decoder import Block, Decoder
+from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import MLP, Embedding, Hidden, LayerNorm
 from jaxserve.models.sharding import Layout
 from jaxserve.models.tensor_names import View

@@ -3,8 +3,9 @@
 from functools import partial
 
 from jaxserve.models.attention import SelfAttention
+from jaxserve.models.block import Block
 from jaxserve.models.config import ExpertsConfig, Fields, LayerKind, ModelConfig, all_sliding_if_windowed
-from jaxserve.models.decoder import Block, Decoder
+from jaxserve.models.decoder import Decoder
 from jaxserve.models.experts import Experts
 from jaxserve.models.layers import MLP
 from jaxserve.models.tensor_names import View, split_experts

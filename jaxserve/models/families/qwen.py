@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxserve.models.attention import SelfAttention
-from jaxserve.models.config import ExpertsConfig, Fields, LayerKind, Mixer, ModelConfig, all_sliding_if_windowed
-from jaxserve.models.decoder import Block, Decoder
+from jaxserve.models.block import Block
+from jaxserve.models.config import ExpertsConfig, Fields, LayerKind, LayerType, ModelConfig, all_sliding_if_windowed
+from jaxserve.models.decoder import Decoder
 from jaxserve.models.experts import Experts
 from jaxserve.models.layers import MLP, RMSNorm
 from jaxserve.models.weights import Scope
@@ -71,6 +72,6 @@ def _with_window(fields: Fields) -> Fields:
     return fields if fields.flag("use_sliding_window") else fields | {"sliding_window": None}
 
 
-def _later_layers_slide(fields: Fields) -> Callable[[int], Mixer]:
+def _later_layers_slide(fields: Fields) -> Callable[[int], LayerType]:
     first = fields.get("max_window_layers", int, 0)
     return lambda layer: all_sliding_if_windowed(_with_window(fields))(layer) if layer >= first else "full_attention"

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 
 from jaxserve.models.attention import SelfAttention
 from jaxserve.models.batch import Batch
-from jaxserve.models.config import DeltaNetConfig, Fields, LayerKind, ModelConfig
-from jaxserve.models.decoder import Block, Decoder
-from jaxserve.models.delta_net import GatedDeltaNet
+from jaxserve.models.block import Block
+from jaxserve.models.config import Fields, LayerKind, ModelConfig
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.delta_net import DeltaNetConfig, GatedDeltaNet
 from jaxserve.models.experts import Experts
 from jaxserve.models.families.qwen import read_experts
 from jaxserve.models.layers import MLP, CentredRMSNorm, Hidden
@@ -43,7 +44,7 @@ class Qwen35(Decoder):
         return ModelConfig.from_fields(
             fields,
             mixer_of=lambda layer: "linear_attention" if (layer + 1) % interval else "full_attention",
-            delta_net=delta_net,
+            mixer_config=delta_net,
             **experts,
         )
 
@@ -53,7 +54,7 @@ class Qwen35(Decoder):
 
     def make_block(self, scope: Scope, kind: LayerKind) -> Block:
         mixer = (
-            GatedDeltaNet(scope / "linear_attn", by_key_head=self.BY_KEY_HEAD)
+            GatedDeltaNet(scope / "linear_attn", scope.config.mixer_config, by_key_head=self.BY_KEY_HEAD)
             if kind.mixer == "linear_attention"
             else SelfAttention(scope / "self_attn", kind.mixer, head_norm=self.NORM, gated=True)
         )
@@ -94,7 +95,7 @@ class QwenMtp(Qwen35):
         self.token_norm = self.NORM(scope / "pre_fc_norm_embedding")
         self.hidden_norm = self.NORM(scope / "pre_fc_norm_hidden")
         self.join = Linear(
-            scope, [Part.whole("fc", size)], (None, None), inputs=Part.whole("", 2 * size), is_delicate=True
+            scope, [Part.whole("fc", size)], (None, None), inputs=Part.whole("", 2 * size), keep_unquantised=True
         )
 
     def draft_for(self, target: Decoder) -> None:

@@ -21,9 +21,10 @@ from jaxserve.cpu_kernels.targets import Target, processor_features, runnable_ta
 from jaxserve.disk_cache import DiskCache
 from jaxserve.errors import StartupError
 from jaxserve.messages import Alive, CheckingKernel, ToFront
-from jaxserve.models.attention import SelfAttention
+from jaxserve.models.attention import KeyValueSpec, SelfAttention
 from jaxserve.models.backend import Backend
 from jaxserve.models.decoder import Decoder
+from jaxserve.models.delta_net import GatedDeltaNet
 from jaxserve.models.linear import Matrices
 from jaxserve.models.weights import find_modules
 from jaxserve.pallas_kernels.attention import PallasAttention
@@ -59,24 +60,13 @@ class KernelChooser:
         return replace(self._model.layout.backend, **{name: kernel for name, kernel in kernels.items() if kernel})
 
     def _for_a_gpu(self, pool_dtype: Any) -> dict[str, Any]:
-        model, attention = self._model, gpu_checks.pallas_for(self._device)
-        heads, kv_heads = model.heads_per_device
-        variants = {
-            (model.config.window_of(layer.mixer), layer.sinks is not None)
-            for layer in find_modules(model, SelfAttention)
-        }
+        model = self._model
+        attention = gpu_checks.pallas_for(self._device)
+        layers = find_modules(model, SelfAttention)
+        variants = dict.fromkeys((layer.cache_spec, layer.sinks is not None) for layer in layers)
 
         def check_attention(kernel: PallasAttention) -> str | None:
-            head_dim, page_size = kernel.pool_head_dim(model.config.head_dim), self._args.block_size
-            shape: dict[str, Any] = {
-                "kv_heads": kv_heads,
-                "group": heads // kv_heads,
-                "head_dim": head_dim,
-                "page_size": page_size,
-            }
-            shape |= {"dtype": model.layout.dtype, "pool_dtype": pool_dtype, "softcap": model.config.score_cap}
-            twin = gpu_checks.twin_for(self._device)
-            problems = (gpu_checks.find_problem(kernel, twin, window=w, sinks=s, **shape) for w, s in variants)
+            problems = (self._check_attention(kernel, spec, pool_dtype, sinks=sinks) for spec, sinks in variants)
             return next(filter(None, problems), None)
 
         kernels = {"attention": self._pallas("attention", attention, check_attention)}
@@ -86,6 +76,25 @@ class KernelChooser:
             check = partial(gpu_checks.find_matmul_problem, twin=model.layout.backend.matmul, stacks=stacks)
             kernels["matmul"] = self._pallas("matmul", matmul, check)
         return kernels
+
+    def _check_attention(
+        self, kernel: PallasAttention, spec: KeyValueSpec, pool_dtype: Any, *, sinks: bool
+    ) -> str | None:
+        layout = self._model.layout
+        query_heads, kv_heads = spec.place_heads(layout)
+        return gpu_checks.find_problem(
+            kernel,
+            gpu_checks.twin_for(self._device),
+            window=spec.window,
+            softcap=self._model.config.score_cap,
+            sinks=sinks,
+            kv_heads=kv_heads.shape[1],
+            group=query_heads.shape[1] // kv_heads.shape[1],
+            head_dim=kernel.pool_head_dim(spec.head_dim),
+            page_size=self._args.block_size,
+            dtype=layout.dtype,
+            pool_dtype=pool_dtype,
+        )
 
     def _pallas(self, operation: str, kernel: Any, check: Callable[[Any], str | None]) -> Any:
         option = _OPTIONS[operation]
@@ -109,7 +118,7 @@ class KernelChooser:
             "rowwise": (NativeRowwise, cpu_checks.check_rowwise, [(dtype,)]),
             "sampler": (NativeSampler, cpu_checks.check_sampler, [()]),
         }
-        if self._model.cache_layout.num_recurrent_layers:
+        if find_modules(self._model, GatedDeltaNet):
             operations["delta_rule"] = NativeDeltaRule, cpu_checks.check_delta_rule, [()]
         targets = self._targets()
         return {operation: self._native(operation, targets, *how) for operation, how in operations.items()}

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +14,15 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from jaxserve.models.attention import SelfAttention
 from jaxserve.models.batch import Batch
-from jaxserve.models.caches import Cache, Place
-from jaxserve.models.layers import Hidden
+from jaxserve.models.block import Block, Repeat
+from jaxserve.models.caches import LayerCache
+from jaxserve.models.config import LayerType, ModelConfig
+from jaxserve.models.layers import Head, Hidden, RMSNorm
+from jaxserve.models.sharding import Layout
 from jaxserve.models.ties import tie_gradients
-from jaxserve.models.weights import find_modules
-from jaxserve.pallas_kernels.attention_plain import PlainAttention, map_in_pieces
-from jaxserve.pallas_kernels.delta_rule import PlainRecurrence, RecurrentState
-
-if TYPE_CHECKING:
-    from jaxserve.models.decoder import Block, Decoder
+from jaxserve.pallas_kernels.attention_plain import map_in_pieces
+from jaxserve.pallas_kernels.rowwise_xla import Rotation
 
 type _TokenIds = Int[Array, "batch length"]
 type _Layers = tuple[Any, Array]
@@ -33,15 +31,31 @@ type _Layers = tuple[Any, Array]
 _ROWS_AT_ONCE = 512
 
 
-def logits(model: "Decoder", token_ids: ArrayLike) -> Float[Array, "batch length vocab"]:
+class Model(Protocol):
+    """What this pass needs of a `Decoder`."""
+
+    config: ModelConfig
+    layout: Layout
+    blocks: nnx.List[Block]
+    entries: tuple[int, ...]
+    schedule: tuple[Repeat, ...]
+    final_norm: RMSNorm
+    head: Head
+
+    def embed(self, batch: Batch) -> Hidden: ...
+
+    def rotations(self, batch: Batch) -> dict[LayerType | None, Rotation]: ...
+
+
+def logits(model: Model, token_ids: ArrayLike) -> Float[Array, "batch length vocab"]:
     return _run(_logits, *nnx.split(model), _checked(model, token_ids))
 
 
-def logprobs(model: "Decoder", token_ids: ArrayLike) -> Float[Array, "batch length-1"]:
+def logprobs(model: Model, token_ids: ArrayLike) -> Float[Array, "batch length-1"]:
     return _run(_logprobs, *nnx.split(model), _checked(model, token_ids))
 
 
-def _checked(model: "Decoder", token_ids: Any) -> _TokenIds:
+def _checked(model: Model, token_ids: Any) -> _TokenIds:
     config, is_traced = model.config, isinstance(token_ids, jax.core.Tracer)
     try:
         ids: Any = token_ids if is_traced else np.asarray(token_ids)
@@ -57,7 +71,7 @@ def _checked(model: "Decoder", token_ids: Any) -> _TokenIds:
 
 
 @partial(jax.jit, static_argnums=0)
-def _run(finish: Callable[..., Array], graph: nnx.GraphDef["Decoder"], state: Any, token_ids: _TokenIds) -> Array:
+def _run(finish: Callable[..., Array], graph: nnx.GraphDef[Model], state: Any, token_ids: _TokenIds) -> Array:
     model = nnx.merge(graph, state)
     layout, (weights, structure) = model.layout, jax.tree.flatten(state)
 
@@ -74,15 +88,15 @@ def _run(finish: Callable[..., Array], graph: nnx.GraphDef["Decoder"], state: An
     return jnp.where(is_spoilt[..., None] if finish is _logits else is_spoilt[:, 1:], jnp.nan, results)
 
 
-def _whole_logits(model: "Decoder", hidden: Hidden) -> Float[Array, "tokens vocab"]:
+def _whole_logits(model: Model, hidden: Hidden) -> Float[Array, "tokens vocab"]:
     return model.layout.gather(model.head(hidden), "vocab")[:, : model.config.vocab_size]
 
 
-def _logits(model: "Decoder", hidden: Hidden, token_ids: _TokenIds) -> Array:
+def _logits(model: Model, hidden: Hidden, token_ids: _TokenIds) -> Array:
     return _whole_logits(model, hidden).reshape(*token_ids.shape, -1)
 
 
-def _logprobs(model: "Decoder", hidden: Hidden, token_ids: _TokenIds) -> Array:
+def _logprobs(model: Model, hidden: Hidden, token_ids: _TokenIds) -> Array:
     def score(piece: tuple[Hidden, Array]) -> Array:
         scores = jax.nn.log_softmax(_whole_logits(model, piece[0]))
         return jnp.take_along_axis(scores, piece[1][:, None], -1, mode="clip")[:, 0]
@@ -94,7 +108,7 @@ def _logprobs(model: "Decoder", hidden: Hidden, token_ids: _TokenIds) -> Array:
     return scores.ravel()[:tokens].reshape(token_ids.shape)[:, :-1]
 
 
-def _last_hidden(model: "Decoder", token_ids: _TokenIds) -> Hidden:
+def _last_hidden(model: Model, token_ids: _TokenIds) -> Hidden:
     """The engine's loop picks entries out of whole stacks, and the gradient of each pick would be as large as the
     stack. This one scans over the stacks, and gives each layer a block that holds its entry alone.
     """
@@ -106,23 +120,15 @@ def _last_hidden(model: "Decoder", token_ids: _TokenIds) -> Hidden:
         positions=positions,
         rope_positions=positions,
         is_long=jnp.full(len(positions), True) if short_context and length > short_context else None,
-        recurrence=PlainRecurrence(length),
     )
     batch = replace(batch, rotations=model.rotations(batch))
-    attend = PlainAttention(length=length, window=None, stored_dtype=layout.dtype, dtype=layout.operand_dtype)
-    nothing = jnp.zeros((), jnp.int32)
 
-    def layer(graph: nnx.GraphDef["Block"], hidden: Hidden, own: _Layers) -> tuple[Hidden, None]:
-        divisor = own[1] + 1 if config.scales_by_depth else 1
-        own_batch = replace(
-            batch,
-            attention={
-                mixer: replace(attend, window=config.window_of(mixer), divisor=divisor)
-                for mixer in model.attending_mixers
-            },
-        )
-        block = nnx.merge(graph, jax.tree.map(lambda entry: entry[None], own[0]))
-        return block(hidden, 0, Place(nothing, nothing), own_batch, Cache(nothing, RecurrentState(None, None)))[0], None
+    def layer(graph: nnx.GraphDef[Block], hidden: Hidden, own: _Layers) -> tuple[Hidden, None]:
+        weights, number = own
+        block = nnx.merge(graph, jax.tree.map(lambda entry: entry[None], weights))
+        cache = LayerCache(block.cache_spec.for_training(layout, length)) if block.cache_spec else None
+        hidden, _ = block(hidden, 0, replace(batch, layer=number), cache)
+        return hidden, None
 
     def period(graphs: list[Any], hidden: Hidden, runs: list[_Layers]) -> tuple[Hidden, None]:
         for graph, run in zip(graphs, runs, strict=True):  # Only each layer's input is kept for the backward pass.
@@ -145,9 +151,7 @@ def _last_hidden(model: "Decoder", token_ids: _TokenIds) -> Hidden:
     return model.final_norm(hidden)
 
 
-def _split_into_stacks(block: "Block") -> tuple[nnx.GraphDef["Block"], Any]:
-    for attention in find_modules(block, SelfAttention):
-        attention.divisors = None  # They go by entry, which will be 0. `PlainAttention` divides in their place.
+def _split_into_stacks(block: Block) -> tuple[nnx.GraphDef[Block], Any]:
     tie_gradients(block)
     return nnx.split(block)
 

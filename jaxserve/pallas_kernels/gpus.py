@@ -1,0 +1,27 @@
+"""What jaxserve knows of each architecture of NVIDIA GPU, by compute capability. It imports no JAX."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    multiprocessors: int
+    """Of its largest common card. A card with fewer only takes more turns."""
+    shared_kib: int
+    """Shared memory on each multiprocessor."""
+    cards: dict[str, int]
+    """Each card's memory in MiB, as nvidia-smi reports it."""
+
+
+ARCHITECTURES = {
+    80: Architecture(multiprocessors=108, shared_kib=164, cards={"A100-40GB": 40960, "A100-80GB": 81920}),
+    86: Architecture(
+        multiprocessors=84,
+        shared_kib=100,
+        cards={"A10": 23028, "A10G": 23028, "A40": 46068, "A6000": 49140, "RTX3080": 10240, "RTX3090": 24576},
+    ),
+    89: Architecture(
+        multiprocessors=128, shared_kib=100, cards={"L4": 23034, "L40S": 46068, "RTX4080": 16376, "RTX4090": 24564}
+    ),
+    90: Architecture(multiprocessors=132, shared_kib=228, cards={"H20": 97871, "H100": 81559, "H200": 143771}),
+}
