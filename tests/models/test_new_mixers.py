@@ -226,6 +226,7 @@ def reference(tmp_path, monkeypatch):
 def test_new_caches_are_chunked_shared_swapped_and_preempted(reference, tmp_path):
     first, evicting, *others = random_prompts(70, 120, 1, 9, 17, 40)
     options = TINY | {"skip_tokenizer_init": True, "max_model_len": 128, "num_gpu_blocks_override": 29}
+    options["max_num_seqs"] = 32  # Which brings enough snapshots for the first prompt's to outlast the second.
     with LLM(tmp_path, **options, swap_space=0.01) as llm:
         [alone] = llm.generate(first, greedy(4, logprobs=3, prompt_logprobs=2))
         [longest] = llm.generate(evicting, greedy(8, logprobs=3))  # It takes the whole pool.
