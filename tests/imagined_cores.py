@@ -15,7 +15,7 @@ from jaxserve.messages import CoreInfo, Ready, Start
 from jaxserve.runtime.buckets import Ladder
 from jaxserve.runtime.core import Core, Device, StepCost
 from jaxserve.runtime.limits import Limits
-from jaxserve.runtime.plan import StepResult
+from jaxserve.runtime.plan import Forward, StepResult
 
 
 @dataclass
@@ -91,24 +91,30 @@ class _Process(CoreLink):
 
 class _Core(Core):
     async def _launch(self, step):
-        sample, machine = await super()._launch(step), self.process.machine
+        forward = await super()._launch(step)
+        machine = self.process.machine
         for chunk in step.chunks:
             cause, points = machine.poisons.get(chunk.sequence.tokens[0], (None, ()))
             if chunk.end - chunk.sequence.prompt_length in points:
                 machine.failures[self.process.gpu] += 1
                 if cause == "step_error":
-                    return lambda masks: lambda: 1 / 0
+                    return Forward(lambda masks: lambda: 1 / 0, {})
                 if cause != "hang":
                     self.process.die(cause)
                 await asyncio.Future()
-        return sample
+        return forward
 
     def dispatch(self, step):
         tokens = [0] * len(step.plan.row_tokens)
         for chunk in step.chunks:
             if chunk.sampling_row is not None:
                 tokens[chunk.sampling_row] = _token(chunk.sequence.tokens[: chunk.sequence.prompt_length], chunk.end)
-        return lambda masks: lambda: time.sleep(self.process.machine.step_seconds) or StepResult(tokens=tokens)
+
+        def fetch():
+            time.sleep(self.process.machine.step_seconds)
+            return StepResult(tokens=tokens)
+
+        return Forward(lambda masks: fetch, {})
 
 
 def imagined_info(kind="cpu"):

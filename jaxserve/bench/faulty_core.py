@@ -19,8 +19,8 @@ from jaxserve.messages import Add, CheckingKernel, Start, ToFront
 from jaxserve.pallas_kernels.pool_types import to_pool
 from jaxserve.runtime import process, startup
 from jaxserve.runtime.core import Core, Device
-from jaxserve.runtime.plan import Fetch, Sample, StepResult
-from jaxserve.runtime.runner import Runner
+from jaxserve.runtime.plan import Fetch, Forward, StepResult
+from jaxserve.runtime.proposer import TargetRunner
 from jaxserve.runtime.step import Chunk, Step
 
 
@@ -49,7 +49,7 @@ def _victims(fault: Fault, step: Step) -> list[Chunk]:
 class FaultyCore(Core):
     def __init__(self, channel: socket.socket, device: Device) -> None:
         super().__init__(channel, device)
-        self._runner = cast(Runner, device.runner)
+        self._runner = cast(TargetRunner, device.runner).target
         pool = self._runner.cache.pool
         nan = to_pool(jnp.float32(jnp.nan), pool.dtype)
         spoil = jax.jit(lambda pool, page: pool.at[:, page].set(nan), donate_argnums=0, out_shardings=pool.sharding)
@@ -67,8 +67,8 @@ class FaultyCore(Core):
             raise AssertionError("injected in the scheduler")
         return step
 
-    def dispatch(self, step: Step) -> Sample:
-        sample = super().dispatch(step)
+    def dispatch(self, step: Step) -> Forward:
+        sample, drafts = super().dispatch(step)
         for fault in _due(("nan",), lambda fault: _victims(fault, step)):
             chunk = _victims(fault, step)[0]  # The page that it has just written is its own, and is read next.
             page = chunk.sequence.tables[0][(chunk.end - 1) // self.device.limits.page_size]
@@ -82,7 +82,7 @@ class FaultyCore(Core):
                 _strike(fault)
             return fetch()
 
-        return lambda masks: partial(fetch_with_faults, sample(masks))
+        return Forward(lambda masks: partial(fetch_with_faults, sample(masks)), drafts)
 
 
 def _strike(fault: Fault) -> None:

@@ -1,16 +1,46 @@
-"""The keys of speculative_config."""
+"""The methods of speculative_config, and their keys."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from jaxserve.errors import StartupError, brief
 
-_METHODS_BY_OTHER_NAMES = {"[ngram]": "ngram", "qwen3_next_mtp": "mtp", "qwen3_5_mtp": "mtp"}
-_COUNTS = {
-    "ngram": {"num_speculative_tokens": 7, "prompt_lookup_min": 3, "prompt_lookup_max": 5},
-    "draft_model": {"num_speculative_tokens": 4},
-    "mtp": {"num_speculative_tokens": 2},
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """A way to draft. Its two halves are given as "module:class", since only the core may import them."""
+
+    drafts: int
+    """The default of num_speculative_tokens."""
+    drafter: str = "jaxserve.runtime.drafts:Drafter"
+    """The host's half, which says how many drafts a sequence gets."""
+    proposer: str | None = None
+    """The device's half, which says what they are. Without it, the drafter's own guesses stand."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """Its other keys that take an integer, and their defaults."""
+    names: tuple[str, ...] = ()
+    """Its keys that take text."""
+    derive: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    """From the keys that were given, those whose defaults depend on them."""
+
+
+def _lookup_lengths(given: dict[str, Any]) -> dict[str, int]:
+    shortest = given.get("prompt_lookup_min", min(given.get("prompt_lookup_max", 3), 3))
+    longest = given.get("prompt_lookup_max", max(shortest, 5))
+    if shortest > longest:
+        raise StartupError(f"prompt_lookup_min is {shortest}, which is more than prompt_lookup_max, {longest}.")
+    return {"prompt_lookup_min": shortest, "prompt_lookup_max": longest}
+
+
+_OF_LOOKUP = {"prompt_lookup_min": 3, "prompt_lookup_max": 5}
+_OF_A_MODEL = "model", "revision", "quantization"
+METHODS = {
+    "ngram": Method(drafts=7, drafter="jaxserve.runtime.drafts:Lookup", counts=_OF_LOOKUP, derive=_lookup_lengths),
+    "draft_model": Method(drafts=4, proposer="jaxserve.runtime.draft_model:DraftModel", names=_OF_A_MODEL),
+    "mtp": Method(drafts=2, proposer="jaxserve.runtime.mtp_head:MtpHead"),
 }
-_NAMES = {"draft_model": ("model", "revision", "quantization")}
+_OTHER_NAMES = {"[ngram]": "ngram", "qwen3_next_mtp": "mtp", "qwen3_5_mtp": "mtp"}
 
 
 def complete_speculation(given: dict[str, Any]) -> dict[str, Any]:
@@ -18,26 +48,20 @@ def complete_speculation(given: dict[str, Any]) -> dict[str, Any]:
     given = {key: value for key, value in given.items() if value is not None}
     if given.get("model") in ("ngram", "[ngram]"):
         given.setdefault("method", given.pop("model"))
-    method = given.pop("method", "draft_model" if "model" in given else None)
-    if (method := _METHODS_BY_OTHER_NAMES.get(str(method), str(method))) not in _COUNTS:
-        raise StartupError(f"speculative_config has the method {brief(method)}. Supported: {', '.join(_COUNTS)}.")
-    counts, names = _COUNTS[method], _NAMES.get(method, ())
+    name = str(given.pop("method", "draft_model" if "model" in given else None))
+    name = _OTHER_NAMES.get(name, name)
+    if name not in METHODS:
+        raise StartupError(f"speculative_config has the method {brief(name)}. Supported: {', '.join(METHODS)}.")
+    method = METHODS[name]
+    counts = {"num_speculative_tokens": method.drafts} | method.counts
     for key, value in given.items():
-        if key not in (*counts, *names):
-            allowed = ", ".join([*counts, *names])
-            raise StartupError(f"speculative_config has the key {brief(key)}. The method {method} takes {allowed}.")
-        if key in names and not isinstance(value, str):
+        if key not in (*counts, *method.names):
+            allowed = ", ".join([*counts, *method.names])
+            raise StartupError(f"speculative_config has the key {brief(key)}. The method {name} takes {allowed}.")
+        if key in method.names and not isinstance(value, str):
             raise StartupError(f"{key} in speculative_config must be text, and is {brief(value)}.")
         if key in counts and (type(value) is not int or not 1 <= value <= 64):
             raise StartupError(f"{key} in speculative_config must be an integer from 1 to 64, and is {brief(value)}.")
-    if method == "draft_model" and "model" not in given:
-        raise StartupError("speculative_config has the method draft_model, and no model. Name one.")
-    return {"method": method} | counts | given | (_lookup_lengths(given) if method == "ngram" else {})
-
-
-def _lookup_lengths(given: dict[str, Any]) -> dict[str, int]:
-    shortest, longest = given.get("prompt_lookup_min"), given.get("prompt_lookup_max")
-    shortest, longest = shortest or min(longest or 3, 3), longest or max(shortest or 5, 5)
-    if shortest > longest:
-        raise StartupError(f"prompt_lookup_min is {shortest}, which is more than prompt_lookup_max, {longest}.")
-    return {"prompt_lookup_min": shortest, "prompt_lookup_max": longest}
+    if "model" in method.names and "model" not in given:
+        raise StartupError(f"speculative_config has the method {name}, and no model. Name one.")
+    return {"method": name} | counts | given | method.derive(given)

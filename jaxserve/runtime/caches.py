@@ -22,7 +22,7 @@ from jaxserve.runtime.plan import NO_ADAPTER, Transfer
 from jaxserve.runtime.sequence import Sequence
 
 
-class Hit(NamedTuple):
+class _Hit(NamedTuple):
     """The start of a sequence, as found in the prefix cache."""
 
     num_pages: int
@@ -33,25 +33,37 @@ class Hit(NamedTuple):
     """What `num_pages` would be with a snapshot at every page."""
 
 
+class Placement(NamedTuple):
+    """What the device must be told of a sequence that has got its pages."""
+
+    num_cached_pages: int
+    snapshot: int | None
+    new_adapters: dict[int, Adapter]
+    """By adapter slot: its adapter, unless that is there already."""
+
+
 class Caches:
     def __init__(self, limits: Limits) -> None:
-        self.pool, self.host = PagePool(limits.num_pages, self._spill), PagePool(limits.num_host_pages)
+        self.pool = PagePool(limits.num_pages, self._spill)
+        self.host = PagePool(limits.num_host_pages)
         self.snapshots = PagePool(limits.num_snapshots)
-        self.transfers: list[Transfer] = []
-        """For the next plan, as are `new_adapters`."""
         self.adapter_slots = PagePool(limits.num_adapter_slots)
-        self.new_adapters: dict[int, Adapter] = {}
-        self._limits, self._page_size, self._largest_step = limits, limits.page_size, limits.token_buckets.sizes[-1]
+        self._transfers: list[Transfer] = []
+        self._limits = limits
+        self._page_size = limits.page_size
+        self._largest_step = limits.token_buckets.sizes[-1]
         self._salts = [table.to_bytes(2) for table in range(len(limits.windows))]
         self._windowed = [(table, window) for table, window in enumerate(limits.windows) if window]
         self._snapshot_interval = -(-2 * self._largest_step // limits.page_size) * limits.page_size
 
-    def place(self, sequence: Sequence, *, neighbours: int) -> Hit | None:
+    def place(self, sequence: Sequence, *, neighbours: int) -> Placement | None:
         """Give a sequence what is cached of it and pages for the rest, if they are to be had."""
-        adapter, slots = sequence.sampling.adapter, self.adapter_slots
-        if adapter and slots.find(adapter.stamp) is None and not slots.num_available:
+        adapter = sequence.sampling.adapter
+        is_adapter_new = adapter is not None and self.adapter_slots.find(adapter.stamp) is None
+        if is_adapter_new and not self.adapter_slots.num_available:
             return None
-        length, hit = len(sequence.tokens), self._look_up(sequence)
+        length = len(sequence.tokens)
+        hit = self._look_up(sequence)
         found = {digest: self.pool.find(digest) for table in hit.digests for digest in table}
         cached = [page for page in found.values() if page is not None]
         # Leaving every running sequence a page to grow into saves a preemption in the very next steps.
@@ -67,13 +79,15 @@ class Caches:
         sequence.tables = [
             [0] * (hit.num_pages - len(table)) + [self.pool[digest] for digest in table] for table in hit.digests
         ]
-        sequence.length, sequence.num_dispatched = length, hit.num_pages * self._page_size
+        sequence.length = length
+        sequence.num_dispatched = hit.num_pages * self._page_size
         sequence.num_published_pages = hit.num_pages
         # Worth a snapshot: where this prompt leaves an earlier one, and where a repeat of it would resume.
         edges = hit.num_known_pages, (sequence.prompt_length - 1) // self._page_size
         sequence.marks = [edge * self._page_size for edge in edges]
         self.grow(sequence)
-        return hit
+        new_adapters = {sequence.adapter_slot: adapter} if adapter and is_adapter_new else {}
+        return Placement(hit.num_pages, hit.snapshot, new_adapters)
 
     def grow(self, sequence: Sequence, drafts: int = 0) -> bool:
         """Give a sequence the pages that its next step may write. Returns False if the pool ran out first."""
@@ -125,23 +139,31 @@ class Caches:
         if sequence.adapter_slot != NO_ADAPTER:
             self.adapter_slots.release([sequence.adapter_slot])
 
+    def take_transfers(self) -> list[Transfer]:
+        """The copies to and from the host since the last call, in order. Any allocation of a page may add one."""
+        transfers = self._transfers
+        self._transfers = []
+        return transfers
+
     def check_idle(self) -> None:
         for pool in self.pool, self.host, self.snapshots, self.adapter_slots:
             pool.check(held=[])
 
     def _hold_adapter(self, adapter: Adapter) -> int:
-        if (slot := self.adapter_slots.find(adapter.stamp)) is not None:
+        slot = self.adapter_slots.find(adapter.stamp)
+        if slot is None:
+            slot = self.adapter_slots.allocate()
+            self.adapter_slots.publish(slot, adapter.stamp)
+        else:
             self.adapter_slots.share([slot])
-            return slot
-        self.adapter_slots.publish(slot := self.adapter_slots.allocate(), adapter.stamp)
-        self.new_adapters[slot] = adapter
         return slot
 
     def _spill(self, page: int, digest: bytes) -> None:
         if (kept := self.host.find(digest)) is not None:
             self.host.touch(kept)
         elif self.host.num_available:
-            self.transfers.append(Transfer(True, page, host_page := self.host.allocate()))
+            host_page = self.host.allocate()
+            self._transfers.append(Transfer(True, page, host_page))
             self.host.publish(host_page, digest)
             self.host.release([host_page])
 
@@ -150,7 +172,7 @@ class Caches:
         self.host.share(host_pages)  # The pages that make room for these must not take their places.
         pages = [self.pool.allocate() for _ in digests]
         for page, host_page, digest in zip(pages, host_pages, digests, strict=True):
-            self.transfers.append(Transfer(False, page, host_page))
+            self._transfers.append(Transfer(False, page, host_page))
             self.pool.publish(page, digest)
         self.host.release(host_pages)
 
@@ -163,7 +185,7 @@ class Caches:
     def _first_in_sight(self, position: int, window: int | None) -> int:
         return max(position - window + 1, 0) // self._page_size if window else 0
 
-    def _look_up(self, sequence: Sequence) -> Hit:
+    def _look_up(self, sequence: Sequence) -> _Hit:
         # A token whose logits are needed has to be computed, even if its page is cached.
         reusable = (sequence.num_scored if sequence.is_scoring else len(sequence.tokens) - 1) // self._page_size
         digests = sequence.digests_up_to(reusable, self._page_size)
@@ -193,4 +215,4 @@ class Caches:
             while end and self.snapshots.find(digests[end - 1]) is None:
                 end -= 1
         needed = [[digests[page] + salt for page in in_sight(end, window)] for window, salt in tables]
-        return Hit(end, needed, snapshot, known)
+        return _Hit(end, needed, snapshot, known)

@@ -23,7 +23,7 @@ from msgspec.structs import replace
 
 from jaxserve.messages import Add, SequenceFailed, Vocabulary
 from jaxserve.runtime.matching import Mask, Matcher
-from jaxserve.runtime.plan import Masks, mask_words
+from jaxserve.runtime.plan import Drafts, Masks, mask_words
 from jaxserve.runtime.sequence import Sequence
 from jaxserve.runtime.step import Chunk, Step
 from jaxserve.text.grammar_compiler import GrammarCompiler
@@ -32,7 +32,6 @@ DEADLINE_SECONDS = 0.1
 _THREADS = min(max((os.cpu_count() or 1) // 2, 1), 4)
 _SPARE_THREADS = 4
 """A late mask cannot be interrupted, and keeps its thread."""
-_NEVER_SAMPLED = -2
 
 
 @dataclass(slots=True)
@@ -93,6 +92,8 @@ class MaskReady:
 
 class StepMasks(NamedTuple):
     masks: Masks
+    drafts: Drafts
+    """The step's, each cut short where its grammar forbids one, since the rows after that have no mask."""
     late: list[Sequence]
     failures: list[SequenceFailed]
 
@@ -155,7 +156,7 @@ class Constraints:
         for constraint in self._slow.values():
             sequence = constraint.sequence
             has_mask = constraint.job is not None and constraint.job_length == len(sequence.tokens)
-            if sequence.tables and not has_mask:
+            if sequence.is_running and not has_mask:
                 constraint.job = self._slow_threads.submit(constraint.next_mask([]))
                 self._wake_when_done(constraint.job)
 
@@ -171,21 +172,23 @@ class Constraints:
                     failures.append(SequenceFailed(id=sequence_id, reason=problem))
         return failures
 
-    async def masks(self, chunks: list[Chunk], num_rows: int) -> StepMasks:
+    async def masks(self, chunks: list[Chunk], drafts: Drafts, num_rows: int) -> StepMasks:
         live = [(chunk, self._constraints[chunk.sequence.id]) for chunk in chunks if chunk.is_live]
-        await self._make_quick_masks([(chunk, each) for chunk, each in live if chunk.sequence.id not in self._slow])
-        outcome = StepMasks(Masks([], np.zeros((num_rows, self._num_words), np.int32)), [], [])
+        quick = [(chunk, constraint) for chunk, constraint in live if chunk.sequence.id not in self._slow]
+        await self._make_quick_masks(quick, drafts)
+        masks = Masks([], np.zeros((num_rows, self._num_words), np.int32))
+        outcome = StepMasks(masks, drafts.copy(), late=[], failures=[])
         for chunk, constraint in live:
             self._take_mask(chunk, constraint, outcome)
         return outcome
 
-    async def _make_quick_masks(self, wanted: list[tuple[Chunk, _Constraint]]) -> None:
+    async def _make_quick_masks(self, wanted: list[tuple[Chunk, _Constraint]], drafts: Drafts) -> None:
         # Those that have been quick for longest go first, so that they are not late behind a newcomer.
         wanted.sort(key=lambda pair: (pair[1].until_slow.seconds, -pair[1].matcher.num_seen))
         jobs: deque[tuple[Future[Mask], Callable[[], Mask]]] = deque()
         for chunk, constraint in wanted:
             constraint.job = Future()
-            jobs.append((constraint.job, constraint.next_mask(chunk.draft.tokens[:] if chunk.draft else [])))
+            jobs.append((constraint.job, constraint.next_mask(drafts.get(chunk.sequence.slot, []))))
         threads = [self._quick_threads.submit(_work_through, jobs) for _ in range(min(_THREADS, len(jobs)))]
         if threads:
             await asyncio.wait(map(asyncio.wrap_future, threads), timeout=DEADLINE_SECONDS)
@@ -209,9 +212,8 @@ class Constraints:
         bits = mask.bits if chunk.draft else mask.bits[:1]
         outcome.masks.bits[row : row + len(bits)] = bits
         outcome.masks.rows.extend(range(row, row + len(bits)))
-        if chunk.draft:  # The rows after a draft that the grammar forbids have no mask.
-            drafts, num_allowed = chunk.draft.tokens, len(bits) - 1
-            drafts[num_allowed:] = [_NEVER_SAMPLED] * (len(drafts) - num_allowed)
+        if chunk.draft:
+            outcome.drafts[sequence.slot] = outcome.drafts[sequence.slot][: len(bits) - 1]
         is_behind = sequence.prompt_length + constraint.matcher.num_seen < constraint.job_length
         if constraint.until_slow.is_over or is_behind:
             self._slow[sequence.id] = constraint

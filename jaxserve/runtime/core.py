@@ -12,6 +12,7 @@ from typing import Any, Literal, Protocol
 
 import msgspec
 from llguidance import LLMatcher
+from msgspec.structs import replace
 
 from jaxserve import messages
 from jaxserve.messages import (
@@ -29,7 +30,7 @@ from jaxserve.messages import (
 )
 from jaxserve.runtime.constraints import Compiled, Constraints, MaskReady, constrained_chunks
 from jaxserve.runtime.limits import Limits
-from jaxserve.runtime.plan import Masks, Plan, Sample, StepResult
+from jaxserve.runtime.plan import Drafts, Forward, Masks, Plan, Sample, StepResult
 from jaxserve.runtime.scheduler import Scheduler
 from jaxserve.runtime.step import Chunk, Step
 from jaxserve.tracing import Trace
@@ -38,7 +39,7 @@ _HEARTBEAT_SECONDS = 0.5
 
 
 class PlanRunner(Protocol):
-    def forward(self, plan: Plan) -> Sample: ...
+    def forward(self, plan: Plan) -> Forward: ...
     def reset(self) -> None: ...
     def release(self) -> None: ...
 
@@ -103,7 +104,8 @@ class Core:
         reader, self._writer = await asyncio.open_connection(sock=self._channel)
         self._writer.transport.set_write_buffer_limits(0)
         async with asyncio.TaskGroup() as tasks:
-            steps, decoder = tasks.create_task(self._run_through_faults()), msgspec.msgpack.Decoder(ToCore)
+            steps = tasks.create_task(self._run_through_faults())
+            decoder = msgspec.msgpack.Decoder(ToCore)
             while message := await messages.read_message(reader, decoder):
                 self._post(message)
             steps.cancel()
@@ -114,10 +116,8 @@ class Core:
     def plan(self) -> Step | None:
         return self.scheduler.plan()
 
-    def dispatch(self, step: Step) -> Sample:
-        sample = self.device.runner.forward(step.plan)
-        step.read_back_drafts()
-        return sample
+    def dispatch(self, step: Step) -> Forward:
+        return self.device.runner.forward(step.plan)
 
     def _post(self, message: ToCore | Compiled | MaskReady) -> None:
         self._inbox.append(message)
@@ -134,7 +134,8 @@ class Core:
             reset = await self._wait_for_reset()
             # If the device is beyond repair, these raise or hang, and the front replaces the process.
             await asyncio.wrap_future(self._fetcher.submit(self._rebuild, reset))
-            self.scheduler, self._device_free_since = Scheduler(self.device.limits), None
+            self.scheduler = Scheduler(self.device.limits)
+            self._device_free_since = None
 
     def _rebuild(self, reset: Reset) -> None:
         if self.device.weights:
@@ -157,14 +158,16 @@ class Core:
                 self._constraints.start_slow_masks()
             following = None
             if step:
-                sample, dispatched_at = await self._launch(step), time.monotonic()
+                sample, drafts = await self._launch(step)
+                dispatched_at = time.monotonic()
                 masks = None
                 if chunks := constrained_chunks(step):
                     # The device has this step's forward pass to get on with, while the host waits and makes masks.
                     if running:
                         await self._report(running)
-                    running, masks = None, await self._masks(step, chunks)
-                following = _InFlight(step, dispatched_at, self._complete(sample, masks))
+                    running = None
+                    masks, drafts = await self._masks(step, chunks, drafts)
+                following = _InFlight(step, dispatched_at, self._complete(sample, masks, drafts))
             if running:
                 await self._report(running)
             elif not following:
@@ -194,7 +197,8 @@ class Core:
                     for sequence_id in message.ids:
                         self.scheduler.remove(sequence_id)
                 case Pace():
-                    self._overlap, self.scheduler.step_budget = message.overlap, message.step_budget
+                    self._overlap = message.overlap
+                    self.scheduler.max_step_tokens = message.step_budget
 
     def _take_on(self, request: Add, grammar: LLMatcher | None) -> None:
         try:
@@ -229,12 +233,12 @@ class Core:
             if isinstance(message := self._inbox.popleft(), Reset):
                 return message
 
-    async def _launch(self, step: Step) -> Sample:
-        plan, num_tokens = step.plan, len(step.plan.token_ids)
+    async def _launch(self, step: Step) -> Forward:
+        num_tokens = len(step.plan.token_ids)
         bucket = self.device.limits.token_buckets.fit(num_tokens)
         ids = [chunk.sequence.id for chunk in step.chunks]
         drafting = [chunk.sequence.id for chunk in step.chunks if chunk.draft]
-        work = self.device.cost.of(plan, bucket)
+        work = self.device.cost.of(step.plan, bucket)
         self._send(StepStarted(ids=ids, num_tokens=num_tokens, bucket=bucket, work=work, drafting_ids=drafting))
         await self._writer.drain()  # The step may kill this process, so word of it must have left.
         try:
@@ -243,22 +247,24 @@ class Core:
         except Exception as error:
             raise _StepError from error
 
-    async def _masks(self, step: Step, chunks: list[Chunk]) -> Masks:
+    async def _masks(self, step: Step, chunks: list[Chunk], drafts: Drafts) -> tuple[Masks, Drafts]:
         with self.device.trace.span("mask"):
             num_rows = self.device.limits.row_buckets.fit(len(step.plan.row_tokens))
-            masks, late, failures = await self._constraints.masks(chunks, num_rows)
-        for sequence in late:
+            outcome = await self._constraints.masks(chunks, drafts, num_rows)
+        for sequence in outcome.late:
             self.scheduler.preempt(sequence)
-        self._fail(failures)
-        return masks
+        self._fail(outcome.failures)
+        return outcome.masks, outcome.drafts
 
-    def _complete(self, sample: Sample, masks: Masks | None) -> asyncio.Future[tuple[StepResult, float]]:
+    def _complete(
+        self, sample: Sample, masks: Masks | None, drafts: Drafts
+    ) -> asyncio.Future[tuple[StepResult, float]]:
         try:
             with self.device.trace.span("prepare"):
                 fetch = sample(masks)
         except Exception as error:
             raise _StepError from error
-        outcome = asyncio.wrap_future(self._fetcher.submit(lambda: (fetch(), time.monotonic())))
+        outcome = asyncio.wrap_future(self._fetcher.submit(lambda: (replace(fetch(), drafts=drafts), time.monotonic())))
         outcome.add_done_callback(_mark_as_seen)
         return outcome
 
@@ -269,8 +275,10 @@ class Core:
             result, finished_at = await running.outcome
         except Exception as error:
             raise _StepError from error
-        trace, plan = self.device.trace, running.step.plan
-        free_since, self._device_free_since = self._device_free_since or running.dispatched_at, finished_at
+        trace = self.device.trace
+        plan = running.step.plan
+        free_since = self._device_free_since or running.dispatched_at
+        self._device_free_since = finished_at
         started_at = max(running.dispatched_at, free_since)
         forward_ended_at = max(result.forward_ended_at, started_at)
         trace.record(
@@ -278,7 +286,8 @@ class Core:
         )
         trace.record("sample", forward_ended_at, finished_at, "device", rows=len(plan.row_tokens))
         with trace.span("report"):
-            compiles, idle = self.device.take_compiles(), started_at - free_since
+            compiles = self.device.take_compiles()
+            idle = started_at - free_since
             for message in self.scheduler.finish(running.step, result, compiles=compiles, idle_seconds=idle):
                 self._send(message)
 

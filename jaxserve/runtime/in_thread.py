@@ -23,7 +23,9 @@ def serve(channel: socket.socket, on_ready: Callable[[Weights | None], None]) ->
     if not isinstance(message := receive_start(channel), Start):
         return
     try:
-        if (count := message.args["tensor_parallel_size"]) > len(devices := jax.local_devices()):
+        count = message.args["tensor_parallel_size"]
+        devices = jax.local_devices()
+        if count > len(devices):
             raise StartupError(f"tensor_parallel_size is {count}, and JAX sees {len(devices)} devices. Lower it.")
         check_kind(devices[0], EngineArgs(**message.args))
         device = startup.start(message, lambda message: channel.sendall(frame(message)), borrowed=devices[:count])

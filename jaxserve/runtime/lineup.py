@@ -10,6 +10,7 @@ from jaxserve.models.decoder import Decoder
 from jaxserve.runtime import sizing
 from jaxserve.runtime.blueprint import Blueprint
 from jaxserve.runtime.programs import Programs, Shapes
+from jaxserve.runtime.proposer import proposer_for
 
 
 class Member(NamedTuple):
@@ -22,7 +23,9 @@ class Member(NamedTuple):
 
 class Lineup:
     def __init__(self, target: Member, draft: Member | None = None) -> None:
-        self.target, self.draft = target, draft
+        self.target = target
+        self.draft = draft
+        self.proposer = proposer_for(target.blueprint.args)
         self.members = [target, draft] if draft else [target]
         if draft:
             draft.model.draft_for(target.model)
@@ -34,11 +37,13 @@ class Lineup:
 
     def initial_shapes(self, memory: int | None) -> Shapes:
         shapes = sizing.initial_shapes(self.target.blueprint.args, self.target.model, memory)
-        if self.draft:
-            return sizing.making_room_for(self.draft.model, shapes, is_mtp_head=self.draft.blueprint.is_mtp_head)
+        if self.draft and self.proposer:
+            return self.proposer.target_shapes(shapes, self.draft.model)
         return shapes
 
     def programs(self, shapes: Shapes) -> list[Programs]:
         """For each member, given the target's shapes."""
-        drafting = [self.draft.programs(sizing.for_the_draft(shapes))] if self.draft else []
-        return [self.target.programs(shapes), *drafting]
+        programs = [self.target.programs(shapes)]
+        if self.draft and self.proposer:
+            programs.append(self.draft.programs(self.proposer.draft_shapes(shapes)))
+        return programs

@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterable
 
 class PagePool:
     def __init__(self, num_pages: int, on_eviction: Callable[[int, bytes], None] = lambda page, digest: None) -> None:
-        self.num_pages, self._on_eviction = num_pages, on_eviction
+        self.num_pages = num_pages
+        self._on_eviction = on_eviction
         self._free = list(reversed(range(num_pages)))
         self._holders: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()
@@ -34,7 +35,8 @@ class PagePool:
             page = self._free.pop()
         else:
             page, _ = self._cached.popitem(last=False)
-            del self._page_of[digest := self._digest_of.pop(page)]
+            digest = self._digest_of.pop(page)
+            del self._page_of[digest]
             self._on_eviction(page, digest)
         self._holders[page] = 1
         return page
@@ -73,7 +75,8 @@ class PagePool:
     def publish(self, page: int, digest: bytes) -> None:
         """Offer a full, held page to later sequences. If another got there first, that one stays."""
         if digest not in self._page_of:
-            self._page_of[digest], self._digest_of[page] = page, digest
+            self._page_of[digest] = page
+            self._digest_of[page] = digest
 
     def retract(self, digests: Iterable[bytes]) -> None:
         """Withdraw what was published under these, since it can no longer be trusted."""

@@ -1,10 +1,12 @@
 """A step as plain data: all that the runner sees, and all that it returns."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from jaxserve.messages import Adapter, Sampling, TokenScores
 
@@ -14,6 +16,9 @@ SAMPLE = -1
 """The target of a row that samples its token."""
 NO_SCORES = -1
 NO_ADAPTER = -1
+
+type Drafts = dict[int, list[int]]
+"""By slot."""
 
 
 class SlotLoad(Struct, frozen=True, kw_only=True):
@@ -59,7 +64,7 @@ class Plan(Struct, kw_only=True):
     context_lengths: list[int] = []
 
     draft_counts: dict[int, int] = {}
-    """By slot: how many of a sequence's last tokens in this step are drafts, which the runner may fill in."""
+    """By slot: how many of a sequence's last tokens in this step are drafts, which a proposer may replace."""
     embedded_rows: dict[int, int] = {}
     """By slot: the row whose hidden state is the sequence's embedding."""
 
@@ -75,6 +80,26 @@ class Plan(Struct, kw_only=True):
     """The prompt token that the row scores, or SAMPLE."""
     row_alternatives: list[int] = []
     """How many top logprobs the row reports, or NO_SCORES."""
+
+    def add_row(self, token: int, target: int, alternatives: int) -> None:
+        self.row_tokens.append(token)
+        self.row_targets.append(target)
+        self.row_alternatives.append(alternatives)
+
+    def drafts(self) -> Drafts:
+        return {slot: self.token_ids[place] for slot, place in self._draft_places().items()}
+
+    def with_drafts(self, drafts: Drafts) -> "Plan":
+        token_ids = self.token_ids[:]
+        for slot, place in self._draft_places().items():
+            token_ids[place] = drafts[slot]
+        return replace(self, token_ids=token_ids)
+
+    def _draft_places(self) -> dict[int, slice]:
+        if not self.draft_counts:
+            return {}
+        ends = dict(zip(self.slots, accumulate(self.token_counts), strict=True))
+        return {slot: slice(ends[slot] - count, ends[slot]) for slot, count in self.draft_counts.items()}
 
 
 class Masks(NamedTuple):
@@ -98,6 +123,8 @@ class StepResult(Struct, frozen=True, kw_only=True):
     """The sequences, by place in the plan, that met NaN or infinity."""
     embeddings: dict[int, bytes] = {}
     """By slot."""
+    drafts: Drafts = {}
+    """Those that were computed, up to the first that a grammar forbids."""
     forward_ended_at: float = 0.0
     """By time.monotonic. Sampling took the rest of the step."""
 
@@ -106,3 +133,10 @@ type Fetch = Callable[[], StepResult]
 """Waits for a step's result."""
 type Sample = Callable[[Masks | None], Fetch]
 """Dispatches the rest of a step whose forward pass is under way. Call it before the next step is dispatched."""
+
+
+class Forward(NamedTuple):
+    """A forward pass under way. Its drafts are known already, since a grammar's masks depend on them."""
+
+    sample: Sample
+    drafts: Drafts

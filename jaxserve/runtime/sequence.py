@@ -3,11 +3,13 @@
 import hashlib
 import sys
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from jaxserve.messages import Sampling
+from jaxserve.messages import Add, Sampling
 from jaxserve.runtime.drafts import Drafter
-from jaxserve.runtime.plan import NO_ADAPTER
+from jaxserve.runtime.limits import Limits
+from jaxserve.runtime.plan import NO_ADAPTER, SlotLoad
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -61,6 +63,10 @@ class Sequence:
         return self.rank[0]
 
     @property
+    def is_running(self) -> bool:
+        return bool(self.tables)
+
+    @property
     def held_pages(self) -> list[int]:
         """In order of position, whichever table they are in."""
         held = [(table, range(first, len(table))) for table, first in zip(self.tables, self.first_pages, strict=True)]
@@ -81,12 +87,34 @@ class Sequence:
         return self.length > self.length_when_placed
 
     @property
-    def may_draft(self) -> bool:
-        return self.is_streaming and self.may_sample_up_to == sys.maxsize
-
-    @property
     def is_scoring(self) -> bool:
         return self.prompt_logprobs is not None and self.num_scored < self.prompt_length - 1
+
+    def take_slot(self, slot: int, num_cached_pages: int, snapshot: int | None) -> SlotLoad:
+        """Once it has its pages. Returns what the device must put into the slot."""
+        self.slot = slot
+        self.length_when_placed = self.length
+        if not self.epoch:
+            self.tokens = self.tokens[:]
+            self.digests = self.digests[:]
+        return SlotLoad(
+            slot=slot,
+            cached_pages=[table[:num_cached_pages] for table in self.tables],
+            snapshot=snapshot,
+            adapter_slot=self.adapter_slot,
+            sampling=self.sampling,
+            noise_key=self.noise_key,
+            prompt_length=self.prompt_length,
+            tokens=self.tokens[:] if self.sampling.adjusts_logits else [],
+        )
+
+    def guess(self, room: int) -> list[int]:
+        """Up to `room` drafts, if it may have any."""
+        most = min(room, self.prompt_length + self.sampling.max_tokens - self.length - 1)
+        has_slow_masks = self.may_sample_up_to != sys.maxsize
+        if not self.drafter or not self.is_streaming or has_slow_masks or most <= 0:
+            return []
+        return self.drafter.guess(self.tokens, pending=self.length - len(self.tokens), most=most)
 
     def digests_up_to(self, num_pages: int, page_size: int) -> list[bytes]:
         """Extend `digests`, each of which names a full page's tokens and everything before them."""
@@ -94,3 +122,24 @@ class Sequence:
             tokens = array("i", self.tokens[page * page_size : (page + 1) * page_size])
             self.digests.append(hashlib.sha256((self.digests[-1] if page else self.cache_scope) + tokens).digest())
         return self.digests
+
+
+def sequences_of(request: Add, limits: Limits, arrivals: Iterator[int]) -> Iterator[Sequence]:
+    sampling = request.sampling
+    prompt_digests: list[bytes] = []
+    for state in request.sequences:
+        yield Sequence(
+            id=state.id,
+            rank=(request.priority, next(arrivals)),
+            tenant=request.tenant,
+            call=request.call,
+            sampling=sampling,
+            noise_key=state.noise_key,
+            prompt_length=len(request.prompt),
+            tokens=request.prompt + state.output if state.output else request.prompt,
+            digests=[] if state.output else prompt_digests,
+            # Without prefix caching, pages are still shared among the choices of one request.
+            cache_scope=sampling.cache_scope + (b"" if limits.prefix_caching else b"%d" % request.sequences[0].id),
+            prompt_logprobs=state.prompt_logprobs,
+            drafter=limits.speculation.new_drafter() if limits.speculation and sampling.may_draft else None,
+        )

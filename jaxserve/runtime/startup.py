@@ -33,7 +33,6 @@ from jaxserve.runtime.blueprint import Blueprint
 from jaxserve.runtime.budget import Machine, refuse_unless_it_fits
 from jaxserve.runtime.core import Device, StepCost
 from jaxserve.runtime.devices import least_memory, open_devices, own_devices
-from jaxserve.runtime.draft_runner import DraftingRunner
 from jaxserve.runtime.executables import CompileCounter, Executables
 from jaxserve.runtime.hosts.distributed import of_every_host
 from jaxserve.runtime.kernels.choice import KernelChooser
@@ -41,6 +40,7 @@ from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.lineup import Lineup, Member
 from jaxserve.runtime.live_weights import LiveWeights
 from jaxserve.runtime.programs import Programs, Shapes
+from jaxserve.runtime.proposer import TargetRunner, proposer_for
 from jaxserve.runtime.runner import Runner
 from jaxserve.runtime.scheduler import Scheduler
 
@@ -53,9 +53,16 @@ def start(
     borrowed: list[jax.Device] | None = None,
 ) -> Device:
     """`borrowed` are devices that a trainer uses too."""
-    on_progress, args, files = partial(send, Alive()), EngineArgs(**message.args), message.files
-    blueprint, devices = Blueprint.read(args, files, message.draft_files), borrowed or open_devices(args)
-    mesh, defaults = make_mesh(devices), defaults_for(devices[0])
+    on_progress = partial(send, Alive())
+    args = EngineArgs(**message.args)
+    files = message.files
+    blueprint = Blueprint.read(args, files, message.draft_files)
+    proposer = proposer_for(args)
+    if proposer:
+        blueprint = replace(blueprint, draft=proposer.draft_blueprint(blueprint, message.draft_files))
+    devices = borrowed or open_devices(args)
+    mesh = make_mesh(devices)
+    defaults = defaults_for(devices[0])
     memory = least_memory(args, devices)
     if memory and borrowed:
         memory = int(memory * args.gpu_memory_utilization)
@@ -94,21 +101,18 @@ def start(
         }
         members.append(load(draft, replace(args, **wanted), is_checked=False, title="Loading the draft"))
     identity = _identify(members[0])
-    lineup, store = Lineup(*members), Executables(devices)
-    compile_all = partial(store.get, in_a_hurry=not message.is_first)
-    programs = lineup.programs(shapes := _size_pool(lineup, compile_all, memory))
+    lineup = Lineup(*members)
+    compile_all = partial(Executables(devices).get, in_a_hurry=not message.is_first)
+    shapes = _size_pool(lineup, compile_all, memory)
+    programs = lineup.programs(shapes)
     lowerings = [each.lowerings() for each in programs]
     with _progress_bar("Compiling programs", sum(map(len, lowerings)), message, on_progress) as advance:
         executables = [compile_all(each, partial(advance, 1)) for each in lowerings]
 
     of_every_host(args, "compiled", True)  # A collective would give up on a host that is still compiling.
-    runners: list[Runner] = []
-    for member, own, run in reversed(list(zip(members, programs, executables, strict=True))):
-        model, run["new_state"] = member.model, own.new_state().compile()
-        adapters = AdapterSlots(model, run["load_adapter"]) if model.layout.adapter_slots else None
-        parts = run, weights_of(model), weights_of(model.head), own.shapes, model.config.vocab_size, adapters
-        runners.insert(0, DraftingRunner(runners[0], *parts) if runners else Runner(*parts))
-    runner, weights = runners[0], LiveWeights([member.model for member in members], runners)
+    runners = list(map(_new_runner, members, programs, executables))
+    model = lineup.target.model
+    runner = proposer(runners[0], runners[1], shapes, model.config.vocab_size) if proposer else TargetRunner(runners[0])
     info = _describe(lineup, programs, devices, identity)
     cost = StepCost(token=info.flops_per_token, row=info.flops_per_row, pair=info.flops_per_pair)
     ready = Ready(
@@ -123,8 +127,16 @@ def start(
         cost=cost,
         ready=ready,
         take_compiles=CompileCounter().take,
-        weights=weights,
+        weights=LiveWeights([member.model for member in members], runners),
     )
+
+
+def _new_runner(member: Member, programs: Programs, executables: dict[str, Any]) -> Runner:
+    model = member.model
+    executables["new_state"] = programs.new_state().compile()
+    adapters = AdapterSlots(model, executables["load_adapter"]) if model.layout.adapter_slots else None
+    vocab_size = model.config.vocab_size
+    return Runner(executables, weights_of(model), weights_of(model.head), programs.shapes, vocab_size, adapters)
 
 
 @contextmanager
@@ -143,8 +155,10 @@ def _progress_bar(
 
 
 def _size_pool(lineup: Lineup, compile_all: Callable[..., dict[str, Any]], memory: int | None) -> Shapes:
-    args, shapes = lineup.target.blueprint.args, lineup.initial_shapes(memory)
-    programs, limits = lineup.programs(shapes), shapes.limits
+    args = lineup.target.blueprint.args
+    shapes = lineup.initial_shapes(memory)
+    programs = lineup.programs(shapes)
+    limits = shapes.limits
     page_bytes = sizing.bytes_per_device([each.cache.pool for each in programs])
     if memory and not (args.num_gpu_blocks_override or args.kv_cache_memory_bytes):
         names = f"forward_{limits.token_buckets.sizes[-1]}", f"sample_full_{limits.row_buckets.sizes[-1]}"
@@ -152,11 +166,11 @@ def _size_pool(lineup: Lineup, compile_all: Callable[..., dict[str, Any]], memor
         resident = sizing.bytes_per_device((lineup.weights, [each.state for each in programs]))
         default_bytes = sizing.spare_bytes(memory, resident + sizing.working_bytes(list(largest.values())))
     else:
-        devices, one_context = lineup.target.model.layout.mesh.size, limits.pages_for(shapes.max_model_len) * page_bytes
+        devices = lineup.target.model.layout.mesh.size
+        one_context = limits.pages_for(shapes.max_model_len) * page_bytes
         default_bytes = min(sizing.CPU_POOL_BYTES // devices, limits.num_slots * one_context)
-        spare = host_memory() * args.nnodes // args.data_parallel_size // devices - sizing.bytes_per_device(
-            lineup.weights
-        )
+        host_share = host_memory() * args.nnodes // args.data_parallel_size
+        spare = host_share // devices - sizing.bytes_per_device(lineup.weights)
         default_bytes = max(default_bytes, min(one_context, spare))  # Memory is committed only as pages are written.
     default_bytes = min(of_every_host(args, "pool", default_bytes))
     return sizing.with_pool(shapes, args, page_bytes=page_bytes, default_bytes=default_bytes)
@@ -201,11 +215,13 @@ def _identify(member: Member) -> ModelIdentity:
     )
 
 
-def _try_a_step(runner: Runner, limits: Limits, cost: StepCost) -> float:
+def _try_a_step(runner: TargetRunner, limits: Limits, cost: StepCost) -> float:
     """Prove that the device works, so that its failure is never laid on a request, and time it for the watchdog."""
-    scheduler, prompt = Scheduler(limits), [0]
-    scheduler.add(Add(prompt=prompt, sampling=Sampling(max_tokens=1), sequences=[SequenceState(id=0, noise_key=0)]))
-    step, started = scheduler.plan(), time.monotonic()
+    scheduler = Scheduler(limits)
+    scheduler.add(Add(prompt=[0], sampling=Sampling(max_tokens=1), sequences=[SequenceState(id=0, noise_key=0)]))
+    step = scheduler.plan()
     assert step is not None
-    runner.forward(step.plan)(None)()
+    started = time.monotonic()
+    fetch = runner.forward(step.plan).sample(None)
+    fetch()
     return (time.monotonic() - started) / cost.of(step.plan, limits.token_buckets.fit(1))

@@ -62,6 +62,11 @@ class Turns:
         firsts = [self._first_of(line) for tenant, line in self._waiting.items() if tenant not in but_for]
         return min(firsts, key=self._standing, default=None)
 
+    def backlog_ahead_of(self, waiting: Sequence) -> int:
+        """The tokens that its tenant's running sequences compute before it gets any."""
+        own = (other for other in self.running if other.tenant == waiting.tenant)
+        return sum(other.backlog for other in own if other.priority <= waiting.priority)
+
     def last_in_standing(self) -> Sequence:
         """The running sequence that gives up its pages when the pool runs out."""
         return max(self.running, key=self._standing)
@@ -84,11 +89,11 @@ class Turns:
                 return other
         return None
 
-    def share_out(self, wanted: dict[Sequence, int], step_budget: int) -> dict[Sequence, int]:
+    def share_out(self, wanted: dict[Sequence, int], max_tokens: int) -> dict[Sequence, int]:
         """Cut the tokens that sequences want of a step, so that each of N tenants runs at 1 / N of its speed alone."""
         if len(self._running_by_tenant) < 2:
             return wanted
-        allowances = self._allowances(wanted, step_budget)
+        allowances = self._allowances(wanted, max_tokens)
         granted = {}
         for sequence in sorted(wanted, key=attrgetter("priority", "last_turn")):
             if allowances[sequence.tenant]:
@@ -97,13 +102,13 @@ class Turns:
                 sequence.last_turn = next(self._clock)
         return {sequence: granted[sequence] for sequence in wanted if sequence in granted}
 
-    def _allowances(self, wanted: dict[Sequence, int], step_budget: int) -> dict[str, int]:
+    def _allowances(self, wanted: dict[Sequence, int], max_tokens: int) -> dict[str, int]:
         demands: Counter[str] = Counter()
         for sequence, num_tokens in wanted.items():
             demands[sequence.tenant] += num_tokens
         overhead = self._limits.tokens_per_weight_read
         lightest_alone = overhead + min(demands.values(), default=0)
-        left = min(len(demands) * lightest_alone - overhead, step_budget)
+        left = min(len(demands) * lightest_alone - overhead, max_tokens)
         allowances: dict[str, int] = {}
         for tenant in sorted(demands, key=demands.__getitem__):
             equal_share = max(left // (len(demands) - len(allowances)), 1)

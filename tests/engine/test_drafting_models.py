@@ -3,7 +3,10 @@
 import pytest
 
 from jaxserve import LLM, EngineArgs, SamplingParams, StartupError, StructuredOutputsParams
+from jaxserve.config.speculation import METHODS, Method
 from jaxserve.runtime.drafts import Drafter
+from jaxserve.runtime.plan import Forward
+from jaxserve.runtime.proposer import Proposer
 from jaxserve.runtime.speculator import Speculator
 from tests.engines import TINY, greedy, random_prompts, stats_of
 from tests.models.tiny_families import CONFIGS, save_family
@@ -21,11 +24,11 @@ def judged(quick_cores, monkeypatch):
     seen, judge = [], Speculator.judge
 
     def recording(self, chunk, result):
-        seen.append((chunk.sequence.tokens[:], chunk.draft.tokens))
+        seen.append((chunk.sequence.tokens[:], result.drafts[chunk.sequence.slot]))
         return judge(self, chunk, result)
 
     monkeypatch.setattr(Speculator, "judge", recording)
-    monkeypatch.setattr(Drafter, "_worthwhile", lambda self, most: min(most, self._settings.most_drafts))
+    monkeypatch.setattr(Drafter, "_worthwhile", lambda self, most: min(most, self._most_drafts))
     return seen
 
 
@@ -107,6 +110,41 @@ def test_penalties_and_grammars_see_the_drafts_before_each_row_and_forget_those_
             assert llm.generate("the", each)[0].outputs == tiny_llm.generate("the", each)[0].outputs
             assert stats_of(llm).draft_tokens - before[1] > stats_of(llm).accepted_tokens - before[0]
         assert stats_of(llm).accepted_tokens > 10 and not stats_of(llm).restarts.total()
+
+
+FAVOURITE = 50
+
+
+class AlwaysTheFavourite(Proposer):
+    """Has a drafting model loaded and compiled, as a real one would, and never asks it."""
+
+    @staticmethod
+    def draft_blueprint(target, files):
+        return target
+
+    def forward(self, plan):
+        drafts = {slot: [FAVOURITE] * count for slot, count in plan.draft_counts.items()}
+        planned = plan.token_ids[:]
+        sample = self.target.forward(plan.with_drafts(drafts))
+        assert plan.token_ids == planned
+        return Forward(sample, drafts)
+
+
+class OnlyEverTwo(Drafter):
+    def guess(self, tokens, *, pending, most):
+        return [0] * min(most, 2)
+
+
+def test_a_new_method_is_its_two_halves_and_one_line(tiny_model, tiny_llm, judged, monkeypatch):
+    toy = Method(drafts=3, drafter=f"{__name__}:OnlyEverTwo", proposer=f"{__name__}:AlwaysTheFavourite")
+    monkeypatch.setitem(METHODS, "toy", toy)
+    params = SamplingParams(temperature=1, seed=1, max_tokens=60, ignore_eos=True, logit_bias={FAVOURITE: 6.0})
+    with LLM(tiny_model, **TINY, speculative_config={"method": "toy"}) as llm:
+        [output] = llm.generate(random_prompts(20), params)
+        assert 0 < stats_of(llm).accepted_tokens < stats_of(llm).draft_tokens
+        assert not stats_of(llm).restarts.total()
+    assert output.outputs == tiny_llm.generate(random_prompts(20), params)[0].outputs
+    assert {tuple(drafts) for _, drafts in judged} - {(FAVOURITE,)} == {(FAVOURITE, FAVOURITE)}
 
 
 @pytest.mark.parametrize(

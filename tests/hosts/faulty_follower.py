@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec import structs
 
 from jaxserve.runtime import process, startup
+from jaxserve.runtime.plan import Forward
 
 
 def _is_due(fault, plan, *, once=True):
@@ -32,10 +33,15 @@ class _Runner:
             threading.Event().wait()
         if _is_due("out_of_memory", plan):
             raise MemoryError("injected")
-        sample = self._runner.forward(plan)
+        sample, drafts = self._runner.forward(plan)
         if not _is_due("other_tokens", plan):
-            return sample
-        return lambda masks: lambda fetch=sample(masks): structs.replace(fetch(), tokens=[-5])  # noqa: B008
+            return Forward(sample, drafts)
+
+        def sample_otherwise(masks):
+            fetch = sample(masks)
+            return lambda: structs.replace(fetch(), tokens=[-5])
+
+        return Forward(sample_otherwise, drafts)
 
 
 def _start(message, send):

@@ -8,9 +8,10 @@ import pytest
 from jaxserve import StartupError
 from jaxserve.hosts import channel
 from jaxserve.hosts.channel import Channel, ChannelError, StrangerError
+from jaxserve.hosts.protocol import Order, RunForward
 from jaxserve.hosts.secret import FILE_VARIABLE, VARIABLE, read_secret
-from jaxserve.messages import Adapter, Grammar, Sampling
-from jaxserve.runtime.hosts import calls
+from jaxserve.messages import Adapter, Grammar, Sampling, pack_bias
+from jaxserve.runtime.hosts import orders
 from jaxserve.runtime.plan import Masks, Plan, SlotLoad, Transfer
 
 SECRET = b"0123456789abcdef"
@@ -146,22 +147,29 @@ def test_a_missing_or_weak_secret_is_refused(monkeypatch, environment, problem):
         read_secret()
 
 
+def as_received(order):
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(order), type=Order)
+
+
 def test_a_plan_and_its_masks_arrive_as_they_left():
     adapter = Adapter(name="a", folder="/a", stamp=b"\xff")
-    sampling = Sampling(max_tokens=1, logit_bias={3: -1e2}, stop_ids=frozenset({2}), grammar=Grammar(lark="x"))
+    sampling = Sampling(
+        max_tokens=1, logit_bias=pack_bias({3: -1e2}), stop_ids=frozenset({2}), grammar=Grammar(lark="x")
+    )
     load = SlotLoad(
         slot=0, cached_pages=[[1]], snapshot=None, sampling=sampling, noise_key=2**64 - 1, prompt_length=1, tokens=[5]
     )
     plan = Plan(adapters={1: adapter}, transfers=[Transfer(True, 1, 2)], saves=[(0, 1)], loads=[load])
     plan.token_ids = [np.int32(-1)]
-    assert calls.unpack(calls.pack("forward", plan)) == [plan]
+    assert orders.plan_of(as_received(orders.forward_order(plan))) == plan
     bits = np.array([[-1, 5], [0, 2**31 - 1]], np.int32)
-    (masks,) = calls.unpack(calls.pack(calls.SAMPLE, Masks([1], bits)))
+    masks = orders.masks_of(as_received(orders.sampler_order(Masks([1], bits))))
     assert (masks.rows, masks.bits.dtype, masks.bits.tolist()) == ([1], bits.dtype, bits.tolist())
+    assert orders.masks_of(as_received(orders.sampler_order(None))) is None
 
 
-def test_only_the_runners_own_methods_can_be_called():
-    with pytest.raises(ValueError, match="no method"):
-        calls.unpack(calls.pack("__init__"))
+def test_only_declared_orders_are_understood():
+    with pytest.raises(msgspec.ValidationError, match="__init__"):
+        as_received({"type": "__init__"})
     with pytest.raises(msgspec.ValidationError):
-        calls.unpack(calls.pack("forward", "not a plan"))
+        orders.plan_of(RunForward(plan=msgspec.msgpack.encode("not a plan")))

@@ -30,7 +30,7 @@ from jaxserve.runtime.constraints import Constraints
 from jaxserve.runtime.core import Core, Device, StepCost
 from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.matching import Matcher
-from jaxserve.runtime.plan import StepResult
+from jaxserve.runtime.plan import Forward, StepResult
 
 VOCABULARY = Vocabulary(spellings=[b"<end>", b"a", b"b", b"c"], eos_ids=frozenset([0]))
 ABC = Grammar(lark='start: "abc"')
@@ -60,7 +60,7 @@ class Recorder(Core):
             masked = {row: int(masks.bits[row, 0]).bit_length() - 1 for row in masks.rows} if masks else {}
             return lambda: StepResult(tokens=[masked.get(row, 1) for row in range(len(plan.row_tokens))])
 
-        return sample
+        return Forward(sample, plan.drafts())
 
     def _send(self, message):
         if isinstance(message, StepFinished):

@@ -9,15 +9,18 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from jaxserve.messages import Adapter, Add, Sampling, SequenceFailed, SequenceState, TokenScores
 from jaxserve.runtime.buckets import Ladder
-from jaxserve.runtime.drafts import Drafter, Speculation
+from jaxserve.runtime.drafts import Speculation
 from jaxserve.runtime.limits import Limits
 from jaxserve.runtime.plan import NO_SCORES, ON_DEVICE, SAMPLE, StepResult
 from jaxserve.runtime.scheduler import Scheduler
+from jaxserve.runtime.step_budget import Budget, StepBudget
 
 PAGE, STOP = 4, 0
 
 
-LOOKUP = Speculation(most_drafts=3, room=8, match_lengths=range(2, 0, -1))
+LOOKUP = Speculation.of(
+    {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}, room=8
+)
 
 
 def next_token(text, key):
@@ -112,7 +115,7 @@ class Simulation:
                 assert self.scores[sequence_id] == [hash((*prompt[: end + 1],)) for end in range(1, len(prompt))]
 
     def _execute(self, plan, broken):
-        assert len(plan.token_ids) <= self.scheduler.step_budget
+        assert len(plan.token_ids) <= self.scheduler.max_step_tokens
         assert len(plan.row_tokens) <= self.limits.row_buckets.sizes[-1]
         assert len(set(plan.slots)) == len(plan.slots)
         self.adapters |= plan.adapters
@@ -150,7 +153,7 @@ class Simulation:
             tokens.append(target)
             if plan.row_alternatives[row] != NO_SCORES:
                 scores[row] = TokenScores(0.0, hash((*text, target)), [], [])
-        return StepResult(tokens=tokens, scores=scores, broken=broken)
+        return StepResult(tokens=tokens, scores=scores, broken=broken, drafts=plan.drafts())
 
     def _read(self, slot, position):
         """The text before `position`, on which every table and the recurrent state must agree."""
@@ -228,7 +231,7 @@ class SchedulerHistories(RuleBasedStateMachine):
 
     @rule(budget=st.integers(1, 24))
     def change_the_budget(self, budget):
-        self.sim.scheduler.step_budget = min(budget, self.sim.limits.token_buckets.sizes[-1])
+        self.sim.scheduler.max_step_tokens = min(budget, self.sim.limits.token_buckets.sizes[-1])
 
     @invariant()
     def every_page_is_accounted_for(self):
@@ -353,13 +356,13 @@ def test_a_full_batch_leaves_no_room_for_drafts():
 
 
 def test_drafts_follow_the_longest_match_and_shrink_as_they_are_rejected():
-    drafter, tokens, lengths = Drafter(LOOKUP), [1 << 8, 0, 5, 1, 7, 8, 9, 1, 6, 5, 1], []
-    assert drafter.propose(tokens, pending=1, most=9) == [8, 9]
+    drafter, tokens, lengths = LOOKUP.new_drafter(), [1 << 8, 0, 5, 1, 7, 8, 9, 1, 6, 5, 1], []
+    assert drafter.guess(tokens, pending=1, most=9) == [8, 9]
     for _ in range(5):
-        lengths.append(len(drafter.propose(tokens, pending=0, most=9)))
+        lengths.append(len(drafter.guess(tokens, pending=0, most=9)))
         drafter.learn(drafted=1, accepted=0)
     assert lengths == [2, 1, 1, 1, 0]
-    assert Drafter(LOOKUP).propose([1 << 8, 0, 1], pending=0, most=9) == []  # The bytes of 1 lie across two tokens.
+    assert LOOKUP.new_drafter().guess([1 << 8, 0, 1], pending=0, most=9) == []  # The bytes of 1 span two tokens.
 
 
 @pytest.mark.parametrize(("host_pages", "found"), [(0, 0), (40, 28)])
@@ -389,6 +392,27 @@ def test_decodes_go_first_and_a_step_ends_on_a_buckets_edge():
     sim.dispatch()
     sim.add([2] * 19)
     assert sim.dispatch().plan.token_counts == [1, 15]
+    sim.drain()
+
+
+def test_a_new_budget_holds_back_only_the_prompts_that_spend_it(monkeypatch):
+    class Sevens(Budget):
+        def affordable(self, sequence, num_tokens):
+            return min(num_tokens, self.left) if sequence.tokens[0] == 7 else num_tokens
+
+        def spend(self, sequence, num_tokens):
+            self.left -= num_tokens if sequence.tokens[0] == 7 else 0
+
+    def with_sevens(self, *arguments, init=StepBudget.__init__):
+        init(self, *arguments)
+        self._budgets.append(Sevens(3))
+
+    monkeypatch.setattr(StepBudget, "__init__", with_sevens)
+    sim = Simulation()
+    for prompt in [7] * 6, [7] * 4, [2] * 6:
+        sim.add(prompt)
+    plan = sim.dispatch().plan
+    assert plan.token_ids == [7] * 3 + [2] * 6
     sim.drain()
 
 

@@ -4,23 +4,26 @@ import itertools
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any
 
-from jaxserve.hosts.protocol import Call, Order
+from msgspec.structs import replace
+
+from jaxserve.hosts.protocol import Order, ReleaseCaches, ResetCaches, RunForward, RunSampler
 from jaxserve.messages import StepFinished, ToFront
 from jaxserve.runtime.core import Device, describe_step_fault
-from jaxserve.runtime.hosts import calls
+from jaxserve.runtime.hosts import orders
 from jaxserve.runtime.hosts.adapters import ReceivedAdapters
-from jaxserve.runtime.plan import Plan, Sample
+from jaxserve.runtime.plan import Forward
 
 
 class Follower:
     def __init__(self, device: Device, send: Callable[[ToFront], None], scratch: str) -> None:
-        self._device, self._send, self._adapters = device, send, ReceivedAdapters(scratch)
-        self._fetcher, self._sending = ThreadPoolExecutor(1, thread_name_prefix="fetch"), threading.Lock()
+        self._device = device
+        self._send = send
+        self._adapters = ReceivedAdapters(scratch)
+        self._fetcher = ThreadPoolExecutor(1, thread_name_prefix="fetch")
+        self._sending = threading.Lock()
         self._numbers = itertools.count()
-        self._step: tuple[Plan, Sample]
+        self._forward: Forward
 
     def follow(self, receive: Callable[[], Order | None]) -> None:
         """Run until the agent goes away. After a fault, host 0 ends the group."""
@@ -32,27 +35,29 @@ class Follower:
                 self._report(describe_step_fault(error))
 
     def _obey(self, order: Order) -> None:
-        if not isinstance(order, Call):
-            self._adapters.take(order)
-            return
-        arguments, runner = calls.unpack(order), self._device.runner
-        if order.method == "forward":
-            (plan,) = arguments
-            plan.adapters = {slot: self._adapters.copy_of(adapter) for slot, adapter in plan.adapters.items()}
-            self._step = plan, runner.forward(plan)
-        elif order.method == calls.SAMPLE:
-            plan, sample = self._step
-            self._fetcher.submit(self._answer, sample(*arguments), plan)
-        else:  # As on host 0, these come after the steps in flight.
-            self._fetcher.submit(self._answer, partial(getattr(runner, order.method), *arguments)).result()
+        runner = self._device.runner
+        match order:
+            case RunForward():
+                plan = orders.plan_of(order)
+                adapters = {slot: self._adapters.copy_of(adapter) for slot, adapter in plan.adapters.items()}
+                self._forward = runner.forward(replace(plan, adapters=adapters))
+            case RunSampler():
+                sample, drafts = self._forward
+                fetch = sample(orders.masks_of(order))
+                self._fetcher.submit(self._answer, lambda: orders.choices(drafts, fetch()))
+            case ResetCaches():  # As on host 0, this and a release come after the steps in flight.
+                self._fetcher.submit(self._answer, runner.reset).result()
+            case ReleaseCaches():
+                self._fetcher.submit(self._answer, runner.release).result()
+            case _:
+                self._adapters.take(order)
 
-    def _answer(self, wait: Callable[[], Any], plan: Plan | None = None) -> None:
+    def _answer(self, wait: Callable[[], list[int] | None]) -> None:
         try:
-            result = wait()
+            tokens = wait() or []
         except Exception as error:
             self._report(describe_step_fault(error))
             return
-        tokens = calls.choices(plan, result) if plan else []
         self._report(StepFinished(ids=[next(self._numbers)], tokens=tokens, compiles=self._device.take_compiles()))
 
     def _report(self, message: ToFront) -> None:
