@@ -19,6 +19,7 @@ from jaxserve.messages import Add, CheckingKernel, Start, ToFront
 from jaxserve.pallas_kernels.pool_types import to_pool
 from jaxserve.runtime import process, startup
 from jaxserve.runtime.core import Core, Device
+from jaxserve.runtime.hosts.leader import GroupRunner
 from jaxserve.runtime.plan import Fetch, Forward, StepResult
 from jaxserve.runtime.proposer import TargetRunner
 from jaxserve.runtime.step import Chunk, Step
@@ -49,7 +50,8 @@ def _victims(fault: Fault, step: Step) -> list[Chunk]:
 class FaultyCore(Core):
     def __init__(self, channel: socket.socket, device: Device) -> None:
         super().__init__(channel, device)
-        self._runner = cast(TargetRunner, device.runner).target
+        own = device.runner.own if isinstance(device.runner, GroupRunner) else device.runner
+        self._runner = cast(TargetRunner, own).target
         pool = self._runner.cache.pool
         nan = to_pool(jnp.float32(jnp.nan), pool.dtype)
         spoil = jax.jit(lambda pool, page: pool.at[:, page].set(nan), donate_argnums=0, out_shardings=pool.sharding)

@@ -24,15 +24,16 @@ def lead(
     group = Group(message, send, exit)
     device = start(group.form(), group.report)
     group.wait_until_ready()
-    runner = _GroupRunner(device, group)
+    runner = GroupRunner(device, group)
     return replace(device, runner=runner, take_compiles=runner.take_compiles)
 
 
-class _GroupRunner:
+class GroupRunner:
     """A call that fails may leave the hosts at different collectives, so it ends the group, and is never reset."""
 
     def __init__(self, device: Device, group: Group) -> None:
-        self._device = device
+        self.own = device.runner
+        self._take_own_compiles = device.take_compiles
         self._group = group
         self._adapters = SentAdapters()
         self._numbers = itertools.count()  # Of the calls that are answered: all but `forward`.
@@ -43,17 +44,17 @@ class _GroupRunner:
             for message in self._adapters.provide(plan.adapters.values()):
                 self._group.send(message)
             self._group.send(orders.forward_order(plan))
-            forward = self._device.runner.forward(plan)
+            forward = self.own.forward(plan)
         return Forward(partial(self._sample, forward), forward.drafts)
 
     def reset(self) -> None:
-        self._on_every_host(ResetCaches(), self._device.runner.reset)
+        self._on_every_host(ResetCaches(), self.own.reset)
 
     def release(self) -> None:
-        self._on_every_host(ReleaseCaches(), self._device.runner.release)
+        self._on_every_host(ReleaseCaches(), self.own.release)
 
     def take_compiles(self) -> int:
-        return self._device.take_compiles() + sum(self._compiles.pop() for _ in range(len(self._compiles)))
+        return self._take_own_compiles() + sum(self._compiles.pop() for _ in range(len(self._compiles)))
 
     def _sample(self, forward: Forward, masks: Masks | None) -> Fetch:
         with self._fatal():
