@@ -53,8 +53,8 @@ class FaultyCore(Core):
         own = device.runner.own if isinstance(device.runner, GroupRunner) else device.runner
         self._runner = cast(TargetRunner, own).target
         pool = self._runner.cache.pool
-        nan = to_pool(jnp.float32(jnp.nan), pool.dtype)
-        spoil = jax.jit(lambda pool, page: pool.at[:, page].set(nan), donate_argnums=0, out_shardings=pool.sharding)
+        shardings = tuple(array.sharding for array in pool)
+        spoil = jax.jit(_spoil_page, donate_argnums=0, out_shardings=shardings)
         self._spoil_page = spoil.lower(pool, np.int32(0)).compile()
         device.take_compiles()
 
@@ -85,6 +85,10 @@ class FaultyCore(Core):
             return fetch()
 
         return Forward(lambda masks: partial(fetch_with_faults, sample(masks)), drafts)
+
+
+def _spoil_page(pool: tuple[jax.Array, ...], page: jax.Array) -> tuple[jax.Array, ...]:
+    return tuple(array.at[:, page].set(to_pool(jnp.float32(jnp.nan), array.dtype)) for array in pool)
 
 
 def _strike(fault: Fault) -> None:

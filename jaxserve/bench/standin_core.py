@@ -21,6 +21,7 @@ from jaxserve.models.sharding import TENSOR
 from jaxserve.runtime import process, sizing
 from jaxserve.runtime.blueprint import Blueprint
 from jaxserve.runtime.core import Device, StepCost
+from jaxserve.runtime.proposer import TargetRunner
 from jaxserve.runtime.runner import Runner
 from jaxserve.runtime.sampler import Sampled
 
@@ -98,7 +99,7 @@ def _start(message: Start, send: Callable[[ToFront], None]) -> Device:
         flops_per_pair=0,
     )
     return Device(
-        runner=Runner(programs, [], [], replace(shapes, limits=limits), config.vocab_size),
+        runner=TargetRunner(Runner(programs, [], [], replace(shapes, limits=limits), config.vocab_size)),
         limits=limits,
         cost=StepCost(token=1, row=0, pair=0),
         ready=Ready(info=info, seconds_per_work=0.0),

@@ -63,11 +63,26 @@ class Follow(_Message, frozen=True):
     """A folder that lasts as long as the process."""
 
 
-class Call(_Message, frozen=True):
-    """Call the runner as host 0 does."""
+class RunForward(_Message, frozen=True):
+    plan: bytes
+    """As MessagePack, since an agent knows nothing of the core's types."""
 
-    method: str
-    arguments: list[bytes]
+
+class RunSampler(_Message, frozen=True):
+    """Complete the last forward pass."""
+
+    masked_rows: list[int] = []
+    mask_bits: bytes = b""
+    """Empty if the step has no masks."""
+    words_per_row: int = 0
+
+
+class ResetCaches(_Message, frozen=True):
+    pass
+
+
+class ReleaseCaches(_Message, frozen=True):
+    pass
 
 
 class AdapterPiece(_Message, frozen=True):
@@ -82,6 +97,6 @@ class DropAdapter(_Message, frozen=True):
     stamp: bytes
 
 
-type Order = Call | AdapterPiece | DropAdapter
+type Order = RunForward | RunSampler | ResetCaches | ReleaseCaches | AdapterPiece | DropAdapter
 type ToAgent = Beat | Welcome | Rejected | Start | Order
 type FromAgent = Beat | Join | Ended | ToFront

@@ -52,6 +52,11 @@ class Runner:
         count = self._limits.num_host_pages
         self._host_pages = HostPages(self._run, self.cache.pool, count) if count else None
 
+    @property
+    def last_tokens(self) -> jax.Array:
+        """By slot: what ON_DEVICE stands for."""
+        return self._last_tokens
+
     def forward(self, plan: Plan) -> Sample:
         self.prepare(plan)
         return self.compute(plan)

@@ -52,7 +52,7 @@ def initial_shapes(args: EngineArgs, model: Decoder, memory: int | None = None) 
         windows=model.cache_layout.windows,
         num_snapshots=_snapshots_for(slots) if model.cache_layout.num_recurrent_layers else 0,
         num_adapter_slots=model.layout.adapter_slots,
-        speculation=_speculation(args, room=2 * defaults.tolerated_padding),
+        speculation=Speculation.of(args.speculative_config, room=2 * defaults.tolerated_padding),
     )
     max_model_len = args.asked_context or config.context_length
     return Shapes(
@@ -62,14 +62,6 @@ def initial_shapes(args: EngineArgs, model: Decoder, memory: int | None = None) 
         has_two_ropes=bool(config.rope and config.rope.short_context),
         sampler_variants=("native",) if model.layout.backend.sampler else XLA_VARIANTS,
     )
-
-
-def _speculation(args: EngineArgs, *, room: int) -> Speculation | None:
-    if not (given := args.speculative_config):
-        return None
-    most, by_lookup = given["num_speculative_tokens"], given["method"] == "ngram"
-    lengths = range(given["prompt_lookup_max"], given["prompt_lookup_min"] - 1, -1) if by_lookup else None
-    return Speculation(most_drafts=most, room=max(room, most + 1), match_lengths=lengths)
 
 
 def making_room_for(draft: Decoder, shapes: Shapes, *, is_mtp_head: bool) -> Shapes:

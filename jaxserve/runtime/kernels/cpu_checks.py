@@ -211,9 +211,9 @@ def check_sampler(kernel: NativeSampler, *, rows: int = 48, vocab_size: int = 30
         "temperature": [0, 0.7, 2],
         "top_p": [1, 0.8],
         "min_p": [0, 0.05],
-        "presence": [0, 0.5],
-        "frequency": [0, -0.25],
-        "repetition": [1, 1.3],
+        "presence_penalty": [0, 0.5],
+        "frequency_penalty": [0, -0.25],
+        "repetition_penalty": [1, 1.3],
     }
     for name, values in choices.items():
         options[name] = rng.choice(values, rows)
