@@ -18,42 +18,6 @@ NOTICE = "`python docs/generate.py` writes this page from the code."
 ENGINE_GROUPS = {option.metadata["group"] for option in fields(EngineArgs)}
 
 
-class RecordingParser(cli.Parser):
-    """Notes each flag as it is added, since argparse has no public way to list them."""
-
-    def __init__(self, **settings: Any) -> None:
-        self.recorded: dict[str, list[argparse.Action]] = {"": []}
-        self.commands: dict[str, RecordingParser] = {}
-        super().__init__(**settings)
-
-    def add_argument(self, *names: Any, **settings: Any) -> argparse.Action:
-        action = super().add_argument(*names, **settings)
-        self.recorded[""].append(action)
-        return action
-
-    def add_argument_group(self, title: str = "", *rest: Any, **settings: Any) -> Any:
-        return self._record(super().add_argument_group(title, *rest, **settings), title)
-
-    def add_mutually_exclusive_group(self, **settings: Any) -> Any:
-        return self._record(super().add_mutually_exclusive_group(**settings), "")
-
-    def add_subparsers(self, **settings: Any) -> Any:
-        action = super().add_subparsers(**settings)
-        self.commands = action.choices
-        return action
-
-    def _record(self, group: Any, title: str) -> Any:
-        add = group.add_argument
-
-        def add_and_record(*names: Any, **settings: Any) -> argparse.Action:
-            action = add(*names, **settings)
-            self.recorded.setdefault(title, []).append(action)
-            return action
-
-        group.add_argument = add_and_record
-        return group
-
-
 def table(header: tuple[str, str], rows: Iterable[tuple[str, str]]) -> str:
     lines = [f"| {left} | {right} |\n" for left, right in [header, *rows]]
     lines.insert(1, "|---|---|\n")
@@ -74,12 +38,12 @@ def flag_rows(actions: Iterable[argparse.Action]) -> list[tuple[str, str]]:
     return [flag_row(action) for action in shown if action.dest not in ("help", "config")]
 
 
-def own_rows(parser: RecordingParser, shared: Container[tuple[str, str]] = ()) -> list[tuple[str, str]]:
-    actions = [action for title, group in parser.recorded.items() if title not in ENGINE_GROUPS for action in group]
+def own_rows(parser: cli.Parser, shared: Container[tuple[str, str]] = ()) -> list[tuple[str, str]]:
+    actions = [action for title, group in parser.groups.items() if title not in ENGINE_GROUPS for action in group]
     return [row for row in flag_rows(actions) if row not in shared]
 
 
-def command_sections(name: str, parser: RecordingParser, shared: Container[tuple[str, str]] = ()) -> Iterator[str]:
+def command_sections(name: str, parser: cli.Parser, shared: Container[tuple[str, str]] = ()) -> Iterator[str]:
     if parser.commands:
         first, *others = map(own_rows, parser.commands.values())
         common = [row for row in first if all(row in rows for rows in others)]
@@ -88,20 +52,19 @@ def command_sections(name: str, parser: RecordingParser, shared: Container[tuple
             yield from command_sections(f"{name} {mode}", child, common)
         return
     about = parser.description
-    if parser.recorded.keys() & ENGINE_GROUPS:
+    if parser.groups.keys() & ENGINE_GROUPS:
         about += " It also takes [the engine's flags](#the-engine)."
     yield f"## {name}\n\n`{parser.usage}`\n\n{about}\n\n{table(('Flag', 'Meaning'), own_rows(parser, shared))}"
 
 
 def flags_page() -> str:
-    with patch.object(cli, "Parser", RecordingParser):
-        commands = cli.build_parser().commands
+    commands = cli.build_parser().commands
     sections = [
         f"# Flags\n\n{NOTICE} `--no-` turns off a switch that has a default: `--no-standby-core`.\n"
         "[Spelling and `--config` files](../guides/serving.md#options) apply to every flag of the engine.\n",
         "## The engine\n\n`LLM(...)` and `AsyncEngineArgs(...)` take these as keywords, with underscores for dashes.\n",
     ]
-    for title, actions in commands["serve"].recorded.items():
+    for title, actions in commands["serve"].groups.items():
         if title in ENGINE_GROUPS:
             sections.append(table((title, "Meaning"), flag_rows(actions)))
     for name in sorted(commands, key=lambda name: name != "serve"):

@@ -11,6 +11,7 @@ from msgspec import Struct
 from jaxserve import framing
 from jaxserve.identity import ModelIdentity
 from jaxserve.model_files import ModelFiles
+from jaxserve.prompt_parts import Part
 from jaxserve.sampling_params import KNOBS
 
 
@@ -112,7 +113,7 @@ class Vocabulary(_Message, frozen=True):
 class Add(_Message, frozen=True):
     """One request's unfinished sequences, whether new or replayed."""
 
-    prompt: list[int]
+    prompt: list[Part]
     sampling: Sampling
     sequences: list[SequenceState]
     priority: int = 0

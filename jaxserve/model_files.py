@@ -96,7 +96,7 @@ class ModelFiles(msgspec.Struct, frozen=True):
         if config.get("model_type") == "chatglm":
             raise StartupError(
                 "This is an old chatglm folder, which needs code of its own, and no checkpoint's code is ever run. "
-                "Use its -hf twin, such as zai-org/glm-4-9b-chat-hf for glm-4-9b-chat."
+                "Use its -hf version, such as zai-org/glm-4-9b-chat-hf for glm-4-9b-chat."
             )
         return config
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import threading
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ import msgspec
 
 from jaxserve.engine import launcher, placement
 from jaxserve.engine.core_link import CoreLink
-from jaxserve.messages import CoreInfo, Ready, Start
+from jaxserve.messages import Cause, CoreInfo, Ready, Start
 from jaxserve.runtime.buckets import Ladder
 from jaxserve.runtime.core import Core, Device, StepCost
 from jaxserve.runtime.limits import Limits
@@ -29,6 +30,9 @@ class Machine:
     slow_to_start: set = field(default_factory=set)
     """No core gets ready on one of these GPUs until it is taken out."""
     step_seconds: float = 0.0
+    streams: dict = field(default_factory=dict)
+    """The lengths of some outputs, by prompt. Their last step waits for `may_finish`."""
+    may_finish: threading.Event = field(default_factory=threading.Event)
     cores: dict = field(default_factory=dict)
     failures: Counter = field(default_factory=Counter)
     """By GPU."""
@@ -64,7 +68,7 @@ class _Process(CoreLink):
         return self._condemned_for or self._cause
 
     def die(self, cause):
-        self._cause = self._cause or cause
+        self._cause = self._cause or Cause(cause)
         self._task.cancel()
         if not self._core:
             self._theirs.close()
@@ -106,12 +110,17 @@ class _Core(Core):
 
     def dispatch(self, step):
         tokens = [0] * len(step.plan.row_tokens)
+        machine, ends_a_stream = self.process.machine, False
         for chunk in step.chunks:
             if chunk.sampling_row is not None:
-                tokens[chunk.sampling_row] = _token(chunk.sequence.tokens[: chunk.sequence.prompt_length], chunk.end)
+                prompt = chunk.sequence.tokens[: chunk.sequence.prompt_length]
+                tokens[chunk.sampling_row] = _token(prompt, chunk.end)
+                ends_a_stream |= machine.streams.get(tuple(prompt)) == chunk.end + 1 - len(prompt)
 
         def fetch():
-            time.sleep(self.process.machine.step_seconds)
+            time.sleep(machine.step_seconds)
+            if ends_a_stream:
+                machine.may_finish.wait()
             return StepResult(tokens=tokens)
 
         return Forward(lambda masks: fetch, {})

@@ -15,7 +15,7 @@ from tests.programs import free_port, program, running
 
 pytestmark = pytest.mark.exhaustive
 
-# As in docs/deploying.md: a request's retries must last until the router has noticed that a server is going.
+# As in docs/guides/deploying.md: a request's retries must last until the router has noticed that a server is going.
 NOTICE_SOON = ["--health-check-interval-secs=1", "--health-failure-threshold=2", "--retry-initial-backoff-ms=500"]
 MESSAGES = [{"role": "user", "content": "the quick brown fox"}]
 

@@ -82,15 +82,15 @@ def _kernels(device: "jax.Device") -> Iterator[Finding]:
     import jax.numpy as jnp
 
     from jaxserve.pallas_kernels.matmul import PallasMatmul
-    from jaxserve.runtime.kernels.gpu_checks import find_problem, pallas_for, twin_for
+    from jaxserve.runtime.kernels.gpu_checks import find_problem, pallas_for, fallback_for
 
     if (kernel := pallas_for(device)) is None:
         yield Finding("Kernels", "XLA for attention and for matmul, since this is not an NVIDIA GPU")
         return
-    if problem := find_problem(kernel, twin_for(device), dtype=jnp.bfloat16, pool_dtype=jnp.bfloat16, **_SHAPE):
+    if problem := find_problem(kernel, fallback_for(device), dtype=jnp.bfloat16, pool_dtype=jnp.bfloat16, **_SHAPE):
         yield Finding("Kernels", f"XLA for attention, because of the Pallas kernel: {problem}", fix)
     else:
-        yield Finding("Kernels", f"Pallas for attention, which matches its XLA twin on sm_{kernel.compute_capability}")
+        yield Finding("Kernels", f"Pallas for attention, which matches its XLA fallback on sm_{kernel.compute_capability}")
     if problem := PallasMatmul(compute_capability=kernel.compute_capability).unsupported(dtype=jnp.bfloat16):
         yield Finding("Kernels", f"XLA for matmul. {problem.rstrip('.')}", fix)
     else:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxserve.prompt_parts import token_ids_of
 from jaxserve.bench.faults import FOLDER_VARIABLE, Action, Fault, FaultFolder
 from jaxserve.errors import StartupError
 from jaxserve.messages import Add, CheckingKernel, Start, ToFront
@@ -59,7 +60,7 @@ class FaultyCore(Core):
         device.take_compiles()
 
     def add(self, request: Add) -> None:
-        for _ in _due(("add_error",), lambda fault: request.prompt[: len(fault.prompt)] == fault.prompt):
+        for _ in _due(("add_error",), lambda fault: token_ids_of(request.prompt)[: len(fault.prompt)] == fault.prompt):
             raise KeyError("injected while adding a request")
         super().add(request)
 

@@ -34,9 +34,9 @@ _PARTS = {
     "tune": ("kernel_check", "tune", _TOTAL_SECONDS),
 }
 _TITLES = {
-    "check": "The attention kernel against its XLA twin",
+    "check": "The attention kernel against its XLA fallback",
     "time": "One layer of Llama-3.1-8B's attention; dense is cuDNN's",
-    "matmul": "The matmul kernel against its XLA twin; dense is a 16-bit product with as many weights",
+    "matmul": "The matmul kernel against its XLA fallback; dense is a 16-bit product with as many weights",
     "engine": "The engine on Llama-3.1-8B's shape, with random weights",
     "tune": "Changes to the tiles in pallas_kernels/gpu_tiles.py",
 }

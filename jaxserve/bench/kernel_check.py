@@ -1,6 +1,6 @@
 """Checks, times and tunes attention on this machine's device. Each finding is printed as a line of JSON.
 
-It is a process of its own, since a wrong kernel can crash or hang it. On a CPU it rehearses with the XLA twin.
+It is a process of its own, since a wrong kernel can crash or hang it. On a CPU it rehearses with the XLA fallback.
 """
 
 import json
@@ -20,7 +20,7 @@ from jaxserve.pallas_kernels.attention import PallasAttention, XlaAttention
 from jaxserve.pallas_kernels.examples import example_step
 from jaxserve.pallas_kernels.gpu_tiles import default_tiles
 from jaxserve.pallas_kernels.pool_types import FP8
-from jaxserve.runtime.kernels.gpu_checks import find_problem, pallas_for, twin_for
+from jaxserve.runtime.kernels.gpu_checks import find_problem, pallas_for, fallback_for
 
 type Finding = dict[str, Any]
 type Lengths = list[tuple[int, int]]
@@ -41,8 +41,8 @@ class Bench:
     def __init__(self) -> None:
         device = jax.devices()[0]
         self.on_gpu = device.platform == "gpu"
-        self.twin = twin_for(device)
-        kernel = pallas_for(device) if self.on_gpu else self.twin
+        self.fallback = fallback_for(device)
+        kernel = pallas_for(device) if self.on_gpu else self.fallback
         if kernel is None:
             raise SystemExit(f"The Pallas kernel needs an NVIDIA GPU, and this is a {device.device_kind}.")
         self.kernel: XlaAttention | PallasAttention = kernel
@@ -51,7 +51,7 @@ class Bench:
     def check(self) -> Iterator[Finding]:
         for change in self._some(_CHECKED_CHANGES):
             shape = LLAMA_8B | change
-            problem = find_problem(self.kernel, self.twin, **shape)
+            problem = find_problem(self.kernel, self.fallback, **shape)
             names = {key: jnp.dtype(shape[key]).name for key in ("dtype", "pool_dtype") if key in shape}
             yield shape | names | {"problem": problem}
 
@@ -61,7 +61,7 @@ class Bench:
             arguments = example_step(lengths, **LLAMA_8B)
             finding: Finding = {"sequences": len(lengths), "tokens": lengths[0][0], "context": lengths[0][1]}
             finding |= _timed("ours", partial(self._paged, self.kernel, arguments))
-            finding |= _timed("xla_twin", partial(self._paged, self.twin, arguments))
+            finding |= _timed("xla_twin", partial(self._paged, self.fallback, arguments))
             finding |= _timed("dense", partial(self._dense, lengths))
             if seconds := finding.get("ours_us", 0) / 1e6:
                 width = LLAMA_8B["kv_heads"] * LLAMA_8B["head_dim"]
@@ -71,9 +71,9 @@ class Bench:
             yield finding
 
     def tune(self) -> Iterator[Finding]:
-        """A candidate is timed only if it gives the twin's result."""
+        """A candidate is timed only if it gives the fallback's result."""
         steps = {part: example_step(self._lengths(step), **LLAMA_8B) for part, step in _TUNED_ON.items()}
-        expected = {part: _result(self.twin, arguments) for part, arguments in steps.items()}
+        expected = {part: _result(self.fallback, arguments) for part, arguments in steps.items()}
 
         def checked_seconds(kernel: XlaAttention | PallasAttention, part: str) -> float:
             np.testing.assert_allclose(_result(kernel, steps[part]), expected[part], rtol=0.03, atol=0.03)

@@ -1,6 +1,6 @@
 """Checks and times the matmul kernel on this machine's device. Each finding is printed as a line of JSON.
 
-It is a process of its own, since a wrong kernel can crash or hang it. On a CPU it rehearses with the XLA twin.
+It is a process of its own, since a wrong kernel can crash or hang it. On a CPU it rehearses with the XLA fallback.
 """
 
 import json
@@ -54,21 +54,21 @@ CASES = (
 REHEARSAL = replace(CASES[-1], outputs=64, inputs=128, experts=2)
 
 
-def measure(case: Case, kernel: XlaMatmul, twin: XlaMatmul) -> dict[str, Any]:
-    """The kernel is timed only if it gives the twin's result. `dense` has as many weights, unpacked and ungrouped."""
+def measure(case: Case, kernel: XlaMatmul, fallback: XlaMatmul) -> dict[str, Any]:
+    """The kernel is timed only if it gives the fallback's result. `dense` has as many weights, unpacked and ungrouped."""
     count = max(case.experts, 1)
     form = {"inputs": case.inputs, "dtype": case.dtype}
     packing = {"group_size": case.group_size, "zeros": case.zeros}
     matrix = random_matrix(case.code, stack=_LAYERS * count, outputs=case.outputs, **form, **packing)
     shape = (2 * case.experts, case.rows) if case.experts else (case.rows,)
     inputs = jnp.asarray(np.random.default_rng(0).standard_normal((*shape, case.inputs), np.float32), case.dtype)
-    ours, twins = (_in_turns(one, inputs, matrix, case.experts) for one in (kernel, twin))
-    got, expected = (np.asarray(run(), np.float32)[: case.experts or None] for run in (ours, twins))
+    ours, fallbacks = (_in_turns(one, inputs, matrix, case.experts) for one in (kernel, fallback))
+    got, expected = (np.asarray(run(), np.float32)[: case.experts or None] for run in (ours, fallbacks))
     if not np.allclose(got, expected, rtol=0.03, atol=0.03):
-        return {"problem": f"it differs from its twin by up to {np.abs(got - expected).max():.3g}"}
+        return {"problem": f"it differs from its fallback by up to {np.abs(got - expected).max():.3g}"}
     plain = random_matrix(None, stack=_LAYERS, outputs=count * case.outputs, **form)
-    dense = _in_turns(twin, inputs[0] if case.experts else inputs, plain, 0)
-    seconds = {"ours": best_seconds(ours), "xla_twin": best_seconds(twins), "dense": best_seconds(dense)}
+    dense = _in_turns(fallback, inputs[0] if case.experts else inputs, plain, 0)
+    seconds = {"ours": best_seconds(ours), "xla_twin": best_seconds(fallbacks), "dense": best_seconds(dense)}
     per_second = _TURNS / seconds["ours"]
     return {f"{name}_us": 1e6 * value / _TURNS for name, value in seconds.items()} | {
         "gb_per_s": sum(part.nbytes for part in jax.tree.leaves(matrix)) / _LAYERS * per_second / 1e9,
@@ -96,14 +96,14 @@ def _in_turns(kernel: XlaMatmul, inputs: Array, matrix: Matrix, experts: int) ->
 def main() -> None:
     device = jax.devices()[0]
     on_cpu = device.platform == "cpu"
-    twin = XlaMatmul()
-    kernel = twin if on_cpu else PallasMatmul(compute_capability=int(device.compute_capability.replace(".", "")))
+    fallback = XlaMatmul()
+    kernel = fallback if on_cpu else PallasMatmul(compute_capability=int(device.compute_capability.replace(".", "")))
     if isinstance(kernel, PallasMatmul) and (reason := kernel.unsupported(dtype=jnp.bfloat16)):
         raise SystemExit(reason)
     for case in (REHEARSAL,) if on_cpu else CASES:
         finding = {"model": case.model, "code": case.code, "rows": case.rows, "experts": case.experts or None}
         try:
-            finding |= measure(case, kernel, twin)
+            finding |= measure(case, kernel, fallback)
         except Exception as error:
             finding["problem"] = f"it failed with {type(error).__name__}: {str(error)[:300]}"
         print(json.dumps(finding), flush=True)

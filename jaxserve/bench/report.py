@@ -1,4 +1,4 @@
-"""A benchmark's result, as versioned JSON and as a table. docs/performance.md defines each figure."""
+"""A benchmark's result, as versioned JSON and as a table. docs/reference/performance.md defines each figure."""
 
 import platform
 from collections import Counter

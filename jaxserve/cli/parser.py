@@ -24,19 +24,21 @@ class Parser(argparse.ArgumentParser):
         settings["allow_abbrev"] = False
         self.flags: dict[str, argparse.Action] = {}
         """By every spelling, and a positional argument by its name."""
+        self.groups: dict[str, list[argparse.Action]] = {"": []}
+        """By title."""
         self.commands: Mapping[str, Parser] = {}
         super().__init__(**settings)
         self.notices: list[str] = []
         self._foreign: list[str] = []
 
     def add_argument(self, *names: Any, **settings: Any) -> argparse.Action:
-        return self._add_with(super().add_argument, *names, **settings)
+        return self._add_with(super().add_argument, "", *names, **settings)
 
-    def add_argument_group(self, *args: Any, **settings: Any) -> Any:
-        return self._watching(super().add_argument_group(*args, **settings))
+    def add_argument_group(self, title: Any = "", *args: Any, **settings: Any) -> Any:
+        return self._watching(super().add_argument_group(title, *args, **settings), title)
 
     def add_mutually_exclusive_group(self, **settings: Any) -> Any:
-        return self._watching(super().add_mutually_exclusive_group(**settings))
+        return self._watching(super().add_mutually_exclusive_group(**settings), "")
 
     def add_subparsers(self, **settings: Any) -> Any:
         commands = super().add_subparsers(**settings)
@@ -66,16 +68,17 @@ class Parser(argparse.ArgumentParser):
             vars(parsed).update(options, notices=self.notices + notices)
         return parsed, rest
 
-    def _watching(self, group: Any) -> Any:
+    def _watching(self, group: Any, title: str) -> Any:
         """argparse has no public way to list a parser's arguments, so they are noted as they are added."""
-        group.add_argument = partial(self._add_with, group.add_argument)
+        group.add_argument = partial(self._add_with, group.add_argument, title)
         return group
 
-    def _add_with(self, add: Callable[..., argparse.Action], *names: Any, **settings: Any) -> argparse.Action:
+    def _add_with(self, add: Callable[..., argparse.Action], title: str, *names: Any, **settings: Any) -> argparse.Action:
         if "choices" in settings and "type" not in settings:
             settings["type"] = partial(_one_of, settings["choices"])
         action = add(*names, **settings)
         self.flags |= dict.fromkeys(action.option_strings or [action.dest], action)
+        self.groups.setdefault(title, []).append(action)
         return action
 
     def _recognise(self, word: str, place: str = "") -> str:

@@ -2,7 +2,7 @@
 
 A row lists options as `switch`, `option=` if it takes a value, or `option+` if it takes several. In a refusing row,
 `option=a|b` lets those values pass, and `option=@other` a value equal to another option's. `option.key` is one key
-of an option that takes JSON. docs/migrating.md shows these tables, and a test holds it to them.
+of an option that takes JSON. docs/reference/vllm-flags.md shows these tables, and a test holds it to them.
 """
 
 from collections.abc import Mapping

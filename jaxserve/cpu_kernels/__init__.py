@@ -1,1 +1,1 @@
-"""The CPU's kernels: C++ in src/, called through `jax.ffi`. See docs/cpu-kernels.md."""
+"""The CPU's kernels: C++ in src/, called through `jax.ffi`. See docs/internals/cpu-kernels.md."""

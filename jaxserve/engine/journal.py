@@ -103,7 +103,7 @@ class Journal:
                 )
             )
             scoring = None
-        self._send(Add(request.prompt_token_ids, sampling, states, request.priority, request.tenant, request.call))
+        self._send(Add(request.parts, sampling, states, request.priority, request.tenant, request.call))
 
     def forget_core(self) -> None:
         for _, choice, _ in self._sequences.values():

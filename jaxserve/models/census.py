@@ -16,7 +16,7 @@ def weights_of(module: nnx.Module) -> list[jax.Array]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Census:
+class Flops:
     flops_per_token: int
     """In the layers' matmuls, with only the experts that a token chooses."""
     flops_per_row: int
@@ -24,7 +24,7 @@ class Census:
     """For a query that meets a key, in the layers that see every key."""
 
     @classmethod
-    def of(cls, model: Decoder) -> "Census":
+    def of(cls, model: Decoder) -> "Flops":
         config, weights = model.config, 0
         for matrices in find_modules(model.blocks, Matrices):
             scope = matrices.source.scope

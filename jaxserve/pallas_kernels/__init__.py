@@ -1,1 +1,1 @@
-"""Kernels, each beside its XLA twin."""
+"""Kernels, each beside its XLA fallback."""

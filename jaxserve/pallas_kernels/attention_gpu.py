@@ -1,4 +1,4 @@
-"""Ragged paged attention for NVIDIA GPUs, on Pallas's Mosaic GPU backend. See docs/gpu-kernel.md."""
+"""Ragged paged attention for NVIDIA GPUs, on Pallas's Mosaic GPU backend. See docs/internals/gpu-kernels.md."""
 
 import math
 from typing import Any

@@ -15,7 +15,7 @@ _TWIN = XlaMatmul()
 
 @dataclass(frozen=True, kw_only=True)
 class PallasMatmul(XlaMatmul):
-    """Unpacks weights inside the product. A shape that the kernel does not take goes to the XLA twin."""
+    """Unpacks weights inside the product. A shape that the kernel does not take goes to the XLA fallback."""
 
     compute_capability: int
     interpret: Any = None

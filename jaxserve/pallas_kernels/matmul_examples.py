@@ -1,4 +1,4 @@
-"""Random matrices in every packed form, for checking a matmul kernel against its twin."""
+"""Random matrices in every packed form, for checking a matmul kernel against its fallback."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""The Mosaic GPU kernel that multiplies tiles of rows by packed or plain matrices. See docs/gpu-matmul.md.
+"""The Mosaic GPU kernel that multiplies tiles of rows by packed or plain matrices. See docs/internals/gpu-kernels.md.
 
 A block computes the transposed product, weights @ rows.T. As `mma`'s left operand, each weight is unpacked by one
 thread only, and as its right operand, a tile may have as few as 8 rows.

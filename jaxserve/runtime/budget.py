@@ -14,7 +14,7 @@ from jaxserve.models.sharding import TENSOR
 from jaxserve.pallas_kernels.attention import PallasAttention
 from jaxserve.runtime import sizing
 from jaxserve.runtime.blueprint import Blueprint
-from jaxserve.runtime.lineup import Lineup, Member
+from jaxserve.runtime.lineup import ServedModels, LoadedModel
 from jaxserve.runtime.programs import Shapes
 from jaxserve.runtime.sizing import GIB
 
@@ -54,12 +54,12 @@ class Budget:
         mesh, backend = AbstractMesh((devices,), (TENSOR,)), Backend.of(machine.defaults)
         if not machine.is_host and args.attention_backend != "xla":  # It may need wider heads in the pool.
             backend = replace(backend, attention=PallasAttention(compute_capability=90))
-        lineup = Lineup(*(Member(each, each.build(mesh, backend)) for each in blueprint.with_draft))
+        served = ServedModels(*(LoadedModel(each, each.build(mesh, backend)) for each in blueprint.with_draft))
         usable = machine.memory if machine.is_host else int(machine.memory * args.gpu_memory_utilization)
-        programs = lineup.programs(shapes := lineup.initial_shapes(None if machine.is_host else usable))
+        programs = served.programs(shapes := served.initial_shapes(None if machine.is_host else usable))
         weights, page_bytes, state = (
             sizing.bytes_per_device(arrays) * (devices if machine.is_host else 1)
-            for arrays in (lineup.weights, [each.cache.pool for each in programs], [each.state for each in programs])
+            for arrays in (served.weights, [each.cache.pool for each in programs], [each.state for each in programs])
         )
         state, working = state - page_bytes, _estimate_working_bytes(blueprint, shapes)
         spare = sizing.spare_bytes(usable, weights + state + working)

@@ -14,6 +14,7 @@ import msgspec
 from llguidance import LLMatcher
 from msgspec.structs import replace
 
+from jaxserve.messages import Cause
 from jaxserve import messages
 from jaxserve.messages import (
     Abort,
@@ -304,14 +305,15 @@ def _mark_as_seen(outcome: asyncio.Future[Any]) -> None:
 def _describe_fault(error: BaseException) -> Fault:
     if isinstance(error, _StepError) and error.__cause__:
         return describe_step_fault(error.__cause__)
-    return Fault(cause="scheduler_error", traceback="".join(traceback.format_exception(error)))
+    return Fault(cause=Cause.SCHEDULER_ERROR, traceback="".join(traceback.format_exception(error)))
 
 
 def describe_step_fault(error: BaseException) -> Fault:
-    cause: Literal["step_error", "out_of_memory", "device_error"] = "step_error"
+    """XLA and CUDA give their reasons only in words. This is the one place that reads them."""
+    cause = Cause.STEP_ERROR
     text = str(error)
     if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "out of memory" in text.lower():
-        cause = "out_of_memory"
+        cause = Cause.OUT_OF_MEMORY
     elif any(sign in text.upper() for sign in ("CUDA", "CUBLAS", "CUDNN", "NCCL")):
-        cause = "device_error"
+        cause = Cause.DEVICE_ERROR
     return Fault(cause=cause, traceback="".join(traceback.format_exception(error)))

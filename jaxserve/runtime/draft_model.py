@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 from msgspec.structs import replace
 
+from jaxserve.sampling_params import KNOBS
 from jaxserve.messages import Sampling
 from jaxserve.runtime.plan import NO_SCORES, ON_DEVICE, SAMPLE, Drafts, Fetch, Forward, Plan, Sample, SlotLoad
 from jaxserve.runtime.proposer import Proposer
@@ -79,14 +80,8 @@ class DraftModel(Proposer):
     def _load_for_draft(self, load: SlotLoad) -> SlotLoad:
         """With the target's noise, a draft model that resembles it draws the same token at any temperature."""
         given = load.sampling
-        sampling = Sampling(
-            max_tokens=0,
-            temperature=given.temperature,
-            top_k=given.top_k,
-            top_p=given.top_p,
-            min_p=given.min_p,
-            is_long=given.is_long,
-        )
+        knobs = {name: value for name, value in given.knobs.items() if not KNOBS[name].adjusts_logits}
+        sampling = Sampling(max_tokens=0, knobs=knobs, top_k=given.top_k, is_long=given.is_long)
         return replace(load, sampling=sampling, cached_pages=[load.cached_pages[self._widest_table]])
 
     def _propose(self, plan: Plan, spans: list[Span]) -> Drafts:
@@ -126,7 +121,7 @@ class DraftModel(Proposer):
         plan = Plan(token_pages=[[]], saves=saves or [])
         for slot, start, tokens in spans:
             pages = self._pages[slot]
-            first = start - self.draft.lag
+            first = start - self.draft.position_offset
             positions = range(first, first + len(tokens))
             plan.slots.append(slot)
             plan.token_counts.append(len(tokens))

@@ -13,7 +13,7 @@ from jaxserve.runtime.programs import Programs, Shapes
 from jaxserve.runtime.proposer import proposer_for
 
 
-class Member(NamedTuple):
+class LoadedModel(NamedTuple):
     blueprint: Blueprint
     model: Decoder
 
@@ -21,19 +21,19 @@ class Member(NamedTuple):
         return Programs(self.model, shapes, self.blueprint.pool_dtype)
 
 
-class Lineup:
-    def __init__(self, target: Member, draft: Member | None = None) -> None:
+class ServedModels:
+    def __init__(self, target: LoadedModel, draft: LoadedModel | None = None) -> None:
         self.target = target
         self.draft = draft
         self.proposer = proposer_for(target.blueprint.args)
-        self.members = [target, draft] if draft else [target]
+        self.models = [target, draft] if draft else [target]
         if draft:
             draft.model.draft_for(target.model)
 
     @property
     def weights(self) -> list[jax.Array]:
         """Those that are shared come once."""
-        return weights_of(nnx.List([member.model for member in self.members]))
+        return weights_of(nnx.List([each.model for each in self.models]))
 
     def initial_shapes(self, memory: int | None) -> Shapes:
         shapes = sizing.initial_shapes(self.target.blueprint.args, self.target.model, memory)
@@ -42,7 +42,7 @@ class Lineup:
         return shapes
 
     def programs(self, shapes: Shapes) -> list[Programs]:
-        """For each member, given the target's shapes."""
+        """For each model, given the target's shapes."""
         programs = [self.target.programs(shapes)]
         if self.draft and self.proposer:
             programs.append(self.draft.programs(self.proposer.draft_shapes(shapes)))

@@ -45,7 +45,7 @@ class Shapes:
     """Hidden states that are kept for an MTP head."""
     is_draft: bool = False
     """A drafting model has no use for penalties."""
-    lag: int = 0
+    position_offset: int = 0
     """An MTP head takes each token this many positions before its own."""
 
     @property
@@ -170,7 +170,7 @@ class Programs:
                 rope_positions=positions,
                 is_long=given["token_is_long"] != 0 if self.shapes.has_two_ropes else None,
                 rows=Rows(given["query_starts"][-1], given["token_adapters"]),
-                previous_hidden=cache.hidden[given["hidden_sources"]] if self.shapes.lag else None,  # type: ignore[index]
+                previous_hidden=cache.hidden[given["hidden_sources"]] if self.shapes.position_offset else None,  # type: ignore[index]
             )
             model = self._model.rebuild(weights)
             hidden, cache = model.step(batch, Addresses(sequences, placement, positions), cache)
@@ -233,7 +233,7 @@ class Programs:
 
         def unwritten(abstract: jax.ShapeDtypeStruct) -> Array:
             # An MTP head leaves the last place of a page empty until the next token comes, which it may never do.
-            if not self._layout.backend.defaults.has_host_memory or self.shapes.lag:
+            if not self._layout.backend.defaults.has_host_memory or self.shapes.position_offset:
                 return jnp.zeros_like(abstract)
             # Never read before it is written. Zeroing it would take a second, and commit memory that may never be used.
             sharding: Any = abstract.sharding

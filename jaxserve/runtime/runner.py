@@ -32,7 +32,7 @@ class Runner:
         self._run, self._shapes, self._vocab_size = executables, shapes, vocab_size
         self.weights, self.head_weights = weights, head_weights
         self._limits = limits = shapes.limits
-        self.lag = shapes.lag
+        self.position_offset = shapes.position_offset
         self._fields = {bucket: shapes.batch_fields(bucket) for bucket in limits.token_buckets.sizes}
         self._slot_options = np.full(limits.num_slots + 1, sampler.idle_row(limits.num_slots))
         self._adapters, self._slot_adapters = adapters, np.zeros(limits.num_slots, np.int32)
@@ -170,7 +170,7 @@ class Runner:
         slots[: len(tokens)] = token_slots[tokens]
         rows = self._slot_options[slots]
         real = rows[: len(tokens)]
-        real["position"], real["target"] = positions[tokens] + 1 + self.lag, plan.row_targets
+        real["position"], real["target"] = positions[tokens] + 1 + self.position_offset, plan.row_targets
         real["alternatives"] = plan.row_alternatives
         if plan.draft_counts:  # Their sequences come last, each with a row before its drafts' rows.
             follows_its_own = np.diff(real["slot"], prepend=-1) == 0

@@ -16,6 +16,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from jaxserve.prompt_parts import token_ids_of
 from jaxserve.messages import Adapter, Add, SequenceFailed, StepFinished
 from jaxserve.runtime.caches import Caches
 from jaxserve.runtime.limits import Limits
@@ -54,7 +55,7 @@ class Scheduler:
         self._preemptions = 0
 
     def add(self, request: Add) -> None:
-        prompt_length = len(request.prompt)
+        prompt_length = len(token_ids_of(request.prompt))
         max_tokens = request.sampling.max_tokens
         most_computed = prompt_length + max(max_tokens - 1, 0)  # The last token is sampled, and never computed.
         if not prompt_length or self.limits.pages_for(most_computed) > self.limits.num_pages:

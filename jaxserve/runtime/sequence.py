@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from jaxserve.prompt_parts import keys_of, token_ids_of
 from jaxserve.messages import Add, Sampling
 from jaxserve.runtime.drafts import Drafter
 from jaxserve.runtime.limits import Limits
@@ -22,6 +23,7 @@ class Sequence:
     sampling: Sampling
     noise_key: int
     prompt_length: int
+    prompt_keys: list[int]
     tokens: list[int]
     """Until it first runs, this and `digests` are shared with the other choices of its request."""
     cache_scope: bytes
@@ -119,13 +121,17 @@ class Sequence:
     def digests_up_to(self, num_pages: int, page_size: int) -> list[bytes]:
         """Extend `digests`, each of which names a full page's tokens and everything before them."""
         for page in range(len(self.digests), num_pages):
-            tokens = array("i", self.tokens[page * page_size : (page + 1) * page_size])
-            self.digests.append(hashlib.sha256((self.digests[-1] if page else self.cache_scope) + tokens).digest())
+            start, end = page * page_size, (page + 1) * page_size
+            keys = self.prompt_keys[start:end] + self.tokens[max(start, self.prompt_length) : end]
+            before = self.digests[-1] if page else self.cache_scope
+            self.digests.append(hashlib.sha256(before + array("q", keys)).digest())
         return self.digests
 
 
 def sequences_of(request: Add, limits: Limits, arrivals: Iterator[int]) -> Iterator[Sequence]:
     sampling = request.sampling
+    prompt = token_ids_of(request.prompt)
+    prompt_keys = keys_of(request.prompt)
     prompt_digests: list[bytes] = []
     for state in request.sequences:
         yield Sequence(
@@ -135,8 +141,9 @@ def sequences_of(request: Add, limits: Limits, arrivals: Iterator[int]) -> Itera
             call=request.call,
             sampling=sampling,
             noise_key=state.noise_key,
-            prompt_length=len(request.prompt),
-            tokens=request.prompt + state.output if state.output else request.prompt,
+            prompt_length=len(prompt),
+            prompt_keys=prompt_keys,
+            tokens=prompt + state.output if state.output else prompt,
             digests=[] if state.output else prompt_digests,
             # Without prefix caching, pages are still shared among the choices of one request.
             cache_scope=sampling.cache_scope + (b"" if limits.prefix_caching else b"%d" % request.sequences[0].id),

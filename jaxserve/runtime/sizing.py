@@ -11,7 +11,7 @@ from jaxserve.config import EngineArgs
 from jaxserve.config.engine import AS_MUCH_AS_FITS
 from jaxserve.errors import StartupError
 from jaxserve.machine import host_memory
-from jaxserve.models.census import Census, weights_of
+from jaxserve.models.census import Flops, weights_of
 from jaxserve.models.decoder import Decoder
 from jaxserve.runtime.buckets import Ladder
 from jaxserve.runtime.drafts import Speculation
@@ -37,7 +37,7 @@ def initial_shapes(args: EngineArgs, model: Decoder, memory: int | None = None) 
     # Scoring a prompt takes a row of logits for each token, so even a few slots get a fair number of rows.
     rows = min(max(slots, 32), budget)
     smallest, halves_from = defaults.smallest_bucket, defaults.halves_from
-    census = Census.of(model)
+    flops = Flops.of(model)
     limits = Limits(
         num_pages=1,
         page_size=args.block_size,
@@ -48,7 +48,7 @@ def initial_shapes(args: EngineArgs, model: Decoder, memory: int | None = None) 
         tokens_per_weight_read=defaults.tokens_per_weight_read,
         prefix_caching=args.enable_prefix_caching,
         # Attention runs at about half the speed of a matmul.
-        keys_per_token=census.flops_per_token / census.flops_per_pair / 2 if census.flops_per_pair else math.inf,
+        keys_per_token=flops.flops_per_token / flops.flops_per_pair / 2 if flops.flops_per_pair else math.inf,
         windows=model.cache_layout.windows,
         num_snapshots=_snapshots_for(slots) if model.cache_layout.num_recurrent_layers else 0,
         num_adapter_slots=model.layout.adapter_slots,
@@ -87,7 +87,7 @@ def for_the_draft(shapes: Shapes) -> Shapes:
         max_alternatives=0,
         sampler_variants=tuple(variant for variant in shapes.sampler_variants if variant != "full"),
         is_draft=True,
-        lag=int(shapes.hidden_cells > 0),
+        position_offset=int(shapes.hidden_cells > 0),
     )
 
 

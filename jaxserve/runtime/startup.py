@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from rich.console import Console
 from rich.progress import Progress
 
+from jaxserve.progress import progress_bar
+from jaxserve.prompt_parts import Tokens
 from jaxserve.checkpoints.loading import load_weights
 from jaxserve.checkpoints.random_weights import randomise_weights
 from jaxserve.checkpoints.tensor_files import open_tensors
@@ -24,7 +26,7 @@ from jaxserve.logs import is_json
 from jaxserve.machine import host_memory
 from jaxserve.messages import Add, Alive, CoreInfo, Ready, Sampling, SequenceState, Start, ToFront
 from jaxserve.models.backend import Backend, defaults_for
-from jaxserve.models.census import Census, weights_of
+from jaxserve.models.census import Flops, weights_of
 from jaxserve.models.sharding import make_mesh
 from jaxserve.pallas_kernels.attention import AttentionKernel
 from jaxserve.runtime import sizing
@@ -37,7 +39,7 @@ from jaxserve.runtime.executables import CompileCounter, Executables
 from jaxserve.runtime.hosts.distributed import of_every_host
 from jaxserve.runtime.kernels.choice import KernelChooser
 from jaxserve.runtime.limits import Limits
-from jaxserve.runtime.lineup import Lineup, Member
+from jaxserve.runtime.lineup import ServedModels, LoadedModel
 from jaxserve.runtime.live_weights import LiveWeights
 from jaxserve.runtime.programs import Programs, Shapes
 from jaxserve.runtime.proposer import TargetRunner, proposer_for
@@ -72,7 +74,7 @@ def start(
         whole = int(memory / args.gpu_memory_utilization) if memory else host_share
         refuse_unless_it_fits(blueprint, files, Machine(memory=whole, defaults=defaults))
 
-    def load(blueprint: Blueprint, chooser_args: EngineArgs, *, is_checked: bool, title: str) -> Member:
+    def load(blueprint: Blueprint, chooser_args: EngineArgs, *, is_checked: bool, title: str) -> LoadedModel:
         tensors = None
         if args.load_format != "dummy":
             with beating(on_progress) if blueprint.files.repository else nullcontext():
@@ -90,7 +92,7 @@ def start(
             with _progress_bar(title, sizing.total_bytes(weights_of(model)), message, on_progress) as advance:
                 load_weights(model, tensors, advance)
         empty_the_slots(model)
-        return Member(blueprint, model)
+        return LoadedModel(blueprint, model)
 
     members = [load(blueprint, args, is_checked=not message.is_first, title="Loading weights")]
     if draft := blueprint.draft:
@@ -101,19 +103,19 @@ def start(
         }
         members.append(load(draft, replace(args, **wanted), is_checked=False, title="Loading the draft"))
     identity = _identify(members[0])
-    lineup = Lineup(*members)
+    served = ServedModels(*members)
     compile_all = partial(Executables(devices).get, in_a_hurry=not message.is_first)
-    shapes = _size_pool(lineup, compile_all, memory)
-    programs = lineup.programs(shapes)
+    shapes = _size_pool(served, compile_all, memory)
+    programs = served.programs(shapes)
     lowerings = [each.lowerings() for each in programs]
     with _progress_bar("Compiling programs", sum(map(len, lowerings)), message, on_progress) as advance:
         executables = [compile_all(each, partial(advance, 1)) for each in lowerings]
 
     of_every_host(args, "compiled", True)  # A collective would give up on a host that is still compiling.
     runners = list(map(_new_runner, members, programs, executables))
-    model = lineup.target.model
+    model = served.target.model
     runner = proposer(runners[0], runners[1], shapes, model.config.vocab_size) if proposer else TargetRunner(runners[0])
-    info = _describe(lineup, programs, devices, identity)
+    info = _describe(served, programs, devices, identity)
     cost = StepCost(token=info.flops_per_token, row=info.flops_per_row, pair=info.flops_per_pair)
     ready = Ready(
         info=info,
@@ -131,7 +133,7 @@ def start(
     )
 
 
-def _new_runner(member: Member, programs: Programs, executables: dict[str, Any]) -> Runner:
+def _new_runner(member: LoadedModel, programs: Programs, executables: dict[str, Any]) -> Runner:
     model = member.model
     executables["new_state"] = programs.new_state().compile()
     adapters = AdapterSlots(model, executables["load_adapter"]) if model.layout.adapter_slots else None
@@ -144,40 +146,39 @@ def _progress_bar(
     title: str, total: int, message: Start, on_progress: Callable[[], None]
 ) -> Iterator[Callable[[int], None]]:
     is_hidden = is_json() or not message.is_first
-    with Progress(console=Console(stderr=True), disable=is_hidden, redirect_stdout=False) as bars:
-        task = bars.add_task(title, total=total)
+    with progress_bar(title, total, is_hidden=is_hidden) as advance_bar:
 
         def advance(amount: int) -> None:
-            bars.advance(task, amount)
+            advance_bar(amount)
             on_progress()
 
         yield advance
 
 
-def _size_pool(lineup: Lineup, compile_all: Callable[..., dict[str, Any]], memory: int | None) -> Shapes:
-    args = lineup.target.blueprint.args
-    shapes = lineup.initial_shapes(memory)
-    programs = lineup.programs(shapes)
+def _size_pool(served: ServedModels, compile_all: Callable[..., dict[str, Any]], memory: int | None) -> Shapes:
+    args = served.target.blueprint.args
+    shapes = served.initial_shapes(memory)
+    programs = served.programs(shapes)
     limits = shapes.limits
     page_bytes = sizing.bytes_per_device([each.cache.pool for each in programs])
     if memory and not (args.num_gpu_blocks_override or args.kv_cache_memory_bytes):
         names = f"forward_{limits.token_buckets.sizes[-1]}", f"sample_full_{limits.row_buckets.sizes[-1]}"
         largest = compile_all({name: programs[0].lowerings()[name] for name in names}, lambda: None)
-        resident = sizing.bytes_per_device((lineup.weights, [each.state for each in programs]))
+        resident = sizing.bytes_per_device((served.weights, [each.state for each in programs]))
         default_bytes = sizing.spare_bytes(memory, resident + sizing.working_bytes(list(largest.values())))
     else:
-        devices = lineup.target.model.layout.mesh.size
+        devices = served.target.model.layout.mesh.size
         one_context = limits.pages_for(shapes.max_model_len) * page_bytes
         default_bytes = min(sizing.CPU_POOL_BYTES // devices, limits.num_slots * one_context)
         host_share = host_memory() * args.nnodes // args.data_parallel_size
-        spare = host_share // devices - sizing.bytes_per_device(lineup.weights)
+        spare = host_share // devices - sizing.bytes_per_device(served.weights)
         default_bytes = max(default_bytes, min(one_context, spare))  # Memory is committed only as pages are written.
     default_bytes = min(of_every_host(args, "pool", default_bytes))
     return sizing.with_pool(shapes, args, page_bytes=page_bytes, default_bytes=default_bytes)
 
 
-def _describe(lineup: Lineup, programs: list[Programs], devices: list[jax.Device], identity: ModelIdentity) -> CoreInfo:
-    model, shapes = lineup.target.model, programs[0].shapes
+def _describe(served: ServedModels, programs: list[Programs], devices: list[jax.Device], identity: ModelIdentity) -> CoreInfo:
+    model, shapes = served.target.model, programs[0].shapes
     limits = shapes.limits
     return CoreInfo(
         vocab_size=model.config.vocab_size,
@@ -190,18 +191,18 @@ def _describe(lineup: Lineup, programs: list[Programs], devices: list[jax.Device
         device=f"{len(devices)} x {devices[0].device_kind}",
         attention_backend=model.layout.backend.attention.name,
         matmul_backend=model.layout.backend.matmul.name,
-        weight_bytes=sizing.total_bytes(lineup.weights),
+        weight_bytes=sizing.total_bytes(served.weights),
         pool_bytes=sizing.total_bytes([each.cache.pool for each in programs]),
         hidden_size=model.config.hidden_size,
         has_head=model.config.has_head,
         has_equal_bits=model.layout.backend.has_equal_bits(is_recurrent=model.cache_layout.num_recurrent_layers > 0),
         short_context=model.config.rope.short_context if model.config.rope else None,
         identity=identity,
-        **asdict(Census.of(model)),
+        **asdict(Flops.of(model)),
     )
 
 
-def _identify(member: Member) -> ModelIdentity:
+def _identify(member: LoadedModel) -> ModelIdentity:
     """Once the weights are loaded, so that files which were replaced meanwhile are noticed."""
     files, layout = member.blueprint.files, member.model.layout
     weights = "random"
@@ -218,7 +219,7 @@ def _identify(member: Member) -> ModelIdentity:
 def _try_a_step(runner: TargetRunner, limits: Limits, cost: StepCost) -> float:
     """Prove that the device works, so that its failure is never laid on a request, and time it for the watchdog."""
     scheduler = Scheduler(limits)
-    scheduler.add(Add(prompt=[0], sampling=Sampling(max_tokens=1), sequences=[SequenceState(id=0, noise_key=0)]))
+    scheduler.add(Add([Tokens([0])], Sampling(max_tokens=1), [SequenceState(id=0, noise_key=0)]))
     step = scheduler.plan()
     assert step is not None
     started = time.monotonic()

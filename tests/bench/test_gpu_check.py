@@ -40,4 +40,4 @@ def test_a_wrong_matmul_is_reported_and_not_timed():
 
     finding = matmul_check.measure(matmul_check.REHEARSAL, Negated(), XlaMatmul())
     assert list(finding) == ["problem"]
-    assert "differs from its twin" in finding["problem"]
+    assert "differs from its fallback" in finding["problem"]

@@ -1,4 +1,4 @@
-"""lm-evaluation-harness and guidellm against a live server. docs/clients.md says how to install them."""
+"""lm-evaluation-harness and guidellm against a live server. docs/internals/contributing.md says how to install them."""
 
 import json
 import os

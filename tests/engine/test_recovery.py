@@ -11,6 +11,7 @@ import pytest
 from jaxserve import LLM, EngineUnavailableError, RequestFailedError, SamplingParams, StartupError
 from jaxserve.bench.faults import Fault, FaultFolder
 from jaxserve.engine import launcher
+from jaxserve.engine.watchdog import Watchdog
 from jaxserve.text.detokenizer import Detokenizer
 from tests.engines import TINY, core_pid, greedy, random_prompts, stats_of, tokens_of, wait_until
 
@@ -28,7 +29,7 @@ def rig(tiny_model, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in faults.environment.items():
             patch.setenv(name, value)
-        with LLM(tiny_model, **TINY | {"standby_core": True}, step_timeout=3, incident_dir=incidents) as llm:
+        with LLM(tiny_model, **TINY | {"standby_core": True}, step_timeout=600, incident_dir=incidents) as llm:
             yield Rig(llm, faults, incidents)
             assert stats_of(llm).compiles_while_serving == 0
 
@@ -55,6 +56,13 @@ class Rig:
             ]
         return self.stats.restarts - before, last
 
+    def be_impatient(self, monkeypatch):
+        """With the core that runs now, once it has taken its fault. No honest step is ever timed."""
+        supervisor = self.llm._front.supervisor
+        core = supervisor.launcher.core
+        limit = property(lambda _: 0.5 if supervisor.launcher.core is core and not self.faults.read() else 600)
+        monkeypatch.setattr(Watchdog, "step_limit", limit)
+
     def last_incident(self):
         return json.loads(max(self.incidents.iterdir()).read_text())
 
@@ -76,9 +84,12 @@ def test_a_killed_standby_is_reaped_and_replaced(rig):
         ("hang", "hang", False),
     ],
 )
-def test_every_stream_carries_on_after_a_fault_that_is_nobodys(rig, action, cause, keeps_process):
+def test_every_stream_carries_on_after_a_fault_that_is_nobodys(rig, monkeypatch, action, cause, keeps_process):
     pid = core_pid(rig.llm)
-    restarts, last = rig.run(Fault(action, prompt=PROMPTS[1], after_tokens=7))
+    rig.faults.add(Fault(action, prompt=PROMPTS[1], after_tokens=7))
+    if action == "hang":
+        rig.be_impatient(monkeypatch)
+    restarts, last = rig.run()
     assert (restarts, last.error) == ({cause: 1}, None)
     assert (core_pid(rig.llm) == pid) == keeps_process
 
@@ -162,17 +173,22 @@ def test_a_bug_in_the_journal_costs_a_restart_and_no_request(rig, monkeypatch):
     assert rig.run()[0] == {"front_error": 1}
 
 
-def test_a_lone_request_is_not_blamed_for_kills_and_stops_from_outside(rig):
+def test_a_lone_request_is_not_blamed_for_kills_and_stops_from_outside(rig, monkeypatch):
     before, expected = rig.stats.restarts.copy(), tokens_of(rig.llm.generate([46], greedy(20)))
     with ThreadPoolExecutor() as pool:
         hang = rig.faults.add(Fault("hang", after_tokens=5))
         result = pool.submit(rig.llm.generate, [46], greedy(20))
         for number, sent in enumerate([signal.SIGKILL] * 4 + [signal.SIGSTOP]):  # Always at the same token.
             wait_until(lambda hang=hang: not hang.exists())
-            os.kill(core_pid(rig.llm), sent)
-            wait_until(lambda number=number: (rig.stats.restarts - before).total() > number)
+            pid = core_pid(rig.llm)
+            os.kill(pid, signal.SIGSTOP)
+            wait_until(lambda pid=pid: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
             if sent == signal.SIGKILL:
-                hang = rig.faults.add(Fault("hang", after_tokens=5))
+                hang = rig.faults.add(Fault("hang", after_tokens=5))  # For the next core, since this one cannot read.
+                os.kill(pid, sent)
+            else:
+                rig.be_impatient(monkeypatch)
+            wait_until(lambda number=number: (rig.stats.restarts - before).total() > number)
         assert tokens_of(result.result()) == expected
     assert rig.stats.restarts - before == {"killed": 4, "stopped": 1}
 

@@ -37,15 +37,19 @@ class Fleet:
         return requests
 
     def stream(self, number, max_tokens=150, **options):
-        """Requests that are all under way by the time that this returns, and crawl until `finish`."""
+        """Requests that are all under way by the time that this returns, and that cannot end before `finish`."""
         self._machine.step_seconds = 0.05
-        requests = self.send(random_prompts(*range(20, 20 + number), seed=next(self._ids)), max_tokens, **options)
+        prompts = random_prompts(*range(20, 20 + number), seed=next(self._ids))
+        self._machine.streams |= dict.fromkeys(map(tuple, prompts), max_tokens)
+        self._machine.may_finish.clear()
+        requests = self.send(prompts, max_tokens, **options)
         wait_until(lambda: all(request.progress for request in requests))
         return requests
 
     def finish(self, requests):
         """Speed the cores up, and check that these requests end with every token in its place."""
         self._machine.step_seconds = 0.001
+        self._machine.may_finish.set()
         wait_until(lambda: all(request.is_finished for request in requests), seconds=60)
         for request in requests:
             assert request.error is None
@@ -64,12 +68,14 @@ class Fleet:
 
 @pytest.fixture
 def machine(monkeypatch):
-    return Machine(step_seconds=0.002).install(monkeypatch)
+    machine = Machine(step_seconds=0.002).install(monkeypatch)
+    yield machine
+    machine.may_finish.set()
 
 
 @pytest.fixture
 def start(tiny_model, machine, tmp_path):
-    options = {"skip_tokenizer_init": True, "standby_core": False, "incident_dir": tmp_path}
+    options = {"skip_tokenizer_init": True, "standby_core": False, "incident_dir": tmp_path, "step_timeout": 600}
     with ExitStack() as stack:
 
         def start(size, **more):
@@ -104,6 +110,8 @@ def test_the_streams_of_a_killed_replica_finish_on_the_others_before_it_is_back(
 def test_a_reload_reaches_every_replica_and_every_later_core_and_costs_no_token(start, machine, tiny_model, tmp_path):
     fleet, folder = start(3), str(copytree(tiny_model, tmp_path / "trained"))
     requests = fleet.stream(9)
+    machine.step_seconds = 0.001
+    machine.may_finish.set()
     fleet.front.reload(folder)
     assert [core.folder for core in machine.cores.values()] == [folder] * 3
     assert not fleet.stats.restarts.total()
@@ -153,7 +161,7 @@ def test_a_replica_that_comes_back_takes_over_part_of_the_queue(start, machine, 
     wait_until(lambda: fleet.stats.restarts["killed"])
     requests = fleet.stream(8, 400) + fleet.send(random_prompts(*[9] * 16), 5)
     machine.slow_to_start.clear()
-    wait_until(lambda: fleet.stats.replicas[1].requests >= 8, seconds=15)
+    wait_until(lambda: fleet.stats.replicas[1].requests >= 8)
     fleet.finish(requests)
 
 
@@ -313,13 +321,19 @@ def test_the_log_line_and_the_gauges_cover_every_replica(start, machine, monkeyp
 
 def test_real_replicas_agree_with_transformers_across_a_kill(tiny_model, tiny_reference, monkeypatch):
     monkeypatch.setattr(placement, "_cpus", lambda root: [])  # Pinned cores would compile programs of their own.
-    with LLM(tiny_model, **TINY, data_parallel_size=2) as llm, ThreadPoolExecutor() as pool:
+    with LLM(tiny_model, **TINY, data_parallel_size=2) as llm:
         fleet = Fleet(llm)
         pids = [each.launcher.core.pid for each in fleet.supervisors]
-        result = pool.submit(llm.generate, random_prompts(3, 40, 17, 25), greedy(60, logprobs=1, prompt_logprobs=1))
-        wait_until(lambda: any(request.progress for request in fleet.on(1)))
-        os.kill(pids[1], signal.SIGKILL)
-        for output in result.result():
+        journal = fleet.supervisors[1].journal
+
+        def record_and_kill(step):
+            type(journal).record(journal, step)
+            if step.tokens:
+                del journal.record
+                os.kill(pids[1], signal.SIGKILL)
+
+        journal.record = record_and_kill
+        for output in llm.generate(random_prompts(3, 40, 17, 25), greedy(60, logprobs=1, prompt_logprobs=1)):
             tiny_reference.assert_greedy(output)
         assert fleet.stats.moved_requests and fleet.stats.replayed_tokens
         assert fleet.supervisors[0].launcher.core.pid == pids[0]

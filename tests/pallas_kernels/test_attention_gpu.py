@@ -47,12 +47,12 @@ def attend(case, sm, **options):
 @pytest.mark.parametrize(
     ("sm", "options"), [(CP_ASYNC, {"softcap": 1.5, "table": 1}), (TMA, {"sinks": True, "fp8": True})]
 )
-def test_a_mixed_batch_matches_the_reference_and_the_xla_twin(sm, options):
+def test_a_mixed_batch_matches_the_reference_and_the_xla_fallback(sm, options):
     case = build_case([(1, 1), (1, 330), (1, 32), (40, 40), (3, 50), (1, 17), (11, 140)], **options)
     result = attend(case, sm, tiles=SPLIT)
     assert_matches_reference(result, case)
-    twin = case.run(attention_xla.paged_attention, UNOPTIMISED)
-    np.testing.assert_allclose(result.astype(np.float32), twin.astype(np.float32), atol=0.03)
+    fallback = case.run(attention_xla.paged_attention, UNOPTIMISED)
+    np.testing.assert_allclose(result.astype(np.float32), fallback.astype(np.float32), atol=0.03)
 
 
 @pytest.mark.parametrize(

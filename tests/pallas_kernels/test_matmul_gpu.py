@@ -21,7 +21,7 @@ pytestmark = pytest.mark.timeout(120, method="thread")
 
 CP_ASYNC, TMA = 86, 90
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
-TWIN = XlaMatmul()
+FALLBACK = XlaMatmul()
 COMPILE_QUICKLY = {"xla_backend_optimization_level": 0}
 
 
@@ -71,12 +71,12 @@ def test_every_code_unpacks_to_exactly_its_number(code, dtype, form):
         pytest.param(80, 150, BF16, {"code": "fp8", "inputs": 384, "group_size": 96, "dtype": F32}, id="two tiles"),
     ],
 )
-def test_a_product_matches_the_twin(sm, rows, result_dtype, form):
+def test_a_product_matches_the_fallback(sm, rows, result_dtype, form):
     matrix = random_matrix(**{"stack": 3, "outputs": 64} | form)
     arguments = random_rows(rows, matrix.num_inputs), matrix, 1
     assert uses_the_kernel(kernel(sm), *arguments)
     result = run(kernel(sm), *arguments, result_dtype=result_dtype)
-    np.testing.assert_allclose(result, run(TWIN, *arguments), atol=0.02, rtol=0.005)
+    np.testing.assert_allclose(result, run(FALLBACK, *arguments), atol=0.02, rtol=0.005)
 
 
 @pytest.mark.parametrize(
@@ -88,14 +88,14 @@ def test_used_tiles_take_their_own_matrices_and_the_others_are_skipped(sm, count
     tiles = RowTiles(matrices=(np.arange(count) * 3 + 1) % 5, num_used=np.int32(used))
     arguments = random_rows(count, 8, matrix.num_inputs), matrix, tiles
     result = run(kernel(sm).grouped, *arguments)
-    np.testing.assert_allclose(result[:used], run(TWIN.grouped, *arguments)[:used], atol=1e-4)
+    np.testing.assert_allclose(result[:used], run(FALLBACK.grouped, *arguments)[:used], atol=1e-4)
     assert np.isnan(result[used:]).all()  # As the interpreter allocates them.
 
 
 def test_an_index_past_the_stack_takes_its_last_matrix():
     rows, matrix, _ = one_long_tile()
     arguments = rows, matrix, RowTiles(matrices=np.array([7]), num_used=np.int32(1))
-    np.testing.assert_allclose(run(kernel(TMA).grouped, *arguments), run(TWIN.grouped, *arguments), atol=1e-4)
+    np.testing.assert_allclose(run(kernel(TMA).grouped, *arguments), run(FALLBACK.grouped, *arguments), atol=1e-4)
 
 
 @pytest.fixture
@@ -137,13 +137,13 @@ def test_the_interpreter_refuses_a_view_that_would_move_bytes_between_threads(mo
     ("change", "dtype"),
     [({"outputs": 40}, BF16), ({"inputs": 96}, BF16), ({"group_size": 16}, BF16), ({}, F32), ({"code": None}, BF16)],
 )
-def test_other_products_go_to_the_twin(change, dtype):
+def test_other_products_go_to_the_fallback(change, dtype):
     matrix = jax.eval_shape(
         partial(random_matrix, **{"code": "int4", "stack": 1, "outputs": 64, "inputs": 64} | change)
     )
     arguments = random_rows(2, matrix.num_inputs, dtype=dtype), matrix, 0
-    ours, twins = (jax.make_jaxpr(partial(one, result_dtype=F32))(*arguments) for one in (kernel(TMA), TWIN))
-    assert str(ours) == str(twins)
+    ours, fallbacks = (jax.make_jaxpr(partial(one, result_dtype=F32))(*arguments) for one in (kernel(TMA), FALLBACK))
+    assert str(ours) == str(fallbacks)
 
 
 def test_rows_of_the_wrong_width_are_refused():

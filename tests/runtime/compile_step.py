@@ -28,7 +28,7 @@ from jaxserve.pallas_kernels.matmul import PallasMatmul
 from jaxserve.runtime import sizing
 from jaxserve.runtime.blueprint import Blueprint
 from jaxserve.runtime.budget import Budget, Machine
-from jaxserve.runtime.lineup import Lineup, Member
+from jaxserve.runtime.lineup import ServedModels, LoadedModel
 from jaxserve.runtime.sampler import XLA_VARIANTS
 from tests.gpu_support import absent_gpus, compiling_for
 
@@ -39,9 +39,9 @@ def main(args, sm, memory, bucket, names):
     kernels = {"attention": PallasAttention(compute_capability=sm), "matmul": PallasMatmul(compute_capability=sm)}
     backend = Backend.of(GPU, **{name: k for name, k in kernels.items() if getattr(args, f"{name}_backend") != "xla"})
     model = blueprint.build(mesh, backend)
-    draft = blueprint.draft and Member(blueprint.draft, blueprint.draft.build(mesh, backend))
+    draft = blueprint.draft and LoadedModel(blueprint.draft, blueprint.draft.build(mesh, backend))
     shapes = replace(budget.shapes, limits=replace(budget.shapes.limits, num_host_pages=1))
-    programs, *drafting = Lineup(Member(blueprint, model), draft).programs(shapes)
+    programs, *drafting = ServedModels(LoadedModel(blueprint, model), draft).programs(shapes)
     shards = [array.sharding.shard_shape(array.shape) for array in weights_of(model)]
     # A whole stack, or one layer of it. Smaller weights could be mistaken for activations.
     weight_sizes = {math.prod(part) for shard in shards for part in (shard, shard[1:]) if math.prod(part) > 2**23}

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
+from jaxserve.prompt_parts import Tokens
 from jaxserve.messages import (
     Abort,
     Add,
@@ -75,7 +76,7 @@ def no_mask_is_late_by_chance(monkeypatch):
 
 def add(number, max_tokens, grammar=None, output=()):
     sampling = Sampling(max_tokens=max_tokens, stop_ids=frozenset([0]), grammar=grammar)
-    return Add(prompt=[1], sampling=sampling, sequences=[SequenceState(id=number, noise_key=0, output=list(output))])
+    return Add(prompt=[Tokens([1])], sampling=sampling, sequences=[SequenceState(id=number, noise_key=0, output=list(output))])
 
 
 def run(script):

@@ -107,6 +107,6 @@ def test_a_model_that_cannot_fit_is_refused_before_any_weights_are_fetched(quick
         LLM(folder_for("llama-3.3-70b", tmp_path), skip_tokenizer_init=True, standby_core=False)
 
 
-def test_an_old_chatglm_folder_is_refused_with_the_name_of_its_twin(tmp_path):
+def test_an_old_chatglm_folder_is_refused_with_the_name_of_its_hf_version(tmp_path):
     with pytest.raises(StartupError, match="glm-4-9b-chat-hf"):
         LLM(folder_for("glm-4-9b-chatglm", tmp_path), standby_core=False)

@@ -74,7 +74,7 @@ def test_the_compile_counter_sees_even_an_eager_operation():
         (lambda x: 1 / 0, "Zero"),
     ],
 )
-def test_a_kernel_is_trusted_only_if_it_matches_its_twin(spoil, problem):
+def test_a_kernel_is_trusted_only_if_it_matches_its_fallback(spoil, problem):
     class Kernel(XlaAttention):
         def __call__(self, *arguments, **options):
             return spoil(super().__call__(*arguments, **options))

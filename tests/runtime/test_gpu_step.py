@@ -58,7 +58,7 @@ def test_no_program_waits_for_the_host_so_each_can_be_a_cuda_graph(deployment, p
 
 
 @pytest.mark.exhaustive
-def test_the_twin_copies_no_pool_either_and_its_loops_are_seen_to_wait_for_the_host():
+def test_the_fallback_copies_no_pool_either_and_its_loops_are_seen_to_wait_for_the_host():
     report = compile_step(ONE_GPU, "xla")
     assert report["forward"]["temporary_bytes"] < report["pool_bytes"] / 64
     assert report["forward"]["loops_of_unknown_length"] > 0

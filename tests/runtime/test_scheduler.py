@@ -1,12 +1,14 @@
 """The scheduler against a model of the device, in which a token's key is the whole text that led up to it."""
 
 from collections import deque
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from jaxserve.prompt_parts import Tokens
 from jaxserve.messages import Adapter, Add, Sampling, SequenceFailed, SequenceState, TokenScores
 from jaxserve.runtime.buckets import Ladder
 from jaxserve.runtime.drafts import Speculation
@@ -55,7 +57,7 @@ class Simulation:
         self.in_flight, self.plans, self.reports = deque(), [], []
         self.requests, self.outputs, self.scores, self.ended, self.dropped = {}, {}, {}, [], set()
 
-    def add(self, prompt, max_tokens=4, *, n=1, priority=0, stops=False, scoring=False, adapter=b"", **owner):
+    def add(self, prompt, max_tokens=4, *, n=1, priority=0, stops=False, scoring=False, adapter=b"", parts=None, **owner):
         ids = list(range(len(self.requests), len(self.requests) + n))
         sampling = Sampling(
             max_tokens=max_tokens,
@@ -64,7 +66,7 @@ class Simulation:
             cache_scope=adapter,
         )
         states = [SequenceState(id=i, noise_key=i, prompt_logprobs=0 if scoring and i == ids[0] else None) for i in ids]
-        self.scheduler.add(Add(prompt=prompt, sampling=sampling, sequences=states, priority=priority, **owner))
+        self.scheduler.add(Add(prompt=parts or [Tokens(prompt)], sampling=sampling, sequences=states, priority=priority, **owner))
         for state in states:
             self.requests[state.id], self.outputs[state.id] = (prompt, sampling), []
             if state.prompt_logprobs is not None:
@@ -472,6 +474,15 @@ def test_the_choices_of_a_request_share_its_prompt_until_they_run():
     run_steps(sim, 4)
     assert len({id(sequence.tokens) for sequence in sim.scheduler.sequences.values()}) == 2 + 1
     sim.drain()
+
+
+def test_a_new_kind_of_part_shares_pages_by_its_keys_and_not_by_its_tokens():
+    sim = Simulation(pages=64)
+    for pixels in -1, -2, -1:
+        picture = SimpleNamespace(token_ids=[9] * 8, keys=[pixels] * 8)
+        sim.add([1] * 4 + [9] * 8 + [2], 1, parts=[Tokens([1] * 4), picture, Tokens([2])])
+        sim.drain()
+    assert [hit for report in sim.reports for _, _, hit in report.admitted] == [0, 4, 12]
 
 
 def test_a_request_that_could_never_finish_is_refused():

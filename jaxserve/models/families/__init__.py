@@ -1,1 +1,1 @@
-"""One small file for each family, over the shared layers. docs/models.md says how to add one."""
+"""One small file for each family, over the shared layers. docs/internals/adding-a-family.md says how to add one."""

@@ -15,6 +15,7 @@ from typing import NoReturn
 
 from msgspec import structs
 
+from jaxserve.messages import Cause
 from jaxserve.config import EngineArgs
 from jaxserve.config.vllm import as_flag
 from jaxserve.errors import StartupError
@@ -130,7 +131,7 @@ class Group:
             self._changed.wait_for(have_come)
             return {rank: host.replies.popleft() for rank, host in self._hosts.items()}
 
-    def fail(self, cause: str, details: str, rank: int = 0) -> NoReturn:
+    def fail(self, cause: Cause, details: str, rank: int = 0) -> NoReturn:
         """A host that dies breaks the others' collectives, so all are heard out before the cause is settled."""
         with self._changed:
             self._failures.append((_STATUSES[cause], details))
@@ -138,7 +139,7 @@ class Group:
                 self._hosts[rank].heard_at = math.inf
             since = time.monotonic() + 2 * BEAT_SECONDS
             self._changed.notify_all()
-            if cause != "host_lost":
+            if cause is not Cause.HOST_LOST:
                 self._changed.wait_for(lambda: all(host.heard_at > since for host in self._hosts.values()))
             self._exit(*min(self._failures))
 
@@ -215,13 +216,13 @@ class Group:
             del self._hosts[rank]
         logger.warning("%s", details)
 
-    def _read_until_it_fails(self, rank: int) -> tuple[str, str]:
+    def _read_until_it_fails(self, rank: int) -> tuple[Cause, str]:
         host = self._hosts[rank]
         while True:
             try:
                 message = host.channel.receive()
             except ChannelError as error:
-                return "host_lost", f"Host {rank} was lost: {error}."
+                return Cause.HOST_LOST, f"Host {rank} was lost: {error}."
             if isinstance(message, Beat):
                 host.channel.send(message)
             with self._changed:
@@ -237,7 +238,7 @@ class Group:
                     case Fault():
                         return message.cause, _on_host(rank, message.traceback)
                     case Ended():
-                        cause = message.cause if message.cause in _STATUSES else "host_lost"
+                        cause = message.cause if message.cause in _STATUSES else Cause.HOST_LOST
                         return cause, _on_host(rank, message.details)
                 host.heard_at = time.monotonic()
                 self._changed.notify_all()

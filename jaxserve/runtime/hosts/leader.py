@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from jaxserve.messages import Cause
 from jaxserve.hosts.protocol import Order, ReleaseCaches, ResetCaches
 from jaxserve.messages import Start, ToFront
 from jaxserve.runtime.core import Device, describe_step_fault
@@ -67,7 +68,7 @@ class GroupRunner:
         for rank, reply in self._group.replies(number).items():
             self._compiles.append(reply.compiles)
             if reply.tokens != orders.choices(drafts, result):
-                self._group.fail("host_lost", f"Host {rank} sampled other tokens than host 0 did.")
+                self._group.fail(Cause.HOST_LOST, f"Host {rank} sampled other tokens than host 0 did.")
         return result
 
     def _on_every_host(self, order: Order, own_call: Callable[[], None]) -> None:

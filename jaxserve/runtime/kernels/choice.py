@@ -73,7 +73,7 @@ class KernelChooser:
         stacks = [stack for stack in find_modules(model, Matrices) if stack.scheme or stack.source.scope.experts]
         if stacks or self._args.matmul_backend != "auto":  # Plain, dense products are XLA's in any case.
             matmul = attention and PallasMatmul(compute_capability=attention.compute_capability)
-            check = partial(gpu_checks.find_matmul_problem, twin=model.layout.backend.matmul, stacks=stacks)
+            check = partial(gpu_checks.find_matmul_problem, fallback=model.layout.backend.matmul, stacks=stacks)
             kernels["matmul"] = self._pallas("matmul", matmul, check)
         return kernels
 
@@ -84,7 +84,7 @@ class KernelChooser:
         query_heads, kv_heads = spec.place_heads(layout)
         return gpu_checks.find_problem(
             kernel,
-            gpu_checks.twin_for(self._device),
+            gpu_checks.fallback_for(self._device),
             window=spec.window,
             softcap=self._model.config.score_cap,
             sinks=sinks,

@@ -1,4 +1,4 @@
-"""Runs each GPU kernel beside its XLA twin, at a model's own shapes, and says how they differ, if they do."""
+"""Runs each GPU kernel beside its XLA fallback, at a model's own shapes, and says how they differ, if they do."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +23,7 @@ _CHECKED_STEPS = ([(1, 1500), (1, 1)], [(1, 17), (1, 300), (70, 70), (3, 40), (1
 _CHECKED_ROWS = (8, 256)
 
 
-def twin_for(device: jax.Device) -> XlaAttention:
+def fallback_for(device: jax.Device) -> XlaAttention:
     return XlaAttention(blocking=defaults_for(device).attention_blocking)
 
 
@@ -36,14 +36,14 @@ def pallas_for(device: jax.Device) -> PallasAttention | None:
 
 def find_problem(
     kernel: XlaAttention | PallasAttention,
-    twin: XlaAttention,
+    fallback: XlaAttention,
     *,
     window: int | None = None,
     softcap: float | None = None,
     sinks: bool = False,
     **shape: Any,
 ) -> str | None:
-    """Why `kernel` cannot stand in for `twin` at this shape, if there is a reason."""
+    """Why `kernel` cannot stand in for `fallback` at this shape, if there is a reason."""
     options = {"scale": shape["head_dim"] ** -0.5, "window": window, "softcap": softcap}
     options["sinks"] = np.linspace(0, 6, shape["kv_heads"] * shape["group"], dtype=np.float32) if sinks else None
 
@@ -52,13 +52,13 @@ def find_problem(
             return reason
         steps = (example_step(lengths, **shape) for lengths in _CHECKED_STEPS)
         return next(
-            filter(None, (_compare(partial(kernel, **options), partial(twin, **options), *s) for s in steps)), None
+            filter(None, (_compare(partial(kernel, **options), partial(fallback, **options), *s) for s in steps)), None
         )
 
     return guarded(check)
 
 
-def find_matmul_problem(kernel: XlaMatmul, twin: XlaMatmul, stacks: list[Matrices]) -> str | None:
+def find_matmul_problem(kernel: XlaMatmul, fallback: XlaMatmul, stacks: list[Matrices]) -> str | None:
     """The same, for one device's share of each of these stacks."""
 
     def check() -> str | None:
@@ -72,7 +72,7 @@ def find_matmul_problem(kernel: XlaMatmul, twin: XlaMatmul, stacks: list[Matrice
                 shape = (2, kernel.tile_height(rows), matrix.num_inputs) if is_grouped else (rows, matrix.num_inputs)
                 inputs = np.random.default_rng(0).standard_normal(shape, np.float32).astype(dtype)
                 at = RowTiles(matrices=jnp.array([1, 0]), num_used=jnp.int32(2)) if is_grouped else jnp.int32(1)
-                got, expected = (partial(k.grouped if is_grouped else k, result_dtype=dtype) for k in (kernel, twin))
+                got, expected = (partial(k.grouped if is_grouped else k, result_dtype=dtype) for k in (kernel, fallback))
                 if problem := _compare(got, expected, inputs, matrix, at):
                     return problem
         return None
@@ -80,5 +80,5 @@ def find_matmul_problem(kernel: XlaMatmul, twin: XlaMatmul, stacks: list[Matrice
     return guarded(check)
 
 
-def _compare(kernel: Callable[..., Any], twin: Callable[..., Any], *arguments: Any) -> str | None:
-    return difference(jax.jit(kernel)(*arguments), jax.jit(twin)(*arguments), 0.03)
+def _compare(kernel: Callable[..., Any], fallback: Callable[..., Any], *arguments: Any) -> str | None:
+    return difference(jax.jit(kernel)(*arguments), jax.jit(fallback)(*arguments), 0.03)
