@@ -5,8 +5,6 @@ import re
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
 from jaxserve import cli
 from jaxserve.config import EngineArgs

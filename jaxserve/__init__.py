@@ -9,9 +9,9 @@ from jaxserve.outputs import CompletionOutput, EmbeddingOutput, EmbeddingRequest
 from jaxserve.sampling_params import GuidedDecodingParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
-    from jaxserve.adapter_files import LoRARequest
     from jaxserve.engine.async_engine import AsyncLLMEngine
     from jaxserve.engine.llm import LLM
+    from jaxserve.files.adapter_files import LoRARequest
 
 __version__ = "0.1.0"
 __all__ = [

@@ -12,10 +12,10 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
-from jaxserve.adapter_files import LoRARequest
 from jaxserve.config import EngineArgs
 from jaxserve.engine.llm import LLM
 from jaxserve.errors import InvalidRequestError, StartupError, brief
+from jaxserve.files.adapter_files import LoRARequest
 from jaxserve.outputs import Logprob, RequestOutput
 from jaxserve.sampling_params import SamplingParams, integer
 

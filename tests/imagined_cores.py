@@ -10,13 +10,13 @@ from types import SimpleNamespace
 
 import msgspec
 
-from jaxserve.engine import launcher, placement
-from jaxserve.engine.core_link import CoreLink
-from jaxserve.messages import Cause, CoreInfo, Ready, Start
-from jaxserve.runtime.buckets import Ladder
+from jaxserve.engine.cores import launcher, placement
+from jaxserve.engine.cores.link import CoreLink
+from jaxserve.protocol.messages import Cause, CoreInfo, Ready, Start
 from jaxserve.runtime.core import Core, Device, StepCost
-from jaxserve.runtime.limits import Limits
-from jaxserve.runtime.plan import Forward, StepResult
+from jaxserve.runtime.scheduling.buckets import Ladder
+from jaxserve.runtime.scheduling.limits import Limits
+from jaxserve.runtime.scheduling.plan import Forward, StepResult
 
 
 @dataclass

@@ -2,9 +2,10 @@
 
 from functools import partial
 
-from jaxserve.pallas_kernels.attention import PallasAttention
-from jaxserve.pallas_kernels.gpu_tiles import Tile, Tiles
-from jaxserve.runtime import process, startup
+from jaxserve.pallas_kernels.attention.gpu_tiles import Tile, Tiles
+from jaxserve.pallas_kernels.attention.kernel import PallasAttention
+from jaxserve.runtime import process
+from jaxserve.runtime.startup import startup
 from tests.gpu_support import install_interpreter_shims
 
 if __name__ == "__main__":

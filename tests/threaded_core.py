@@ -1,8 +1,8 @@
 """The real core in a thread of the test's process, which spares an engine the seconds of importing JAX."""
 
-from jaxserve.engine import launcher
-from jaxserve.engine.core_thread import CoreThread
-from jaxserve.runtime.buckets import Ladder
+from jaxserve.engine.cores import launcher
+from jaxserve.engine.cores.thread import CoreThread
+from jaxserve.runtime.scheduling.buckets import Ladder
 
 
 def install(monkeypatch):

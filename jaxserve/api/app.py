@@ -8,10 +8,10 @@ from starlette.middleware.cors import CORSMiddleware
 import jaxserve
 from jaxserve.api import page, reloading, routing
 from jaxserve.api.errors import ApiError, json_response
-from jaxserve.api.guard import Guard
+from jaxserve.api.http.guard import Guard
+from jaxserve.api.http.origins import OriginCheck
 from jaxserve.api.metrics import build_registry
 from jaxserve.api.openai.routes import build_router
-from jaxserve.api.origins import OriginCheck
 from jaxserve.api.service import Service
 from jaxserve.config import ServerArgs
 

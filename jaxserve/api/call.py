@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from jaxserve.api.errors import ApiError
-from jaxserve.engine.admission import Prompt, Settings
-from jaxserve.engine.request import Request
+from jaxserve.engine.admission.admission import Prompt, Settings
+from jaxserve.engine.requests.request import Request
 from jaxserve.outputs import CompletionOutput
 
 type Json = dict[str, Any]

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxserve.adapter_files import is_unchanged
 from jaxserve.api.errors import ApiError
 from jaxserve.config import ServerArgs
-from jaxserve.engine.admission import Admission
+from jaxserve.engine.admission.admission import Admission
 from jaxserve.errors import InvalidRequestError, brief
-from jaxserve.messages import Adapter, CoreInfo
+from jaxserve.files.adapter_files import is_unchanged
+from jaxserve.protocol.messages import Adapter, CoreInfo
 from jaxserve.text.dialect import Dialect, require
 from jaxserve.text.prompt import TextPrompt
 

@@ -10,11 +10,11 @@ from starlette.types import Scope, Send
 
 from jaxserve.api.call import Json, Reply, StreamingReply
 from jaxserve.api.errors import ApiError
+from jaxserve.api.http.writing import json_pieces
 from jaxserve.api.intake.budget import Claim
 from jaxserve.api.service import Service
-from jaxserve.api.writing import json_pieces
-from jaxserve.engine.mailbox import Mailbox
-from jaxserve.engine.request import Request
+from jaxserve.engine.requests.mailbox import Mailbox
+from jaxserve.engine.requests.request import Request
 
 KEEP_ALIVE_SECONDS = 1.0
 _SLICE_SECONDS = 0.005

@@ -13,17 +13,17 @@ import msgspec
 from fastapi import APIRouter, Response
 from starlette.types import Receive, Scope, Send
 
-from jaxserve.api import request_id
-from jaxserve.api.body import MAX_BODY_BYTES
 from jaxserve.api.errors import ApiError
 from jaxserve.api.generation import Generation
-from jaxserve.api.guard import tenant
+from jaxserve.api.http import request_id
+from jaxserve.api.http.guard import tenant
+from jaxserve.api.http.writing import SLICE_BYTES, json_pieces
+from jaxserve.api.intake.body import MAX_BODY_BYTES
 from jaxserve.api.intake.budget import Claim
 from jaxserve.api.intake.upload import Body, receive_body
 from jaxserve.api.openai.schema import parse
 from jaxserve.api.post_routes import POST_ROUTES
 from jaxserve.api.service import Service
-from jaxserve.api.writing import SLICE_BYTES, json_pieces
 
 _MAX_OPERATORS_BYTES = 1 << 20
 

@@ -14,15 +14,15 @@ from types import FrameType
 
 import uvicorn
 
-from jaxserve import logs
 from jaxserve.api.app import build_app
-from jaxserve.api.connection import LimitedProtocol
-from jaxserve.api.listener import bind, listen, tls_context
+from jaxserve.api.http.connection import LimitedProtocol
+from jaxserve.api.http.listener import bind, listen, tls_context
 from jaxserve.api.service import Service
 from jaxserve.api.spans import find_exporter
 from jaxserve.config import EngineArgs, ServerArgs
 from jaxserve.engine.front import Front
 from jaxserve.errors import StartupError
+from jaxserve.telemetry import logs
 
 logger = logging.getLogger(__name__)
 

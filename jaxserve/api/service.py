@@ -4,15 +4,15 @@ import logging
 import os
 import time
 
-from jaxserve.adapter_files import LoRARequest
 from jaxserve.api.context import MOST_NOTICES, Context
+from jaxserve.api.http.writing import Pacer
 from jaxserve.api.intake.budget import Budget
 from jaxserve.api.intake.readers import Readers
 from jaxserve.api.spans import Spans
-from jaxserve.api.writing import Pacer
 from jaxserve.config import ServerArgs
 from jaxserve.engine.front import Front
 from jaxserve.errors import InvalidRequestError, StartupError, brief
+from jaxserve.files.adapter_files import LoRARequest
 from jaxserve.text.dialect import Dialect
 
 logger = logging.getLogger(__name__)

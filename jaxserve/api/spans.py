@@ -9,8 +9,8 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 import jaxserve
-from jaxserve.api import request_id
-from jaxserve.engine.request import Request
+from jaxserve.api.http import request_id
+from jaxserve.engine.requests.request import Request
 from jaxserve.errors import StartupError, brief
 
 _PACKAGES = {"grpc": "grpc", "http/protobuf": "http"}

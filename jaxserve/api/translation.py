@@ -14,7 +14,7 @@ from jaxserve.api.call import Json
 from jaxserve.api.context import Context
 from jaxserve.api.openai.chat import ChatReply
 from jaxserve.api.openai.schema import ChatBody, TuningFields
-from jaxserve.engine.request import Request
+from jaxserve.engine.requests.request import Request
 from jaxserve.errors import InvalidRequestError
 from jaxserve.outputs import CompletionOutput
 

@@ -14,16 +14,17 @@ import numpy as np
 from jax.sharding import AbstractMesh
 
 from jaxserve.config import EngineArgs
-from jaxserve.engine.core_process import CORE_MODULE_VARIABLE
-from jaxserve.messages import CoreInfo, Ready, Start, ToFront
+from jaxserve.engine.cores.process import CORE_MODULE_VARIABLE
 from jaxserve.models.backend import GPU, Backend
 from jaxserve.models.sharding import TENSOR
-from jaxserve.runtime import process, sizing
-from jaxserve.runtime.blueprint import Blueprint
+from jaxserve.protocol.messages import CoreInfo, Ready, Start, ToFront
+from jaxserve.runtime import process
 from jaxserve.runtime.core import Device, StepCost
-from jaxserve.runtime.proposer import TargetRunner
-from jaxserve.runtime.runner import Runner
-from jaxserve.runtime.sampler import Sampled
+from jaxserve.runtime.drafting.proposer import TargetRunner
+from jaxserve.runtime.execution.runner import Runner
+from jaxserve.runtime.execution.sampler import Sampled
+from jaxserve.runtime.startup import sizing
+from jaxserve.runtime.startup.blueprint import Blueprint
 
 STEP_VARIABLE = "JAXSERVE_STANDIN_STEP_MS"
 _NUM_PAGES = 30_000  # About what an 8B model leaves on an 80 GB card.

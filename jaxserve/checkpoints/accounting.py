@@ -8,7 +8,7 @@ from jaxserve.checkpoints.formats import FLOATS, Expected, StoredModule
 from jaxserve.checkpoints.tensor_files import Tensor
 from jaxserve.errors import StartupError, brief
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.linear import Matrices
+from jaxserve.models.layers.linear import Matrices
 from jaxserve.models.weights import Source, Vector, find_modules
 
 # For activations in fewer bits, for an FP8 cache, which cache_scales.py reads, and a shape that is known anyway.

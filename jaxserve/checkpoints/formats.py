@@ -1,4 +1,4 @@
-"""How each format stores one matrix, and how to bring it to the form in pallas_kernels/matrix.py without unpacking it.
+"""How each format stores one matrix, and how to bring it to the form in pallas_kernels/matmul/matrix.py without unpacking it.
 
 With N outputs, K inputs and G groups, and narrow values filling int32 words from the low bits:
 
@@ -18,7 +18,7 @@ import numpy as np
 from jaxserve.checkpoints.tensor_files import Tensor
 from jaxserve.errors import StartupError
 from jaxserve.models.weights import Scheme
-from jaxserve.pallas_kernels.matrix import CODES_PER_BYTE
+from jaxserve.pallas_kernels.matmul.matrix import CODES_PER_BYTE
 
 FLOATS = ("BF16", "F16", "F32", "F64")
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]

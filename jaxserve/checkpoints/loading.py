@@ -17,9 +17,9 @@ from jaxserve.checkpoints.formats import Stored, StoredModule
 from jaxserve.checkpoints.sinks import Arena, Region, Sink, own_places
 from jaxserve.checkpoints.tensor_files import Tensor
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.linear import Matrices
+from jaxserve.models.layers.linear import Matrices
 from jaxserve.models.weights import Source, Vector, find_modules
-from jaxserve.pallas_kernels.matrix import CODES_PER_BYTE
+from jaxserve.pallas_kernels.matmul.matrix import CODES_PER_BYTE
 
 _TASK_BYTES = 32 << 20
 _BYTES_IN_FLIGHT = 256 << 20  # Each is held up to three times: as stored, converted, and on its way.

@@ -21,7 +21,7 @@ import numpy as np
 from jaxserve.checkpoints.folders import replacing
 from jaxserve.checkpoints.tensors import TYPES, Tensor
 from jaxserve.errors import StartupError, brief
-from jaxserve.model_files import ModelFiles
+from jaxserve.files.model_files import ModelFiles
 
 MANIFEST, VERSION = "jaxserve.json", 1
 

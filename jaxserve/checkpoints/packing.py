@@ -4,8 +4,8 @@ import jax
 import numpy as np
 
 from jaxserve.checkpoints.sinks import Arena, Sink, own_places
-from jaxserve.models.linear import Matrices
-from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
+from jaxserve.models.layers.linear import Matrices
+from jaxserve.pallas_kernels.matmul.xla import XlaMatmul
 
 
 def plain_stacks(matrices: Matrices) -> dict[str, jax.ShapeDtypeStruct]:

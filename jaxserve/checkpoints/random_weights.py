@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxserve.checkpoints.packing import in_kernel_layout, plain_stacks
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.linear import Matrices
+from jaxserve.models.layers.linear import Matrices
 from jaxserve.models.weights import Vector, find_modules
 
 _LARGEST_CODE = {"int4": 8, "fp4": 6, "int8": 128, "fp8": 240}

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxserve.checkpoints.tensors import TYPES, Tensor
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.linear import Matrices
+from jaxserve.models.layers.linear import Matrices
 from jaxserve.models.weights import Source, Vector, find_modules
 
 type _Entry = tuple[int, ...]

@@ -13,7 +13,7 @@ from jaxserve.checkpoints import orbax_files
 from jaxserve.checkpoints.tensors import TYPES
 from jaxserve.checkpoints.tensors import Tensor as Tensor
 from jaxserve.errors import StartupError
-from jaxserve.model_files import WHOLE_FILE, ModelFiles
+from jaxserve.files.model_files import WHOLE_FILE, ModelFiles
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.tensor_names import View
 

@@ -9,7 +9,7 @@ from types import ModuleType
 import jaxserve
 from jaxserve.cli.parser import Parser
 from jaxserve.errors import StartupError, is_disk_full
-from jaxserve.logs import configure_logging, is_json, set_format
+from jaxserve.telemetry.logs import configure_logging, is_json, set_format
 
 
 def _commands() -> dict[str, ModuleType]:

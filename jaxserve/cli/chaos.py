@@ -30,12 +30,12 @@ def run(parsed: argparse.Namespace) -> int:
 
     from rich.console import Console
 
-    from jaxserve.bench import costly
-    from jaxserve.bench.chaos import run_chaos
-    from jaxserve.bench.faults import FaultFolder
+    from jaxserve.bench.chaos import costly
+    from jaxserve.bench.chaos.faults import FaultFolder
+    from jaxserve.bench.chaos.injection import run_chaos
+    from jaxserve.bench.chaos.soak import run_soak
     from jaxserve.bench.server_process import ServerProcess
-    from jaxserve.bench.soak import run_soak
-    from jaxserve.progress import progress_bar
+    from jaxserve.telemetry.progress import progress_bar
 
     print("Starting a server. Its first start compiles, which takes a while.", file=sys.stderr)
     with tempfile.TemporaryDirectory() as scratch:

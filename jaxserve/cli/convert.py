@@ -22,11 +22,11 @@ def run(parsed: argparse.Namespace) -> int:
     from jaxserve.checkpoints.orbax_files import read_small_files, write_checkpoint
     from jaxserve.checkpoints.tensor_files import open_tensors, stored_tensors
     from jaxserve.config import EngineArgs
-    from jaxserve.model_files import ModelFiles
+    from jaxserve.files.model_files import ModelFiles
     from jaxserve.models.backend import CPU, Backend
     from jaxserve.models.sharding import make_mesh
-    from jaxserve.progress import progress_bar
-    from jaxserve.runtime.blueprint import Blueprint
+    from jaxserve.runtime.startup.blueprint import Blueprint
+    from jaxserve.telemetry.progress import progress_bar
 
     jax.config.update("jax_platforms", "cpu")  # Orbax starts JAX, which would claim the memory of any GPU.
     logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)

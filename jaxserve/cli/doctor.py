@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
-    from jaxserve.bench.diagnosis import diagnose
+    from jaxserve.doctor.diagnosis import diagnose
 
     fixes: list[str] = []
     for finding in diagnose(parsed.timeout):

@@ -51,7 +51,9 @@ def add_flags(parser: argparse.ArgumentParser, declaration: type, *, hidden: boo
     if declaration is EngineArgs:
         meaning = "A YAML file with a line such as `max-model-len: 8192` for each option. The command line wins."
         parser.add_argument(CONFIG_FLAG, metavar="FILE", default=argparse.SUPPRESS, help=meaning)
-        parser.epilog = "vLLM's other flags are mapped, accepted with a notice, or refused: see docs/reference/vllm-flags.md."
+        parser.epilog = (
+            "vLLM's other flags are mapped, accepted with a notice, or refused: see docs/reference/vllm-flags.md."
+        )
 
 
 class Texts(argparse.Action):

@@ -73,7 +73,9 @@ class Parser(argparse.ArgumentParser):
         group.add_argument = partial(self._add_with, group.add_argument, title)
         return group
 
-    def _add_with(self, add: Callable[..., argparse.Action], title: str, *names: Any, **settings: Any) -> argparse.Action:
+    def _add_with(
+        self, add: Callable[..., argparse.Action], title: str, *names: Any, **settings: Any
+    ) -> argparse.Action:
         if "choices" in settings and "type" not in settings:
             settings["type"] = partial(_one_of, settings["choices"])
         action = add(*names, **settings)

@@ -31,9 +31,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(parsed: argparse.Namespace) -> int:
     args = engine_args(parsed)
-    from jaxserve.model_files import ModelFiles
-    from jaxserve.runtime.blueprint import Blueprint
-    from jaxserve.runtime.budget import Budget, Machine, advise
+    from jaxserve.files.model_files import ModelFiles
+    from jaxserve.runtime.startup.blueprint import Blueprint
+    from jaxserve.runtime.startup.budget import Budget, Machine, advise
 
     files = ModelFiles.find(args.model, revision=args.revision, download_dir=args.download_dir)
     blueprint, machine = Blueprint.read(args, files), Machine(memory=parsed.gpu)

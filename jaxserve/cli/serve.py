@@ -3,11 +3,11 @@
 import argparse
 import logging
 
-from jaxserve import logs
 from jaxserve.cli.flags import add_flags, engine_args, given_options
 from jaxserve.config import EngineArgs, ServerArgs
 from jaxserve.config.vllm import as_flag
 from jaxserve.errors import StartupError
+from jaxserve.telemetry import logs
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(parsed: argparse.Namespace) -> int:
     args, server_args = engine_args(parsed), ServerArgs(**given_options(parsed, ServerArgs))
     if args.node_rank:
-        from jaxserve.engine.host_agent import run_agent
+        from jaxserve.engine.cores.host_agent import run_agent
 
         if server_args.log_format:
             logs.set_format(server_args.log_format)

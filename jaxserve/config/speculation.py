@@ -13,7 +13,7 @@ class Method:
 
     drafts: int
     """The default of num_speculative_tokens."""
-    drafter: str = "jaxserve.runtime.drafts:Drafter"
+    drafter: str = "jaxserve.runtime.drafting.drafts:Drafter"
     """The host's half, which says how many drafts a sequence gets."""
     proposer: str | None = None
     """The device's half, which says what they are. Without it, the drafter's own guesses stand."""
@@ -36,9 +36,11 @@ def _lookup_lengths(given: dict[str, Any]) -> dict[str, int]:
 _OF_LOOKUP = {"prompt_lookup_min": 3, "prompt_lookup_max": 5}
 _OF_A_MODEL = "model", "revision", "quantization"
 METHODS = {
-    "ngram": Method(drafts=7, drafter="jaxserve.runtime.drafts:Lookup", counts=_OF_LOOKUP, derive=_lookup_lengths),
-    "draft_model": Method(drafts=4, proposer="jaxserve.runtime.draft_model:DraftModel", names=_OF_A_MODEL),
-    "mtp": Method(drafts=2, proposer="jaxserve.runtime.mtp_head:MtpHead"),
+    "ngram": Method(
+        drafts=7, drafter="jaxserve.runtime.drafting.drafts:Lookup", counts=_OF_LOOKUP, derive=_lookup_lengths
+    ),
+    "draft_model": Method(drafts=4, proposer="jaxserve.runtime.drafting.draft_model:DraftModel", names=_OF_A_MODEL),
+    "mtp": Method(drafts=2, proposer="jaxserve.runtime.drafting.mtp_head:MtpHead"),
 }
 _OTHER_NAMES = {"[ngram]": "ngram", "qwen3_next_mtp": "mtp", "qwen3_5_mtp": "mtp"}
 

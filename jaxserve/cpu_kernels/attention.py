@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxserve.cpu_kernels.library import Library
-from jaxserve.pallas_kernels.attention import PagedAttention
-from jaxserve.pallas_kernels.batch import Pool, RaggedBatch
+from jaxserve.pallas_kernels.attention.batch import Pool, RaggedBatch
+from jaxserve.pallas_kernels.attention.kernel import PagedAttention
 
 STRIP = 16
 

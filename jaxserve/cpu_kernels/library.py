@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxserve.config.machine import usable_processors
 from jaxserve.cpu_kernels.targets import LIBRARY_PACKAGE, Target, library_name
-from jaxserve.machine import usable_processors
 
 _KERNELS = (
     *("matmul", "take_rows", "attention", "convolve", "delta_rule", "sample"),

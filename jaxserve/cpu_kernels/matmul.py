@@ -19,8 +19,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxserve.cpu_kernels.library import Library
-from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
-from jaxserve.pallas_kernels.matrix import CODES_PER_BYTE, Declared, Matrix, MatrixForm, RowTiles
+from jaxserve.pallas_kernels.matmul.matrix import CODES_PER_BYTE, Declared, Matrix, MatrixForm, RowTiles
+from jaxserve.pallas_kernels.matmul.xla import XlaMatmul
 
 PANEL = 16
 _PANELS_AT_ONCE = 4

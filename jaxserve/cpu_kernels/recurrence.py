@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxserve.cpu_kernels.library import Library
-from jaxserve.pallas_kernels.batch import RaggedBatch
+from jaxserve.pallas_kernels.attention.batch import RaggedBatch
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,13 +5,13 @@ import weakref
 from collections.abc import AsyncGenerator, Iterable
 from typing import Any, Self
 
-from jaxserve.adapter_files import LoRARequest
 from jaxserve.config import EngineArgs
-from jaxserve.engine.admission import PromptInput
+from jaxserve.engine.admission.admission import PromptInput
 from jaxserve.engine.front import Front
-from jaxserve.engine.mailbox import Mailbox
-from jaxserve.engine.request import Request
+from jaxserve.engine.requests.mailbox import Mailbox
+from jaxserve.engine.requests.request import Request
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError
+from jaxserve.files.adapter_files import LoRARequest
 from jaxserve.outputs import RequestOutput
 from jaxserve.sampling_params import SamplingParams
 

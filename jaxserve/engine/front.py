@@ -13,16 +13,16 @@ from typing import Any
 
 from jaxserve.config import EngineArgs
 from jaxserve.engine import weights
-from jaxserve.engine.adapters import AdapterChecker
-from jaxserve.engine.admission import Admission
-from jaxserve.engine.grammars import GrammarChecker
-from jaxserve.engine.mailbox import Mailbox
-from jaxserve.engine.replicas import Replicas
-from jaxserve.engine.request import Request
-from jaxserve.engine.supervisor import Supervisor
+from jaxserve.engine.admission.adapters import AdapterChecker
+from jaxserve.engine.admission.admission import Admission
+from jaxserve.engine.admission.grammars import GrammarChecker
+from jaxserve.engine.recovery.supervisor import Supervisor
+from jaxserve.engine.replicas.replicas import Replicas
+from jaxserve.engine.requests.mailbox import Mailbox
+from jaxserve.engine.requests.request import Request
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError, StartupError, brief
-from jaxserve.messages import CoreInfo
-from jaxserve.model_files import ModelFiles
+from jaxserve.files.model_files import ModelFiles
+from jaxserve.protocol.messages import CoreInfo
 from jaxserve.text.chat import ChatTemplate, read_template
 from jaxserve.text.tokenizer import Tokenizer
 

@@ -9,16 +9,16 @@ from itertools import count
 from numbers import Integral
 from typing import Any, Self
 
-from jaxserve.adapter_files import LoRARequest
 from jaxserve.config import EngineArgs
 from jaxserve.engine import weights
-from jaxserve.engine.admission import PromptInput
-from jaxserve.engine.embeddings import unit_vector
+from jaxserve.engine.admission.admission import PromptInput
+from jaxserve.engine.admission.embeddings import unit_vector
 from jaxserve.engine.front import Front
-from jaxserve.engine.mailbox import Mailbox
-from jaxserve.engine.request import Request
-from jaxserve.engine.supervisor import Supervisor
+from jaxserve.engine.recovery.supervisor import Supervisor
+from jaxserve.engine.requests.mailbox import Mailbox
+from jaxserve.engine.requests.request import Request
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError
+from jaxserve.files.adapter_files import LoRARequest
 from jaxserve.outputs import (
     CompletionOutput,
     EmbeddingOutput,
@@ -27,8 +27,8 @@ from jaxserve.outputs import (
     FailedEmbedding,
     RequestOutput,
 )
-from jaxserve.progress import progress_bar
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
+from jaxserve.telemetry.progress import progress_bar
 from jaxserve.text.dialect import Dialect, require
 from jaxserve.text.tools import read_tools
 

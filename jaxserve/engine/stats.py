@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
 
-from jaxserve.messages import Cause, StepFinished, StepStarted
+from jaxserve.protocol.messages import Cause, StepFinished, StepStarted
 
 
 class Histogram:

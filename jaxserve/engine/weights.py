@@ -9,13 +9,13 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from jaxserve.engine.core_thread import CoreThread
-from jaxserve.engine.launcher import Recipe
-from jaxserve.engine.replicas import Replicas
-from jaxserve.engine.supervisor import Supervisor
+from jaxserve.engine.cores.launcher import Recipe
+from jaxserve.engine.cores.thread import CoreThread
+from jaxserve.engine.recovery.supervisor import Supervisor
+from jaxserve.engine.replicas.replicas import Replicas
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError, StartupError, brief
-from jaxserve.messages import CoreInfo
-from jaxserve.model_files import ModelFiles
+from jaxserve.files.model_files import ModelFiles
+from jaxserve.protocol.messages import CoreInfo
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """What a model runs on: a kernel for each operation, and a table of what suits each kind of device.
 
-Layers call the kernels, and never ask which device they are on. runtime/kernels/choice.py picks them at start-up.
+Layers call the kernels, and never ask which device they are on. runtime/startup/kernel_choice.py picks them at start-up.
 """
 
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ import jax
 from jaxserve.cpu_kernels.recurrence import NativeDeltaRule
 from jaxserve.cpu_kernels.rowwise import NativeRowwise
 from jaxserve.cpu_kernels.sampler import NativeSampler
-from jaxserve.pallas_kernels.attention import AttentionKernel, XlaAttention
-from jaxserve.pallas_kernels.attention_xla import CPU_BLOCKING, GPU_BLOCKING, Blocking
-from jaxserve.pallas_kernels.delta_rule import XlaDeltaRule
-from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
+from jaxserve.pallas_kernels.attention.kernel import AttentionKernel, XlaAttention
+from jaxserve.pallas_kernels.attention.xla import CPU_BLOCKING, GPU_BLOCKING, Blocking
+from jaxserve.pallas_kernels.delta_rule.xla import XlaDeltaRule
+from jaxserve.pallas_kernels.matmul.xla import XlaMatmul
 from jaxserve.pallas_kernels.rowwise_xla import XlaRowwise
 
 

@@ -21,8 +21,8 @@ import jax
 from jaxtyping import Array, Float, Int
 
 from jaxserve.models.sharding import Layout
-from jaxserve.pallas_kernels.attention import Placement
-from jaxserve.pallas_kernels.batch import RaggedBatch
+from jaxserve.pallas_kernels.attention.batch import RaggedBatch
+from jaxserve.pallas_kernels.attention.kernel import Placement
 
 _TOLERATED_WASTE = 0.15
 

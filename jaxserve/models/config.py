@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 
 from jaxserve.errors import StartupError, brief
-from jaxserve.models.rope import Rope
+from jaxserve.models.layers.rope import Rope
 
 type LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
 """How a layer sees earlier tokens: all of them, a window of them, or through a recurrent state of any kind."""

@@ -13,14 +13,14 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from jaxserve.models import training_forward
-from jaxserve.models.attention import KeyValueSpec, SelfAttention
 from jaxserve.models.batch import Batch
-from jaxserve.models.block import Block, Repeat, find_repeats
 from jaxserve.models.caches import Addresses, Cache, CacheLayout, LayerCache, PagedSpec
 from jaxserve.models.config import Fields, LayerKind, LayerType, ModelConfig
-from jaxserve.models.layers import MLP, Embedding, Head, Hidden, RMSNorm
-from jaxserve.models.linear import Linear
-from jaxserve.models.low_rank import LowRank
+from jaxserve.models.layers.attention import KeyValueSpec, SelfAttention
+from jaxserve.models.layers.basic import MLP, Embedding, Head, Hidden, RMSNorm
+from jaxserve.models.layers.block import Block, Repeat, find_repeats
+from jaxserve.models.layers.linear import Linear
+from jaxserve.models.layers.low_rank import LowRank
 from jaxserve.models.sharding import Layout
 from jaxserve.models.tensor_names import View, canonical_name, split_experts
 from jaxserve.models.weights import Schemes, Scope, find_modules

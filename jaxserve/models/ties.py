@@ -16,7 +16,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array
 
-from jaxserve.models.linear import Matrices
+from jaxserve.models.layers.linear import Matrices
 from jaxserve.models.sharding import TENSOR, own_row
 from jaxserve.models.weights import Source, Vector, find_modules
 

@@ -15,13 +15,13 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from jaxserve.models.batch import Batch
-from jaxserve.models.block import Block, Repeat
 from jaxserve.models.caches import LayerCache
 from jaxserve.models.config import LayerType, ModelConfig
-from jaxserve.models.layers import Head, Hidden, RMSNorm
+from jaxserve.models.layers.basic import Head, Hidden, RMSNorm
+from jaxserve.models.layers.block import Block, Repeat
 from jaxserve.models.sharding import Layout
 from jaxserve.models.ties import tie_gradients
-from jaxserve.pallas_kernels.attention_plain import map_in_pieces
+from jaxserve.pallas_kernels.attention.dense import map_in_pieces
 from jaxserve.pallas_kernels.rowwise_xla import Rotation
 
 type _TokenIds = Int[Array, "batch length"]

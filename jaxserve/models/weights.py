@@ -15,7 +15,7 @@ from jaxtyping import Array, Int
 
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.sharding import Layout
-from jaxserve.pallas_kernels.matrix import Code
+from jaxserve.pallas_kernels.matmul.matrix import Code
 
 type Entry = Int[Array, ""] | int
 """An index into a stack."""

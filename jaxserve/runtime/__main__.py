@@ -2,7 +2,7 @@ from jaxserve.runtime.process import Starter, main
 
 
 def _load_starter() -> Starter:
-    from jaxserve.runtime.startup import start
+    from jaxserve.runtime.startup.startup import start
 
     return start
 

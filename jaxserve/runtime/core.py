@@ -8,18 +8,18 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import msgspec
 from llguidance import LLMatcher
 from msgspec.structs import replace
 
-from jaxserve.messages import Cause
-from jaxserve import messages
-from jaxserve.messages import (
+from jaxserve.protocol import messages
+from jaxserve.protocol.messages import (
     Abort,
     Add,
     Alive,
+    Cause,
     Fault,
     Pace,
     Ready,
@@ -29,12 +29,12 @@ from jaxserve.messages import (
     ToCore,
     Vocabulary,
 )
-from jaxserve.runtime.constraints import Compiled, Constraints, MaskReady, constrained_chunks
-from jaxserve.runtime.limits import Limits
-from jaxserve.runtime.plan import Drafts, Forward, Masks, Plan, Sample, StepResult
-from jaxserve.runtime.scheduler import Scheduler
-from jaxserve.runtime.step import Chunk, Step
-from jaxserve.tracing import Trace
+from jaxserve.runtime.scheduling.limits import Limits
+from jaxserve.runtime.scheduling.plan import Drafts, Forward, Masks, Plan, Sample, StepResult
+from jaxserve.runtime.scheduling.scheduler import Scheduler
+from jaxserve.runtime.scheduling.step import Chunk, Step
+from jaxserve.runtime.structured.constraints import Compiled, Constraints, MaskReady, constrained_chunks
+from jaxserve.telemetry.tracing import Trace
 
 _HEARTBEAT_SECONDS = 0.5
 

@@ -10,13 +10,13 @@ import jax
 
 from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError
-from jaxserve.messages import Refused, Start, frame
-from jaxserve.runtime import startup
+from jaxserve.protocol.messages import Refused, Start, frame
 from jaxserve.runtime.core import Core, Weights
-from jaxserve.runtime.devices import check_kind
-from jaxserve.runtime.executables import CompileCounter
+from jaxserve.runtime.execution.executables import CompileCounter
 from jaxserve.runtime.process import receive_start
-from jaxserve.tracing import Trace
+from jaxserve.runtime.startup import startup
+from jaxserve.runtime.startup.devices import check_kind
+from jaxserve.telemetry.tracing import Trace
 
 
 def serve(channel: socket.socket, on_ready: Callable[[Weights | None], None]) -> None:

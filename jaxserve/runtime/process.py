@@ -21,15 +21,15 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from jaxserve import framing
 from jaxserve.errors import StartupError
-from jaxserve.hosts.protocol import Follow, Order
-from jaxserve.logs import configure_logging
-from jaxserve.messages import Alive, Refused, Start, ToFront, frame
+from jaxserve.protocol import framing
+from jaxserve.protocol.host_messages import Follow, Order
+from jaxserve.protocol.messages import Alive, Refused, Start, ToFront, frame
 from jaxserve.runtime.core import Core, Device
-from jaxserve.runtime.hosts.follower import Follower
-from jaxserve.runtime.hosts.leader import lead
-from jaxserve.tracing import Trace
+from jaxserve.runtime.multihost.follower import Follower
+from jaxserve.runtime.multihost.leader import lead
+from jaxserve.telemetry.logs import configure_logging
+from jaxserve.telemetry.tracing import Trace
 
 type Starter = Callable[[Start, Callable[[ToFront], None]], Device]
 

@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 import tokenizers
 
-from jaxserve.disk_cache import DiskCache
 from jaxserve.errors import StartupError
-from jaxserve.model_files import ModelFiles
-from jaxserve.text.grammar_compiler import SPECIAL_MARK
+from jaxserve.files.disk_cache import DiskCache
+from jaxserve.files.model_files import ModelFiles
+from jaxserve.text.grammars.compiler import SPECIAL_MARK
 
 _TOKENIZER_FILES = "tokenizer.json", "tekken.json", "tokenizer.model", "vocab.json"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")

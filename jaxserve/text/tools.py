@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxserve.errors import InvalidRequestError, brief
-from jaxserve.text.json_schemas import Schema
+from jaxserve.text.grammars.json_schemas import Schema
 
 MAX_TOOLS = 512
 NAME = re.compile(r"[\w.:/-]{1,128}")

@@ -12,13 +12,13 @@ import numpy as np
 from flax import nnx
 from safetensors.numpy import save
 
-from jaxserve.adapter_files import CONFIG, WEIGHTS, Update
 from jaxserve.checkpoints.folders import replacing
 from jaxserve.checkpoints.tensors import Tensor
 from jaxserve.errors import StartupError, brief
+from jaxserve.files.adapter_files import CONFIG, WEIGHTS, Update
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.linear import Linear
-from jaxserve.models.low_rank import TrainedLowRank
+from jaxserve.models.layers.linear import Linear
+from jaxserve.models.layers.low_rank import TrainedLowRank
 from jaxserve.models.weights import Source, find_modules
 from jaxserve.training.origin import origin_of
 

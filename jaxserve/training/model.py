@@ -17,15 +17,15 @@ from jaxserve.checkpoints.tensor_files import open_tensors, stored_tensors
 from jaxserve.checkpoints.tensors import Tensor
 from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError
-from jaxserve.model_files import ModelFiles
+from jaxserve.files.model_files import ModelFiles
 from jaxserve.models.backend import Backend, defaults_for
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.linear import Matrices
+from jaxserve.models.layers.linear import Matrices
 from jaxserve.models.sharding import make_mesh
 from jaxserve.models.weights import find_modules
-from jaxserve.pallas_kernels.matmul_xla import PlainMatmul
-from jaxserve.runtime.blueprint import Blueprint
-from jaxserve.runtime.devices import nvidia_driver, refuse_an_unchosen_cpu
+from jaxserve.pallas_kernels.matmul.xla import PlainMatmul
+from jaxserve.runtime.startup.blueprint import Blueprint
+from jaxserve.runtime.startup.devices import nvidia_driver, refuse_an_unchosen_cpu
 from jaxserve.training.lora import merged
 from jaxserve.training.origin import Origin, origin_of
 

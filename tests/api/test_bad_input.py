@@ -6,7 +6,7 @@ import pytest
 import schemathesis
 from hypothesis import given, settings
 
-from jaxserve.api.body import MAX_BODY_BYTES, MAX_DEPTH
+from jaxserve.api.intake.body import MAX_BODY_BYTES, MAX_DEPTH
 from tests.tiny_model import VOCAB_SIZE
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"

@@ -17,8 +17,8 @@ import trustme
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
-from jaxserve.api.listener import bind, listen, tls_context
-from jaxserve.bench.faults import Fault, FaultFolder
+from jaxserve.api.http.listener import bind, listen, tls_context
+from jaxserve.bench.chaos.faults import Fault, FaultFolder
 from jaxserve.bench.server_process import ServerProcess
 from jaxserve.cli import main
 from jaxserve.config import ServerArgs

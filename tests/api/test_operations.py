@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from jaxserve import training
-from jaxserve.bench.faults import Fault, FaultFolder
+from jaxserve.bench.chaos.faults import Fault, FaultFolder
 from jaxserve.bench.server_process import ServerProcess
 from tests.engines import TINY, flags, wait_until
 from tests.reference import Reference

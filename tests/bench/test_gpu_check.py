@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from jaxserve.bench import matmul_check
-from jaxserve.bench.gpu_check import run_part
-from jaxserve.pallas_kernels.matmul_xla import XlaMatmul
+from jaxserve.bench.gpu_check import matmul_check
+from jaxserve.bench.gpu_check.parts import run_part
+from jaxserve.pallas_kernels.matmul.xla import XlaMatmul
 
 # What a bare GPU machine may lack.
 ABSENT = "fastapi", "starlette", "pydantic", "uvicorn", "uvloop", "httptools", "aiohttp", "psutil"

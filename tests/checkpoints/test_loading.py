@@ -10,11 +10,11 @@ from safetensors.numpy import load_file, save_file
 from jaxserve import LLM, EngineArgs, StartupError
 from jaxserve.checkpoints import loading
 from jaxserve.checkpoints.tensor_files import open_tensors
-from jaxserve.model_files import ModelFiles
+from jaxserve.files.model_files import ModelFiles
 from jaxserve.models.backend import CPU, GPU, Backend
-from jaxserve.models.census import weights_of
+from jaxserve.models.flops import weights_of
 from jaxserve.models.sharding import make_mesh
-from jaxserve.runtime.blueprint import Blueprint
+from jaxserve.runtime.startup.blueprint import Blueprint
 from tests.engines import TINY, greedy
 
 pytestmark = pytest.mark.usefixtures("quick_cores")

@@ -18,8 +18,8 @@ from jaxserve import LLM, StartupError
 from jaxserve.checkpoints import folders, orbax_files
 from jaxserve.checkpoints.tensor_files import stored_tensors
 from jaxserve.cli import main
-from jaxserve.model_files import ModelFiles
-from jaxserve.models.census import weights_of
+from jaxserve.files.model_files import ModelFiles
+from jaxserve.models.flops import weights_of
 from jaxserve.training import load_model, save_checkpoint
 from tests.checkpoints.test_loading import edit, load
 from tests.engines import TINY, greedy

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from jaxserve import LLM, EngineArgs, StartupError
-from jaxserve.bench import costly
+from jaxserve.bench.chaos import costly
 from jaxserve.bench.server_process import ServerProcess
 from jaxserve.cli import main
 from tests.engines import TINY, flags
@@ -56,7 +56,7 @@ def test_sampling_defaults_can_be_overridden(tiny_model, quick_cores):
             EngineArgs("m", override_generation_config=wrong)
 
 
-# This seed starts with one fault for each way of injecting them. tests/engine/test_recovery.py has every kind.
+# This seed starts with one fault for each way of injecting them. tests/engine/recovery/test_recovery.py has every kind.
 @pytest.mark.parametrize("faults", [4, pytest.param(12, marks=pytest.mark.exhaustive)])
 def test_a_short_chaos_run_keeps_the_promise(tiny_model, capsys, faults):
     options = "--standby-core", "--step-timeout=3", "--seed=212", f"--faults={faults}"

@@ -7,10 +7,9 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from jaxserve.bench import device_probe, diagnosis
 from jaxserve.cli import main
-from jaxserve.runtime import devices
-from jaxserve.runtime.kernels import gpu_checks
+from jaxserve.doctor import device_probe, diagnosis
+from jaxserve.runtime.startup import devices, gpu_checks
 
 
 def test_a_sound_machine_has_its_devices_kernels_and_versions_listed(tmp_path, monkeypatch, capsys):

@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import pytest
 
 from jaxserve import LLM, EngineArgs, StartupError
-from jaxserve.bench.faults import Fault, FaultFolder
+from jaxserve.bench.chaos.faults import Fault, FaultFolder
+from jaxserve.config.machine import usable_processors
 from jaxserve.cpu_kernels import library, targets
 from jaxserve.cpu_kernels.attention import NativeAttention
 from jaxserve.cpu_kernels.matmul import NativeMatmul
-from jaxserve.machine import usable_processors
-from jaxserve.messages import CheckingKernel
-from jaxserve.model_files import ModelFiles
+from jaxserve.files.model_files import ModelFiles
 from jaxserve.models.backend import CPU, Backend
 from jaxserve.models.sharding import make_mesh
-from jaxserve.runtime.blueprint import Blueprint
-from jaxserve.runtime.kernels import choice
+from jaxserve.protocol.messages import CheckingKernel
+from jaxserve.runtime.startup import kernel_choice
+from jaxserve.runtime.startup.blueprint import Blueprint
 from tests.engines import TINY, greedy, random_prompts
 
 BEST = targets.runnable_targets()[0]
@@ -29,7 +29,7 @@ def choose(tiny_model):
         args = EngineArgs(tiny_model, dtype="float32", **options)
         model = Blueprint.read(args, ModelFiles.find(tiny_model)).build(make_mesh(jax.devices()[:1]), Backend.of(CPU))
         send = ([] if sent is None else sent).append
-        return choice.KernelChooser(args, model, jax.devices()[0], send, is_checked=False).backend(jnp.float32)
+        return kernel_choice.KernelChooser(args, model, jax.devices()[0], send, is_checked=False).backend(jnp.float32)
 
     return choose
 
@@ -49,7 +49,7 @@ def test_a_kernel_that_is_wrong_falls_back_alone_unless_it_was_asked_for(choose,
         def __call__(self, *arguments, **options):
             return 1.01 * super().__call__(*arguments, **options)
 
-    monkeypatch.setattr(choice, "NativeMatmul", Wrong)
+    monkeypatch.setattr(kernel_choice, "NativeMatmul", Wrong)
     backend = choose()
     assert (backend.matmul.name, backend.attention.name) == ("xla", "native")
     assert "In place of the native matmul kernel" in caplog.text and "differs" in caplog.text
@@ -58,7 +58,7 @@ def test_a_kernel_that_is_wrong_falls_back_alone_unless_it_was_asked_for(choose,
 
 
 def test_an_instruction_set_that_cannot_be_used_gives_way_to_the_next(choose, monkeypatch, caplog):
-    monkeypatch.setattr(choice, "runnable_targets", lambda: [BEST._replace(name="unbuilt"), BEST])
+    monkeypatch.setattr(kernel_choice, "runnable_targets", lambda: [BEST._replace(name="unbuilt"), BEST])
     assert choose().attention == NativeAttention(library=library.open_library(BEST))
     assert "kernel for unbuilt is not used: they have not been built" in caplog.text
 

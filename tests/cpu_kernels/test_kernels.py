@@ -19,12 +19,12 @@ from jaxserve.cpu_kernels.recurrence import NativeDeltaRule
 from jaxserve.cpu_kernels.rowwise import NativeRowwise
 from jaxserve.cpu_kernels.sampler import NativeSampler
 from jaxserve.cpu_kernels.targets import runnable_targets
-from jaxserve.pallas_kernels.attention import PagedAttention, Placement
-from jaxserve.pallas_kernels.matmul_examples import random_stack
-from jaxserve.pallas_kernels.matrix import Matrix, MatrixForm
-from jaxserve.pallas_kernels.pool_types import FP8, from_pool, to_pool
-from jaxserve.runtime.kernels import cpu_checks
-from tests.pallas_kernels.matmul_cases import decode, every_code
+from jaxserve.pallas_kernels.attention.kernel import PagedAttention, Placement
+from jaxserve.pallas_kernels.attention.pool_types import FP8, from_pool, to_pool
+from jaxserve.pallas_kernels.matmul.examples import random_stack
+from jaxserve.pallas_kernels.matmul.matrix import Matrix, MatrixForm
+from jaxserve.runtime.startup import cpu_checks
+from tests.pallas_kernels.matmul.matmul_cases import decode, every_code
 
 # Another build's libraries, each of which gets fewer examples.
 BUILT = [Path(path) for path in os.environ.get("TESTED_CPU_LIBRARIES", "").split()]

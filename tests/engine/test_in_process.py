@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 from jaxserve import LLM, EngineUnavailableError, InvalidRequestError, StartupError, training
-from jaxserve.runtime.runner import Runner
+from jaxserve.runtime.execution.runner import Runner
 from tests.engines import TINY, greedy, random_prompts, stats_of, wait_until
 from tests.reference import Reference
 from tests.tiny_model import save_tiny_model

@@ -14,10 +14,10 @@ from jaxserve import (
     SamplingParams,
     StructuredOutputsParams,
 )
-from jaxserve.bench.faults import Fault, FaultFolder
-from jaxserve.engine.admission import Admission
-from jaxserve.engine.mailbox import Mailbox
-from jaxserve.model_files import ModelFiles
+from jaxserve.bench.chaos.faults import Fault, FaultFolder
+from jaxserve.engine.admission.admission import Admission
+from jaxserve.engine.requests.mailbox import Mailbox
+from jaxserve.files.model_files import ModelFiles
 from tests.engine.schemas import varied_models
 from tests.engines import TINY, greedy, random_prompts, stats_of, tokens_of
 from tests.tiny_model import EOS_IDS

@@ -1,7 +1,7 @@
 """A tiny Llama against transformers, along the paths that the other families' tests leave out."""
 
 from jaxserve import LLM
-from jaxserve.engine.core_process import CORE_MODULE_VARIABLE
+from jaxserve.engine.cores.process import CORE_MODULE_VARIABLE
 from tests.engines import TINY, greedy, random_prompts
 from tests.reference import Reference
 from tests.tiny_model import save_tiny_model

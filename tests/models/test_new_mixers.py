@@ -18,14 +18,14 @@ from safetensors.torch import save_file
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding
 
 from jaxserve import LLM, models
-from jaxserve.models.attention import KeyValueSpec, SelfAttention
-from jaxserve.models.block import Block, Mixer
 from jaxserve.models.caches import PagedSpec, RecurrentSpec
 from jaxserve.models.config import LayerKind, ModelConfig
 from jaxserve.models.families.llama import Llama
-from jaxserve.models.layers import MLP
-from jaxserve.models.linear import Linear
-from jaxserve.models.rope import Rope
+from jaxserve.models.layers.attention import KeyValueSpec, SelfAttention
+from jaxserve.models.layers.basic import MLP
+from jaxserve.models.layers.block import Block, Mixer
+from jaxserve.models.layers.linear import Linear
+from jaxserve.models.layers.rope import Rope
 from jaxserve.models.weights import Part
 from jaxserve.training import load_model
 from tests.engines import TINY, greedy, random_prompts, stats_of

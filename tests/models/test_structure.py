@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxserve.models import FAMILIES, read_config
-from jaxserve.models.attention import KeyValueSpec
-from jaxserve.models.block import find_repeats
 from jaxserve.models.caches import CacheLayout
-from jaxserve.models.experts import _arrange
+from jaxserve.models.layers.attention import KeyValueSpec
+from jaxserve.models.layers.block import find_repeats
+from jaxserve.models.layers.experts import _arrange
 
 arrange = jax.jit(_arrange, static_argnums=(1, 2))
 

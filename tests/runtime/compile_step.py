@@ -19,17 +19,17 @@ import jax
 from jaxserve import EngineArgs
 from jaxserve.cli.flags import add_flags, engine_args
 from jaxserve.cli.plan import gpu_memory
-from jaxserve.model_files import ModelFiles
+from jaxserve.files.model_files import ModelFiles
 from jaxserve.models.backend import GPU, Backend
-from jaxserve.models.census import weights_of
+from jaxserve.models.flops import weights_of
 from jaxserve.models.sharding import make_mesh
-from jaxserve.pallas_kernels.attention import PallasAttention
-from jaxserve.pallas_kernels.matmul import PallasMatmul
-from jaxserve.runtime import sizing
-from jaxserve.runtime.blueprint import Blueprint
-from jaxserve.runtime.budget import Budget, Machine
-from jaxserve.runtime.lineup import ServedModels, LoadedModel
-from jaxserve.runtime.sampler import XLA_VARIANTS
+from jaxserve.pallas_kernels.attention.kernel import PallasAttention
+from jaxserve.pallas_kernels.matmul.kernel import PallasMatmul
+from jaxserve.runtime.execution.sampler import XLA_VARIANTS
+from jaxserve.runtime.startup import sizing
+from jaxserve.runtime.startup.blueprint import Blueprint
+from jaxserve.runtime.startup.budget import Budget, Machine
+from jaxserve.runtime.startup.served_models import LoadedModel, ServedModels
 from tests.gpu_support import absent_gpus, compiling_for
 
 

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 from jaxserve import StartupError
 from jaxserve.config import ServerArgs, alternatives
-from jaxserve.model_files import ModelFiles
+from jaxserve.files.model_files import ModelFiles
 from jaxserve.text.dialect import Dialect
 from jaxserve.text.formats.base import Start
 from jaxserve.text.stops import StopStrings

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from jaxserve import InvalidRequestError, StructuredOutputsParams
 from jaxserve.text.dialect import Dialect
 from jaxserve.text.formats.base import Start
-from jaxserve.text.grammar import to_lark
-from jaxserve.text.grammar_compiler import GrammarCompiler
+from jaxserve.text.grammars.compiler import GrammarCompiler
+from jaxserve.text.grammars.constraints import to_lark
 from jaxserve.text.tools import MAX_TOOLS, ToolUse, read_tools
 from tests.text.dialects import AUTO, FAMILIES, REQUIRED, TOOLS, dialect, function, parse, tokenizer_with
 

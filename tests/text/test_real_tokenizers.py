@@ -10,7 +10,7 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from jaxserve.api.openai.offsets import TextOffsets
-from jaxserve.model_files import ModelFiles
+from jaxserve.files.model_files import ModelFiles
 from jaxserve.text.dialect import Dialect
 from jaxserve.text.tokenizer import Tokenizer
 

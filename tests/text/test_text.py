@@ -10,7 +10,7 @@ from tokenizers import decoders, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from jaxserve import InvalidRequestError, StartupError
-from jaxserve.model_files import ModelFiles
+from jaxserve.files.model_files import ModelFiles
 from jaxserve.text.chat import ChatTemplate, read_template
 from jaxserve.text.detokenizer import Detokenizer
 from jaxserve.text.stops import StopMatcher, StopStrings
@@ -158,7 +158,7 @@ def test_a_misspelt_template_path_is_not_taken_for_a_template():
 def test_loading_a_tokenizer_without_torch_prints_nothing(tiny_model, tmp_path):
     script = (
         "import sys; sys.modules['torch'] = None\n"
-        "from jaxserve.model_files import ModelFiles\n"
+        "from jaxserve.files.model_files import ModelFiles\n"
         "from jaxserve.text.tokenizer import Tokenizer\n"
         "assert Tokenizer(ModelFiles(sys.argv[1])).encode('fox')"
     )

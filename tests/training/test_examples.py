@@ -9,7 +9,7 @@ import peft
 import pytest
 
 from jaxserve import LLM, LoRARequest
-from jaxserve.runtime.buckets import Ladder
+from jaxserve.runtime.scheduling.buckets import Ladder
 from tests.engines import TINY, greedy
 from tests.reference import Reference
 

@@ -12,9 +12,9 @@ from safetensors.numpy import load_file
 
 from jaxserve import LLM, StartupError
 from jaxserve.checkpoints.tensor_files import open_tensors
-from jaxserve.model_files import ModelFiles
+from jaxserve.files.model_files import ModelFiles
 from jaxserve.models import training_forward
-from jaxserve.pallas_kernels import attention_plain
+from jaxserve.pallas_kernels.attention import dense
 from jaxserve.training import load_model, save_checkpoint
 from tests.checkpoints.test_loading import load
 from tests.engines import TINY, greedy, random_prompts
@@ -35,7 +35,7 @@ def model(tiny_model):
 @pytest.mark.parametrize(("family", "devices", "whole_experts"), LAYOUTS)
 def test_logprobs_gradients_and_saved_tensors_match_torch(family, devices, whole_experts, tmp_path, monkeypatch):
     monkeypatch.setattr(training_forward, "_ROWS_AT_ONCE", 50)
-    monkeypatch.setattr(attention_plain, "_QUERIES_AT_ONCE", 35)
+    monkeypatch.setattr(dense, "_QUERIES_AT_ONCE", 35)
     options = {"dtype": "float32", "tensor_parallel_size": devices, "enable_expert_parallel": whole_experts}
     theirs = save_family(CONFIGS[family](), tmp_path / "weights").eval()
     model = load_model(tmp_path / "weights", **options)

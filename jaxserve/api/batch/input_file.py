@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
-from jaxserve.api.body import MAX_BODY_BYTES, parse_object
 from jaxserve.api.errors import ApiError
+from jaxserve.api.intake.body import MAX_BODY_BYTES, parse_object
 from jaxserve.errors import StartupError, brief
 
 logger = logging.getLogger(__name__)

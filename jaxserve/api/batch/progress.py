@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack
 from typing import Self
 
-from jaxserve.progress import has_terminal, progress_bar
+from jaxserve.telemetry.progress import has_terminal, progress_bar
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from typing import Self
 from jaxserve.api.errors import ApiError
 from jaxserve.api.intake.price import Price
 from jaxserve.config import ServerArgs
-from jaxserve.machine import host_memory
+from jaxserve.config.machine import host_memory
 
 MIB = 1 << 20
 _LEAST_MEMORY = 256 * MIB

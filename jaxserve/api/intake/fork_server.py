@@ -18,8 +18,8 @@ from typing import NoReturn
 
 from jaxserve.api.context import Context
 from jaxserve.api.intake.reader_process import Limits, Reader
-from jaxserve.framing import HEADER_BYTES, receive_exactly, size_in
-from jaxserve.text.grammar_compiler import GrammarCompiler
+from jaxserve.protocol.framing import HEADER_BYTES, receive_exactly, size_in
+from jaxserve.text.grammars.compiler import GrammarCompiler
 
 _NICENESS = 15
 

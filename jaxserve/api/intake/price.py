@@ -7,10 +7,10 @@ paced by the model, which takes far longer over each token than the front does.
 from dataclasses import dataclass
 
 from jaxserve.api.call import Call
-from jaxserve.engine.admission import Admission
-from jaxserve.engine.request import BYTES_PER_TOKEN
-from jaxserve.engine.scores import bytes_per_position
-from jaxserve.messages import CoreInfo
+from jaxserve.engine.admission.admission import Admission
+from jaxserve.engine.requests.request import BYTES_PER_TOKEN
+from jaxserve.engine.requests.scores import bytes_per_position
+from jaxserve.protocol.messages import CoreInfo
 
 BYTES_PER_CALL = 16 * 1024
 _BYTES_PER_REQUEST = 2048

@@ -12,12 +12,12 @@ from functools import partial
 
 import psutil
 
-from jaxserve.api.body import MAX_BODY_BYTES
 from jaxserve.api.context import Context
 from jaxserve.api.intake import reading
-from jaxserve.engine import grammar_worker
-from jaxserve.framing import frame, receive
-from jaxserve.text.grammar_compiler import GrammarCompiler
+from jaxserve.api.intake.body import MAX_BODY_BYTES
+from jaxserve.engine.admission import grammar_worker
+from jaxserve.protocol.framing import frame, receive
+from jaxserve.text.grammars.compiler import GrammarCompiler
 
 _MOST_GROWTH = 12 << 20
 

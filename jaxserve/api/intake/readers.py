@@ -20,18 +20,18 @@ from collections.abc import AsyncIterator, Callable
 from functools import cached_property
 from typing import BinaryIO
 
-from jaxserve.api.body import MAX_BODY_BYTES
 from jaxserve.api.call import Reply
 from jaxserve.api.context import Context
 from jaxserve.api.errors import ApiError
 from jaxserve.api.intake import reading
+from jaxserve.api.intake.body import MAX_BODY_BYTES
 from jaxserve.api.intake.budget import MIB, Claim
 from jaxserve.api.intake.reader_process import Limits
 from jaxserve.api.intake.upload import Body
-from jaxserve.engine.core_process import import_path, scratch_file
+from jaxserve.config.machine import host_memory, usable_processors
+from jaxserve.engine.cores.process import import_path, scratch_file
 from jaxserve.errors import EngineUnavailableError
-from jaxserve.framing import HEADER_BYTES, frame, header, size_in
-from jaxserve.machine import host_memory, usable_processors
+from jaxserve.protocol.framing import HEADER_BYTES, frame, header, size_in
 
 logger = logging.getLogger(__name__)
 

@@ -11,15 +11,15 @@ from typing import Any
 
 import msgspec
 
-from jaxserve.api.body import parse_object
 from jaxserve.api.call import Reply
 from jaxserve.api.context import Context
 from jaxserve.api.errors import ApiError
+from jaxserve.api.intake.body import parse_object
 from jaxserve.api.intake.price import Price, price_of
 from jaxserve.api.openai.schema import SamplingFields, parse
 from jaxserve.api.post_routes import POST_ROUTES
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError
-from jaxserve.messages import Adapter
+from jaxserve.protocol.messages import Adapter
 
 MOST_VALUES_KEPT = 400_000
 """The front unpacks these in one go. Token ids and text count for next to nothing, so they are mostly schemas."""

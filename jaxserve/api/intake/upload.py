@@ -6,9 +6,9 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope
 
 from jaxserve.api.errors import ApiError
+from jaxserve.api.http.writing import Pacer
 from jaxserve.api.intake.budget import Claim
 from jaxserve.api.intake.price import BYTES_PER_CALL
-from jaxserve.api.writing import Pacer
 
 BODY_SECONDS = 120
 GRACE_SECONDS = 10

@@ -12,15 +12,15 @@ from jaxserve.api.openai.constraints import blaming, read_constraint
 from jaxserve.api.openai.reply import OpenAIReply, sampling_params
 from jaxserve.api.openai.schema import ChatBody, TokenizeBody
 from jaxserve.api.openai.tool_binding import looser_uses
-from jaxserve.engine.admission import Settings
+from jaxserve.engine.admission.admission import Settings
 from jaxserve.errors import InvalidRequestError
-from jaxserve.messages import ThinkingBudget
 from jaxserve.outputs import CompletionOutput, Logprob
+from jaxserve.protocol.messages import ThinkingBudget
 from jaxserve.sampling_params import integer
 from jaxserve.text.chat import text_of
 from jaxserve.text.dialect import Dialect
 from jaxserve.text.formats.base import Start
-from jaxserve.text.grammar import to_lark
+from jaxserve.text.grammars.constraints import to_lark
 from jaxserve.text.prompt import TextPrompt
 from jaxserve.text.tools import Tool, ToolUse, read_choice, read_tools
 

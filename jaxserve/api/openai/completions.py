@@ -10,8 +10,8 @@ from jaxserve.api.openai.constraints import blaming, read_constraint
 from jaxserve.api.openai.offsets import TextOffsets
 from jaxserve.api.openai.reply import OpenAIReply, sampling_params
 from jaxserve.api.openai.schema import CompletionBody
-from jaxserve.engine.admission import Admission, Prompt, Settings
-from jaxserve.engine.request import Request
+from jaxserve.engine.admission.admission import Admission, Prompt, Settings
+from jaxserve.engine.requests.request import Request
 from jaxserve.errors import InvalidRequestError
 from jaxserve.outputs import CompletionOutput, Logprob
 from jaxserve.text.prompt import TextPrompt

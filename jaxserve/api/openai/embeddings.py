@@ -9,8 +9,8 @@ from msgspec import Struct
 from jaxserve.api.call import Call, Json
 from jaxserve.api.context import Context
 from jaxserve.api.openai.completions import each_prompt
-from jaxserve.engine.embeddings import unit_vector
-from jaxserve.engine.request import Request
+from jaxserve.engine.admission.embeddings import unit_vector
+from jaxserve.engine.requests.request import Request
 
 
 class EmbeddingBody(Struct, kw_only=True):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 from msgspec import Struct, field
 
-from jaxserve.api.body import parse_object
+from jaxserve.api.intake.body import parse_object
 from jaxserve.errors import InvalidRequestError, brief
 from jaxserve.sampling_params import KNOBS
 

@@ -8,7 +8,7 @@ from jaxserve.api.call import Json
 from jaxserve.api.context import Context
 from jaxserve.api.openai.chat import render_turn
 from jaxserve.api.openai.schema import ChatBody
-from jaxserve.engine.truncation import longest_prompt
+from jaxserve.engine.admission.truncation import longest_prompt
 from jaxserve.text.turns import SYSTEM_ROLES
 
 

@@ -21,7 +21,7 @@ from jaxserve.bench.client import open_session
 from jaxserve.bench.figures.harness import QUIET, STANDBY_SECONDS, Rows, Server, Setup, longest_wait, serving
 from jaxserve.bench.load import engine_target, run_jobs
 from jaxserve.bench.workloads import Job
-from jaxserve.hosts.secret import VARIABLE
+from jaxserve.protocol.secret import VARIABLE
 
 _PREFIX_TOKENS = 384
 

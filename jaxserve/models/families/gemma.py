@@ -3,12 +3,12 @@
 from typing import Any
 
 from jaxserve.errors import StartupError
-from jaxserve.models.attention import SelfAttention
-from jaxserve.models.block import Block
 from jaxserve.models.config import Activation, Fields, LayerKind, ModelConfig
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.layers import MLP, CentredRMSNorm, RMSNorm
-from jaxserve.models.rope import Rope
+from jaxserve.models.layers.attention import SelfAttention
+from jaxserve.models.layers.basic import MLP, CentredRMSNorm, RMSNorm
+from jaxserve.models.layers.block import Block
+from jaxserve.models.layers.rope import Rope
 from jaxserve.models.weights import Scope
 
 

@@ -1,10 +1,10 @@
 """GLM-4 as transformers stores it: the first release, and the one of April 2025, which has more norms."""
 
-from jaxserve.models.attention import SelfAttention
-from jaxserve.models.block import Block
 from jaxserve.models.config import Fields, LayerKind, ModelConfig
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.layers import MLP
+from jaxserve.models.layers.attention import SelfAttention
+from jaxserve.models.layers.basic import MLP
+from jaxserve.models.layers.block import Block
 from jaxserve.models.weights import Scope
 
 

@@ -2,12 +2,12 @@
 
 import re
 
-from jaxserve.models.attention import SelfAttention
 from jaxserve.models.batch import Batch
-from jaxserve.models.block import Block
 from jaxserve.models.config import Activation, Fields, LayerKind, ModelConfig
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.layers import MLP, Embedding, Hidden, LayerNorm
+from jaxserve.models.layers.attention import SelfAttention
+from jaxserve.models.layers.basic import MLP, Embedding, Hidden, LayerNorm
+from jaxserve.models.layers.block import Block
 from jaxserve.models.sharding import Layout
 from jaxserve.models.tensor_names import View
 from jaxserve.models.weights import Schemes, Scope

@@ -3,12 +3,12 @@
 import re
 from functools import partial
 
-from jaxserve.models.attention import SelfAttention
-from jaxserve.models.block import Block
 from jaxserve.models.config import ExpertsConfig, Fields, LayerKind, ModelConfig
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.experts import Experts
-from jaxserve.models.layers import MLP
+from jaxserve.models.layers.attention import SelfAttention
+from jaxserve.models.layers.basic import MLP
+from jaxserve.models.layers.block import Block
+from jaxserve.models.layers.experts import Experts
 from jaxserve.models.tensor_names import View
 from jaxserve.models.weights import Scope
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from jaxserve.models.attention import SelfAttention
-from jaxserve.models.block import Block
 from jaxserve.models.config import Fields, LayerKind, ModelConfig, all_sliding_if_windowed
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.layers import MLP
+from jaxserve.models.layers.attention import SelfAttention
+from jaxserve.models.layers.basic import MLP
+from jaxserve.models.layers.block import Block
 from jaxserve.models.weights import Scope
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxserve.models.attention import SelfAttention
-from jaxserve.models.block import Block
 from jaxserve.models.config import ExpertsConfig, Fields, LayerKind, LayerType, ModelConfig, all_sliding_if_windowed
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.experts import Experts
-from jaxserve.models.layers import MLP, RMSNorm
+from jaxserve.models.layers.attention import SelfAttention
+from jaxserve.models.layers.basic import MLP, RMSNorm
+from jaxserve.models.layers.block import Block
+from jaxserve.models.layers.experts import Experts
 from jaxserve.models.weights import Scope
 
 

@@ -4,16 +4,16 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxserve.models.attention import SelfAttention
 from jaxserve.models.batch import Batch
-from jaxserve.models.block import Block
 from jaxserve.models.config import Fields, LayerKind, ModelConfig
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.delta_net import DeltaNetConfig, GatedDeltaNet
-from jaxserve.models.experts import Experts
 from jaxserve.models.families.qwen import read_experts
-from jaxserve.models.layers import MLP, CentredRMSNorm, Hidden
-from jaxserve.models.linear import Linear
+from jaxserve.models.layers.attention import SelfAttention
+from jaxserve.models.layers.basic import MLP, CentredRMSNorm, Hidden
+from jaxserve.models.layers.block import Block
+from jaxserve.models.layers.delta_net import DeltaNetConfig, GatedDeltaNet
+from jaxserve.models.layers.experts import Experts
+from jaxserve.models.layers.linear import Linear
 from jaxserve.models.sharding import Layout
 from jaxserve.models.weights import Part, Schemes, Scope
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from jaxserve.sampling_params import MAX_GRAMMAR_LENGTH
 from jaxserve.text.formats.schemas import closed
-from jaxserve.text.grammar import json_rule, refusal
-from jaxserve.text.json_schemas import Schema, enforceable
+from jaxserve.text.grammars.constraints import json_rule, refusal
+from jaxserve.text.grammars.json_schemas import Schema, enforceable
 from jaxserve.text.tools import Tool
 
 ANY_TEXT = "/(?s:.*)/"

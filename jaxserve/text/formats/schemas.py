@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxserve.text.json_schemas import Schema, resolve
+from jaxserve.text.grammars.json_schemas import Schema, resolve
 
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$defs", "definitions"}
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")

@@ -10,7 +10,7 @@ from jaxserve.text.formats.message import Message
 from jaxserve.text.formats.scanner import Reading, Scanner
 from jaxserve.text.formats.schemas import type_of, types_of
 from jaxserve.text.formats.xml_grammar import KEY_LETTERS, VALUE_ENDS, parameters_grammar
-from jaxserve.text.json_schemas import Schema
+from jaxserve.text.grammars.json_schemas import Schema
 from jaxserve.text.tools import NAME_LETTERS, ToolUse
 
 

@@ -6,7 +6,7 @@ from llguidance import regex_to_lark
 
 from jaxserve.text.formats.lark import ANY_TEXT, Lark
 from jaxserve.text.formats.schemas import asks_only, property_schema, types_of
-from jaxserve.text.json_schemas import Schema, length_quantifier
+from jaxserve.text.grammars.json_schemas import Schema, length_quantifier
 from jaxserve.text.tools import Tool
 
 KEY_LETTERS = re.compile(r"[^<>\n]*")

@@ -1,0 +1,1 @@
+"""What every route shares of HTTP: the socket, its limits, keys, origins and writing."""

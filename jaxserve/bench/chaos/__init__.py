@@ -1,0 +1,1 @@
+"""The trials of `jaxserve chaos`: faults, a soak, and costly calls."""

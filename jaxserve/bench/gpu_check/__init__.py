@@ -1,0 +1,1 @@
+"""Checks and times the kernels and the engine on a real GPU."""

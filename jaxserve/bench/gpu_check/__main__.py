@@ -1,0 +1,5 @@
+import sys
+
+from jaxserve.bench.gpu_check.parts import main
+
+sys.exit(main())

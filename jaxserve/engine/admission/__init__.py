@@ -1,0 +1,1 @@
+"""Checks a request before any core sees it."""

@@ -1,0 +1,1 @@
+"""Notices that a core has failed, finds out why, and puts another to work."""

@@ -1,0 +1,1 @@
+"""Shares requests among several cores, and moves them when one fails."""

@@ -1,0 +1,1 @@
+"""Each request's state, and how news of it reaches its caller."""

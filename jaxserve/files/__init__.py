@@ -1,0 +1,1 @@
+"""The hub, models' folders, adapters' files and the disk cache."""

@@ -1,0 +1,188 @@
+"""Self-attention, and its cache of keys and values."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxserve.models.batch import Batch
+from jaxserve.models.caches import Addresses, LayerCache, PagedSpec
+from jaxserve.models.config import LayerType, ModelConfig
+from jaxserve.models.layers.basic import Hidden, RMSNorm
+from jaxserve.models.layers.block import Mixer
+from jaxserve.models.layers.linear import Linear
+from jaxserve.models.sharding import Layout, spread
+from jaxserve.models.weights import Entry, Part, Scope, Vector
+from jaxserve.pallas_kernels.attention.batch import Pool
+from jaxserve.pallas_kernels.attention.dense import PlainAttention
+from jaxserve.pallas_kernels.attention.kernel import PagedAttention
+
+type _Heads = Float[Array, "tokens heads head_dim"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeyValueSpec(PagedSpec):
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+
+    @classmethod
+    def of(cls, config: ModelConfig, window: int | None = None) -> "KeyValueSpec":
+        """For a model whose layers all have the same heads."""
+        return cls(
+            num_heads=config.num_heads, num_kv_heads=config.num_kv_heads, head_dim=config.head_dim, window=window
+        )
+
+    @property
+    def flops_per_pair(self) -> int:
+        return 4 * self.num_heads * self.head_dim
+
+    def place_heads(self, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+        """The query heads and the KV heads that each device holds."""
+        return layout.place_heads(self.num_heads, self.num_kv_heads)
+
+    def declare(self, layout: Layout, *, layers: int, pages: int, page_size: int, dtype: Any) -> jax.ShapeDtypeStruct:
+        _, kv_heads = self.place_heads(layout)
+        head_dim = layout.backend.attention.pool_head_dim(self.head_dim)
+        shape = (layers, pages, 2, kv_heads.size, page_size, head_dim)
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=layout.sharding(None, None, None, "heads"))
+
+    def for_step(self, layout: Layout, addresses: Addresses, arrays: Pool) -> PagedAttention:
+        query_heads, _ = self.place_heads(layout)
+        attention = PagedAttention(
+            kernel=layout.backend.attention,
+            batch=addresses.sequences,
+            placement=addresses.placement,
+            dtype=layout.dtype,
+        )
+        return attention.for_layers(arrays, heads=query_heads.shape[1], window=self.window)
+
+    def for_training(self, layout: Layout, length: int) -> PlainAttention:
+        return PlainAttention(length=length, window=self.window, stored_dtype=layout.dtype, dtype=layout.operand_dtype)
+
+
+class SelfAttention(Mixer):
+    """`projections` names those of the queries, keys and values, or one that holds all three in that order.
+
+    `cache` gives the layer its heads and its window, which are by default the config's.
+    If `gated`, the queries' projection also makes a gate for each head's output.
+    """
+
+    cache_spec: KeyValueSpec
+
+    def __init__(
+        self,
+        scope: Scope,
+        layer_type: LayerType | None,
+        projections: tuple[str, ...] = ("q_proj", "k_proj", "v_proj"),
+        output: str = "o_proj",
+        *,
+        cache: KeyValueSpec | None = None,
+        output_bias: bool | None = None,
+        head_norm: type[RMSNorm] | None = None,
+        gated: bool = False,
+        sinks: bool = False,
+    ) -> None:
+        config = scope.config
+        spec = cache or KeyValueSpec.of(config, config.window_of(layer_type))
+        self.config = config
+        self.layer_type = layer_type
+        self.cache_spec = spec
+        self.rowwise = scope.layout.backend.rowwise
+        self.scale = config.attention_scale or spec.head_dim**-0.5
+
+        if len(projections) == 1:
+            parts = _parts_of_one_projection(projections[0], spec, scope.layout)
+        else:
+            parts = _parts_of_three_projections(projections, spec, scope.layout, gated=gated)
+        self.qkv = Linear(scope, parts, ("heads", None), bias=config.attention_bias)
+
+        query_heads, _ = spec.place_heads(scope.layout)
+        attended = Part("", spec.num_heads * spec.head_dim, spread(query_heads, spec.head_dim))
+        if output_bias is None:
+            output_bias = config.attention_bias
+        self.output = Linear.to_hidden(scope, output, attended, "heads", bias=output_bias)
+
+        self.query_norm = head_norm(scope / "q_norm", spec.head_dim) if head_norm else None
+        self.key_norm = head_norm(scope / "k_norm", spec.head_dim) if head_norm else None
+        self.sinks = Vector(scope, [Part("sinks", spec.num_heads, query_heads)], "heads") if sinks else None
+
+    def __call__(self, hidden: Hidden, entry: Entry, batch: Batch, cache: LayerCache) -> tuple[Hidden, Pool]:
+        num_tokens = len(hidden)
+        projected = self.qkv(hidden, entry, batch.rows)
+        queries, *gates, keys, values = [part.reshape(num_tokens, -1, self.cache_spec.head_dim) for part in projected]
+
+        if self.query_norm and self.key_norm:
+            queries = self.query_norm(queries, entry)
+            keys = self.key_norm(keys, entry)
+        rotation = batch.rotations.get(self.layer_type)
+        if rotation:
+            queries = self.rowwise.rotate(queries, rotation)
+            keys = self.rowwise.rotate(keys, rotation)
+        if self.config.scales_by_depth:
+            queries /= batch.layer + 1
+
+        attended, pool = self._attend(queries, keys, values, entry, batch, cache)
+        if gates:
+            attended *= self.rowwise.activate("sigmoid", gates[0])
+        return self.output.fused(attended.reshape(num_tokens, -1), entry, batch.rows), pool
+
+    def _attend(
+        self, queries: _Heads, keys: _Heads, values: _Heads, entry: Entry, batch: Batch, cache: LayerCache
+    ) -> tuple[_Heads, Pool]:
+        """Store the step's keys and values, then attend each token to the earlier tokens of its own sequence."""
+        # An 8-bit pool holds keys and values divided by a scale. The queries and the result make up for it.
+        cache_scales = self.config.cache_scales
+        if cache_scales:
+            key_scale, value_scale = jnp.asarray(cache_scales, jnp.float32)[batch.layer]
+            queries *= key_scale
+            keys /= key_scale
+            values /= value_scale
+        attended, pool = cache.kernel(
+            queries,
+            keys,
+            values,
+            cache.arrays,
+            cache.table,
+            cache.depth,
+            scale=self.scale,
+            softcap=self.config.score_cap,
+            sinks=self.sinks[entry] if self.sinks else None,
+        )
+        if cache_scales:
+            attended *= value_scale
+        return attended, pool
+
+
+def _parts_of_one_projection(name: str, spec: KeyValueSpec, layout: Layout) -> list[Part]:
+    """Its rows are all the queries, then all the keys, then all the values."""
+    query_heads, kv_heads = spec.place_heads(layout)
+    kv_size = spec.num_kv_heads * spec.head_dim
+    first_key = spec.num_heads * spec.head_dim
+    first_value = first_key + kv_size
+    size = first_value + kv_size
+    return [
+        Part(name, size, spread(query_heads, spec.head_dim)),
+        Part(name, size, spread(kv_heads, spec.head_dim, start=first_key)),
+        Part(name, size, spread(kv_heads, spec.head_dim, start=first_value)),
+    ]
+
+
+def _parts_of_three_projections(
+    names: tuple[str, ...], spec: KeyValueSpec, layout: Layout, *, gated: bool
+) -> list[Part]:
+    """If `gated`, each head's query is followed by its gate, and the gates are a part of their own."""
+    query_name, key_name, value_name = names
+    query_heads, kv_heads = spec.place_heads(layout)
+    stride = 2 * spec.head_dim if gated else spec.head_dim
+    query_size = spec.num_heads * stride
+    parts = [Part(query_name, query_size, spread(query_heads, spec.head_dim, stride=stride))]
+    if gated:
+        gate_rows = spread(query_heads, spec.head_dim, stride=stride, start=spec.head_dim)
+        parts.append(Part(query_name, query_size, gate_rows))
+    kv_size = spec.num_kv_heads * spec.head_dim
+    kv_rows = spread(kv_heads, spec.head_dim)
+    return [*parts, Part(key_name, kv_size, kv_rows), Part(value_name, kv_size, kv_rows)]

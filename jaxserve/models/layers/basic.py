@@ -1,0 +1,115 @@
+"""The small layers that families share. Activations are float32 between matmuls, whatever the weights' type."""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxserve.models.batch import ALL_ROWS, Batch, Rows
+from jaxserve.models.layers.linear import Linear
+from jaxserve.models.sharding import spread
+from jaxserve.models.weights import Entry, Part, Scope, Vector
+from jaxserve.pallas_kernels.matmul.matrix import RowTiles
+from jaxserve.pallas_kernels.rowwise_xla import Activation, Gate
+
+type Hidden = Float[Array, "tokens hidden"]
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+class Embedding(nnx.Module):
+    """One row for each token, or for each position. It is never quantised, and may serve as the output head too."""
+
+    def __init__(self, scope: Scope, name: str, size: int) -> None:
+        plain = replace(scope, schemes=lambda module, keep_unquantised: None)
+        self.table = Linear(plain, [Part(name, size, scope.layout.split_evenly(size, "vocab"))], ("vocab", None))
+
+    def __call__(self, ids: Int[Array, " tokens"]) -> Hidden:
+        """A partial sum: each device fills in the rows that it holds."""
+        [table] = self.table.runs
+        ids -= self.table.layout.share_index("vocab") * table.form.outputs
+        is_held = (ids >= 0) & (ids < table.form.outputs)
+        return jnp.where(is_held[:, None], table.take_rows(ids).astype(jnp.float32), 0)
+
+
+class Head(nnx.Module):
+    def __init__(self, scope: Scope, tied_to: Embedding | None) -> None:
+        size = scope.config.vocab_size
+        part = Part("lm_head", size, scope.layout.split_evenly(size, "vocab"))
+        self.linear = tied_to.table if tied_to else Linear(scope, [part], ("vocab", None), keep_unquantised=True)
+        self.cap = scope.config.logit_cap
+
+    def __call__(self, hidden: Hidden, rows: Rows = ALL_ROWS) -> Float[Array, "tokens share_of_vocab"]:
+        logits, rowwise = self.linear.fused(hidden, 0, rows), self.linear.layout.backend.rowwise
+        return self.cap * rowwise.activate("tanh", logits / self.cap) if self.cap else logits
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, scope: Scope, size: int | None = None) -> None:
+        self.scale = Vector(scope, [Part.whole("weight", size or scope.config.hidden_size)])
+        self.epsilon = scope.config.norm_epsilon
+        self.rowwise = scope.layout.backend.rowwise
+
+    def __call__(self, hidden: Array, entry: Entry = 0) -> Array:
+        return self.rowwise.norm(hidden, self.scale[entry], epsilon=self.epsilon)
+
+
+class CentredRMSNorm(RMSNorm):
+    """Its checkpoint holds the scale less one."""
+
+    def __call__(self, hidden: Array, entry: Entry = 0) -> Array:
+        return self.rowwise.norm(hidden, 1 + self.scale[entry], epsilon=self.epsilon)
+
+
+class LayerNorm(RMSNorm):
+    def __init__(self, scope: Scope, size: int | None = None) -> None:
+        super().__init__(scope, size)
+        self.bias = Vector(scope, [Part.whole("bias", size or scope.config.hidden_size)])
+
+    def __call__(self, hidden: Array, entry: Entry = 0) -> Array:
+        scaled = self.rowwise.norm(hidden, self.scale[entry], epsilon=self.epsilon, subtracts_mean=True)
+        return scaled + self.bias[entry]
+
+
+class MLP(nnx.Module):
+    """`inner` names the gate and the up projection, or one projection that has no gate. A name that is given twice
+    holds both: in halves, or else `interleaved`. `gate` takes the place of the config's activation. The result
+    is a partial sum.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        inner: tuple[str, ...] = ("gate_proj", "up_proj"),
+        down: str = "down_proj",
+        *,
+        size: int | None = None,
+        interleaved: bool = False,
+        gate: Gate | None = None,
+    ) -> None:
+        config, axis = scope.config, "expert_mlp" if scope.experts else "mlp"
+        size = size or config.intermediate_size
+        rows = scope.layout.split_evenly(size, axis)
+        parts = [Part(name, size, rows) for name in inner]
+        if len(set(inner)) < len(inner):
+            stride, step = (2, 1) if interleaved else (1, size)
+            parts = [Part(inner[0], 2 * size, spread(rows, 1, stride=stride, start=start)) for start in (0, step)]
+        self.inner = Linear(scope, parts, (axis, None), bias=config.mlp_bias)
+        self.down = Linear.to_hidden(scope, down, Part("", size, rows), axis, bias=config.mlp_bias)
+        self.rowwise = scope.layout.backend.rowwise
+        self.activation = _ACTIVATIONS[config.activation]
+        self.gate: Gate | None = (gate or self.activation) if len(parts) > 1 else None
+
+    def __call__(self, hidden: Array, at: Entry | RowTiles, batch: Batch | None = None) -> Array:
+        """Experts' rows are not a batch's."""
+        rows = batch.rows if batch else ALL_ROWS
+        inner = self.inner.fused(hidden, at, rows)
+        activated = self.rowwise.gate(self.gate, inner) if self.gate else self.rowwise.activate(self.activation, inner)
+        return self.down.fused(activated, at, rows)

@@ -1,0 +1,1 @@
+"""Paged attention: the GPU's kernel, and its XLA fallback."""

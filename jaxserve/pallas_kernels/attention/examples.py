@@ -1,0 +1,54 @@
+"""Made-up steps, for checking and timing attention kernels on the device that will run them."""
+
+from itertools import takewhile
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxserve.pallas_kernels.attention.batch import Pool, RaggedBatch
+from jaxserve.pallas_kernels.attention.pool_types import to_pool
+
+
+def example_step(
+    lengths: list[tuple[int, int]],
+    *,
+    kv_heads: int,
+    group: int,
+    head_dim: int,
+    page_size: int,
+    dtype: Any,
+    pool_dtype: Any = None,
+) -> tuple[Array, Pool, Array, RaggedBatch]:
+    """A kernel's arguments, from each sequence's tokens in the step and its context.
+
+    Pages are scattered, and everything in the pool that no sequence owns is NaN. `pool_dtype` defaults to `dtype`.
+    """
+    counts, contexts = np.array(lengths, np.int32).T
+    owned = np.arange(-(-contexts.max() // page_size)) * page_size < contexts[:, None]
+    table = np.zeros(owned.shape, np.int32)
+    table[owned] = 1 + np.random.default_rng(0).permutation(owned.sum())
+    filled = np.zeros(1 + owned.sum(), np.int32)
+    filled[table[owned]] = (contexts[:, None] - np.arange(table.shape[1]) * page_size)[owned]
+    tokens = max(1 << (int(counts.sum()) - 1).bit_length(), 8)
+
+    @jax.jit
+    def draw(filled: Array) -> tuple[Array, Pool]:
+        query_key, pool_key = jax.random.split(jax.random.key(0))
+        pool = jax.random.normal(pool_key, (2, len(filled), 2, kv_heads, page_size, head_dim), dtype)
+        live = (jnp.arange(page_size) < filled[:, None])[:, None, None, :, None]
+        pool = to_pool(jnp.where(live, pool, jnp.nan), dtype if pool_dtype is None else pool_dtype)
+        return jax.random.normal(query_key, (tokens, kv_heads * group, head_dim), dtype), pool
+
+    batch = RaggedBatch(
+        query_starts=jnp.asarray(np.cumsum([0, *counts], dtype=np.int32)),
+        context_lengths=jnp.asarray(contexts),
+        slots=jnp.asarray(np.arange(len(lengths), dtype=np.int32)),
+        page_table=jnp.asarray(table),
+        num_sequences=jnp.int32(len(lengths)),
+        num_decodes=jnp.int32(len(list(takewhile(lambda count: count == 1, counts)))),
+    )
+    queries, pool = draw(filled)
+    return queries, pool, jnp.int32(1), batch

@@ -1,0 +1,137 @@
+"""Streams a split's pages from the pool through a ring of shared-memory buffers, by TMA or by cp.async.
+
+An FP8 pool's bytes stream through the ring as they are, and each chunk is then widened into a buffer of its own.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from jaxserve.pallas_kernels.attention.gpu_plan import Split
+from jaxserve.pallas_kernels.attention.gpu_tiles import Tile
+from jaxserve.pallas_kernels.attention.pool_types import FP8, from_pool
+
+type Ref = Any
+
+_NARROWEST_SWIZZLE = 32
+"""In bytes. Reads of narrower pieces have bank conflicts."""
+
+
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, width: int) -> Any:
+    """Shared memory for matrices, in 8 x `width` pieces that tensor cores read without bank conflicts."""
+    size = width * jnp.dtype(dtype).itemsize
+    swizzle = [plgpu.SwizzleTransform(size)] if size >= _NARROWEST_SWIZZLE else []  # type: ignore[abstract]
+    tiling = plgpu.TilingTransform((8, width))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, *swizzle))
+
+
+def _piece_width(head_dim: int, *, tma: bool) -> int:
+    # cp.async shares a page between four warps, so a page of 16 needs an even number of pieces across.
+    return math.gcd(64, head_dim if tma else head_dim // 2)
+
+
+def ring_scratch(
+    tile: Tile, *, page_size: int, head_dim: int, dtype: DTypeLike, pool_dtype: DTypeLike, tma: bool
+) -> dict[str, Any]:
+    """The buffers of a `PageRing`."""
+    buffer = swizzled((tile.stages, tile.keys, head_dim), pool_dtype, _piece_width(head_dim, tma=tma))
+    scratch = {"keys": buffer, "values": buffer}
+    if pool_dtype == FP8:
+        scratch["widened"] = swizzled((2, tile.keys, head_dim), dtype, math.gcd(64, head_dim))
+    if tma:
+        copies = 2 * tile.keys // math.gcd(tile.keys, page_size)
+        scratch["barriers"] = plgpu.Barrier(num_arrivals=copies, num_barriers=tile.stages)
+    return scratch
+
+
+@dataclass(frozen=True, kw_only=True)
+class PageRing:
+    """One block's view of the pool. Chunk `i` of its split lands in stage `i % stages` of `keys` and `values`."""
+
+    pool: Ref
+    """Flattened to [rows, head_dim]. Row numbers fit 32 bits, and Mosaic scales them to addresses in 64."""
+    pool_shape: tuple[int, ...]
+    page_table: Ref
+    layer: Array
+    head: Array
+    split: Split[Array]
+    tile: Tile
+    keys: Ref
+    values: Ref
+    barriers: Ref | None = None
+    """TMA signals these. cp.async has none."""
+    widened: Ref | None = None
+    """With an FP8 pool, the current chunk's keys and values in the queries' type."""
+    compute_capability: int
+
+    @property
+    def num_chunks(self) -> Array:
+        return lax.div(self.split.key_stop - self.split.key_start + self.tile.keys - 1, self.tile.keys)
+
+    @property
+    def _keys_per_copy(self) -> int:
+        return math.gcd(self.tile.keys, self.pool_shape[4])
+
+    def locate(self, chunk: Array) -> list[Array]:
+        """The pages that `fetch` copies. They are read apart from it so that arithmetic can hide the read."""
+        return [self.page_table[self.split.slot, lax.div(key, self.pool_shape[4])] for key in self._first_keys(chunk)]
+
+    def fetch(self, chunk: Array, pages: list[Array]) -> None:
+        """Start to copy a chunk into its stage, which must no longer be in use."""
+        _, num_pages, _, kv_heads, page_size, _ = self.pool_shape
+        size, stage = self._keys_per_copy, lax.rem(chunk, self.tile.stages)
+        if self.barriers is None:
+            copy = partial(plgpu.copy_gmem_to_smem, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+        else:
+            plgpu.commit_smem()  # Orders the reads of the stage's last chunk before TMA's writes.
+            copy = partial(plgpu.copy_gmem_to_smem, barrier=self.barriers.at[stage])
+        for index, (page, key) in enumerate(zip(pages, self._first_keys(chunk), strict=True)):
+            offset = 0 if size == page_size else lax.rem(key, page_size)
+            for half, buffer in enumerate((self.keys, self.values)):
+                row = (((self.layer * num_pages + page) * 2 + half) * kv_heads + self.head) * page_size + offset
+                source = self.pool.at[pl.ds(pl.multiple_of(row, size), size)]
+                copy(source, buffer.at[stage, pl.ds(index * size, size)])
+
+    def take(self, chunk: Array) -> tuple[Ref, Ref]:
+        """A chunk's keys and values, in the queries' type. The chunks for the other stages must have been fetched."""
+        stage = self._wait(chunk)
+        if self.widened is None:
+            return self.keys.at[stage], self.values.at[stage]
+        # Each thread takes 8 bytes of a row, and a warp 8 rows of 32.
+        tiling = plgpu.Tiling(((32, 32), (8, 32), (8,)))
+        layout = plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+        is_swizzled = _piece_width(self.pool_shape[5], tma=self.barriers is not None) >= _NARROWEST_SWIZZLE
+        for half, buffer in enumerate((self.keys, self.values)):
+            stored = plgpu.load(buffer.at[stage], layout=layout, optimized=is_swizzled)
+            self.widened[half] = _fp8_to_float16(stored, self.compute_capability).astype(self.widened.dtype)
+        return self.widened.at[0], self.widened.at[1]
+
+    def _wait(self, chunk: Array) -> Array:
+        stage = lax.rem(chunk, self.tile.stages)
+        if self.barriers is not None:
+            plgpu.barrier_wait(self.barriers.at[stage])
+            return stage
+        # cp.async waits until only so many copies are in flight. Near the end, fewer follow this chunk's.
+        later_copies = (self.tile.stages - 1) * 2 * self.tile.keys // self._keys_per_copy
+        ring_is_full = chunk + self.tile.stages <= self.num_chunks
+        lax.cond(ring_is_full, lambda: plgpu.wait_gmem_to_smem(later_copies), lambda: plgpu.wait_gmem_to_smem(0))
+        return stage
+
+    def _first_keys(self, chunk: Array) -> list[Array]:
+        """The first key of each copy. Past the split's end they repeat, so that no other page is ever touched."""
+        size, last = self._keys_per_copy, self.split.key_stop - 1
+        start = self.split.key_start + chunk * self.tile.keys
+        return [jnp.minimum(start + offset, last - lax.rem(last, size)) for offset in range(0, self.tile.keys, size)]
+
+
+def _fp8_to_float16(stored: Array, compute_capability: int) -> Array:
+    if compute_capability < 89:  # These cards have no instruction for it.
+        return from_pool(stored, jnp.float16)
+    return lax.bitcast_convert_type(stored, jnp.float8_e4m3fn).astype(jnp.float16)

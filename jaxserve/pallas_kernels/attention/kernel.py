@@ -1,0 +1,181 @@
+"""Paged attention behind one function, whichever kernel runs it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxserve.pallas_kernels.attention import xla as attention_xla
+from jaxserve.pallas_kernels.attention.batch import Pool, RaggedBatch
+from jaxserve.pallas_kernels.attention.gpu_tiles import HEAD_DIMS, Tiles
+from jaxserve.pallas_kernels.attention.pool_types import to_pool
+
+
+class AttentionKernel(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def pool_head_dim(self, head_dim: int) -> int:
+        """A kernel may need the pool's heads wider than the model's."""
+
+    def prepare(self, batch: RaggedBatch, **shape: Any) -> dict[str, Any]:
+        """Arguments that all of a step's layers can share."""
+
+    def store_and_attend(
+        self,
+        step: "PagedAttention",
+        queries: Array,
+        keys: Array,
+        values: Array,
+        pool: Pool,
+        table: Array,
+        layer: Array,
+        *,
+        scale: float,
+        softcap: float | None,
+        sinks: Array | None,
+    ) -> tuple[Array, Pool]: ...
+
+
+class _ReadsThePool:
+    """A kernel that only reads the pool, once XLA has stored the step's keys and values."""
+
+    def __call__(self, queries: Array, pool: Pool, layer: Array, batch: RaggedBatch, **options: Any) -> Array:
+        raise NotImplementedError
+
+    def query_dtype(self, model_dtype: Any) -> Any:
+        return jnp.float32
+
+    def store_and_attend(
+        self,
+        step: "PagedAttention",
+        queries: Array,
+        keys: Array,
+        values: Array,
+        pool: Pool,
+        table: Array,
+        layer: Array,
+        **options: Any,
+    ) -> tuple[Array, Pool]:
+        head_dim, pages = queries.shape[-1], step.placement.pages
+
+        def widen(heads: Array) -> Array:
+            return jnp.pad(heads, [(0, 0)] * (heads.ndim - 1) + [(0, pool.shape[-1] - head_dim)])
+
+        if len(pages) > 1:
+            options["slot_offset"] = step.first_slot(table)
+        new = widen(jnp.stack([keys, values], axis=1))
+        pool = _store(pool, layer, pages[table if len(pages) > 1 else 0], step.placement.offsets, new)
+        queries = widen(queries).astype(self.query_dtype(step.dtype))
+        output = self(queries, pool, layer, step.batch, window=step.window, **options, **step.prepared)
+        return output[..., :head_dim].astype(jnp.float32), pool
+
+
+@dataclass(frozen=True, kw_only=True)
+class XlaAttention(_ReadsThePool):
+    blocking: attention_xla.Blocking = attention_xla.CPU_BLOCKING
+    name = "xla"
+
+    def pool_head_dim(self, head_dim: int) -> int:
+        return head_dim
+
+    def unsupported(self, **shape: Any) -> str | None:
+        return None
+
+    def prepare(self, batch: RaggedBatch, **shape: Any) -> dict[str, Any]:
+        return {}
+
+    def __call__(self, queries: Array, pool: Pool, layer: Array, batch: RaggedBatch, **options: Any) -> Array:
+        return attention_xla.paged_attention(queries, pool, layer, batch, blocking=self.blocking, **options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PallasAttention(_ReadsThePool):
+    compute_capability: int
+    tiles: Tiles | None = None
+    interpret: Any = None
+    name = "pallas"
+
+    def pool_head_dim(self, head_dim: int) -> int:
+        return next((size for size in HEAD_DIMS if size >= head_dim), head_dim)
+
+    def query_dtype(self, model_dtype: Any) -> Any:
+        return model_dtype
+
+    def unsupported(self, **shape: Any) -> str | None:
+        return _gpu_kernel().unsupported(compute_capability=self.compute_capability, **shape)
+
+    def prepare(self, batch: RaggedBatch, **shape: Any) -> dict[str, Any]:
+        return {
+            "work": _gpu_kernel().plan_work(
+                batch, compute_capability=self.compute_capability, tiles=self.tiles, **shape
+            )
+        }
+
+    def __call__(self, queries: Array, pool: Pool, layer: Array, batch: RaggedBatch, **options: Any) -> Array:
+        options |= {"compute_capability": self.compute_capability, "tiles": self.tiles, "interpret": self.interpret}
+        return _gpu_kernel().paged_attention(queries, pool, layer, batch, **options)
+
+
+def _gpu_kernel() -> Any:
+    from jaxserve.pallas_kernels.attention import gpu as attention_gpu
+
+    return attention_gpu
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """Where each token's key and value go. Padding names a page past the pool's end, and is dropped."""
+
+    pages: Int[Array, "tables tokens"]
+    offsets: Int[Array, " tokens"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class PagedAttention:
+    """Attention for one step on one device. The batch's page table holds the slots of one table after another."""
+
+    kernel: AttentionKernel = field(metadata={"static": True})
+    batch: RaggedBatch
+    placement: Placement
+    dtype: Any = field(metadata={"static": True})
+    """The model's."""
+    window: int | None = field(default=None, metadata={"static": True})
+    prepared: dict[str, Any] = field(default_factory=dict)
+
+    def for_layers(self, pool: Pool, *, heads: int, window: int | None) -> "PagedAttention":
+        """Do once, outside the loop over layers, what is the same for all those with this window."""
+        *_, kv_heads, page_size, head_dim = pool.shape
+        shape = {"tokens": len(self.placement.offsets), "heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
+        prepared = self.kernel.prepare(self.batch, **shape, page_size=page_size, window=window)
+        return replace(self, window=window, prepared=prepared)
+
+    def first_slot(self, table: Int[Array, ""]) -> Int[Array, ""] | int:
+        """The row of the page table at which one of the tables begins."""
+        tables = len(self.placement.pages)
+        return table * (len(self.batch.page_table) // tables) if tables > 1 else 0
+
+    def __call__(
+        self,
+        queries: Float[Array, "tokens heads head_dim"],
+        keys: Float[Array, "tokens kv_heads head_dim"],
+        values: Float[Array, "tokens kv_heads head_dim"],
+        pool: Pool,
+        table: Int[Array, ""],
+        layer: Int[Array, ""],
+        **options: Any,
+    ) -> tuple[Float[Array, "tokens heads head_dim"], Pool]:
+        """Store this step's keys and values, then attend each token to the earlier tokens of its own sequence."""
+        return self.kernel.store_and_attend(self, queries, keys, values, pool, table, layer, **options)
+
+
+def _store(
+    pool: Pool, layer: Array, pages: Array, offsets: Array, new: Float[Array, "tokens 2 kv_heads head_dim"]
+) -> Pool:
+    # Indexing every axis but the last keeps XLA from transposing the pool to suit the scatter.
+    places = (layer, pages[:, None, None], jnp.arange(2)[:, None], jnp.arange(pool.shape[3]), offsets[:, None, None])
+    return pool.at[places].set(to_pool(new, pool.dtype), mode="drop")

@@ -1,0 +1,1 @@
+"""The recurrences of a gated delta net."""

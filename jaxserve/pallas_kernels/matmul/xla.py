@@ -1,0 +1,112 @@
+"""Products with plain or packed matrices in XLA: the fallback of the GPU's kernel and of the CPU's."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxserve.pallas_kernels.attention.pool_types import from_pool
+from jaxserve.pallas_kernels.matmul.matrix import Declared, Matrix, MatrixForm, RowTiles
+
+_TILE_HEIGHTS = 16, 64, 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class XlaMatmul:
+    """Every matmul kernel has these methods."""
+
+    name = "xla"
+    keeps_plain_form = True
+    """If so, `pack` would only copy, and arrays in the plain form can be used as they are."""
+
+    def declare(self, form: MatrixForm) -> dict[str, Declared]:
+        """The arrays that hold a matrix in this kernel's layout."""
+        return form.parts()
+
+    def pack(self, form: MatrixForm, part: str, plain: np.ndarray, packed: np.ndarray) -> None:
+        """Bring one of a stack's arrays from the plain form to that layout."""
+        packed[...] = plain
+
+    def take_rows(self, matrix: Matrix, rows: Int[Array, " rows"], inputs: int) -> Float[Array, "rows inputs"]:
+        """Unpack some rows of a stack that has one matrix, of plain floats."""
+        return matrix.values.reshape(-1, inputs).at[rows].get(mode="clip", wrap_negative_indices=False)
+
+    def tile_height(self, rows_per_matrix: float) -> int:
+        """The height of a grouped product's tiles, if a matrix that is used has about this many rows."""
+        return next((height for height in _TILE_HEIGHTS if height >= rows_per_matrix), _TILE_HEIGHTS[-1])
+
+    def __call__(
+        self,
+        inputs: Float[Array, "rows inputs"],
+        matrix: Matrix,
+        index: Int[Array, ""] | int,
+        *,
+        result_dtype: Any,
+        num_rows: Int[Array, ""] | None = None,
+    ) -> Float[Array, "rows outputs"]:
+        """`inputs @ matrix[index].T`, in the type of `inputs`. Rows from `num_rows` on may come out as zeros."""
+        one = jax.tree.map(
+            lambda part: lax.dynamic_index_in_dim(part, index, 0, False, allow_negative_indices=False), matrix
+        )
+        weight = unpack(one) if one.code else one.values
+        precision = lax.Precision.HIGHEST if inputs.dtype == jnp.float32 else None
+        return lax.dot_general(inputs, weight.astype(inputs.dtype), (((1,), (1,)), ((), ())), precision, result_dtype)
+
+    def grouped(
+        self, inputs: Float[Array, "tiles height inputs"], matrix: Matrix, tiles: RowTiles, *, result_dtype: Any
+    ) -> Float[Array, "tiles height outputs"]:
+        def multiply(tile: Array, results: Array) -> Array:
+            return results.at[tile].set(self(inputs[tile], matrix, tiles.matrices[tile], result_dtype=result_dtype))
+
+        results = jnp.zeros((*inputs.shape[:2], matrix.values.shape[1]), result_dtype)
+        return lax.fori_loop(0, tiles.num_used, multiply, results)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlainMatmul(XlaMatmul):
+    """Can be differentiated: a grouped product is one batched product of all tiles, with a copy of each one's matrix.
+
+    A tile is as high as an average matrix's rows, so there are at most twice as many tiles as matrices.
+    """
+
+    def tile_height(self, rows_per_matrix: float) -> int:
+        return 8 * math.ceil(rows_per_matrix / 8)
+
+    def grouped(
+        self, inputs: Float[Array, "tiles height inputs"], matrix: Matrix, tiles: RowTiles, *, result_dtype: Any
+    ) -> Float[Array, "tiles height outputs"]:
+        chosen = jax.tree.map(lambda part: part[tiles.matrices], matrix)
+        weights = jax.vmap(unpack)(chosen) if matrix.code else chosen.values
+        return jnp.einsum("thi,toi->tho", inputs, weights.astype(inputs.dtype), preferred_element_type=result_dtype)
+
+
+def unpack(matrix: Matrix) -> Float[Array, "outputs inputs"]:
+    """One matrix of a stack, in float32."""
+    planes, zeros, scales = _take_apart(matrix)
+    weights = [(plane.astype(jnp.float32) - zeros[..., None]) * scales[..., None] for plane in planes]
+    return jnp.stack(weights, axis=-1).reshape(len(scales), -1)
+
+
+def _take_apart(matrix: Matrix) -> tuple[list[Array], Float[Array, "outputs groups"], Float[Array, "outputs groups"]]:
+    """The codes' numbers as [outputs, groups, columns], for each half of a byte if it has two; zeros; and scales."""
+    assert matrix.scales is not None
+    codes, scales = matrix.values.reshape(len(matrix.values), len(matrix.scales), -1), matrix.scales.T
+    planes = [codes & 15, codes >> 4] if matrix.code in ("int4", "fp4") else [codes]
+    if matrix.code == "fp4":
+        planes = [_from_fp4(plane) for plane in planes]
+        scales = lax.bitcast_convert_type(scales.astype(jnp.uint32) << 23, jnp.float32)
+    elif matrix.code == "fp8":
+        planes = [from_pool(codes)]
+    zeros = jnp.full(scales.shape, 8 if matrix.code == "int4" else 0) if matrix.zeros is None else matrix.zeros.T
+    return planes, zeros.astype(jnp.float32), scales.astype(jnp.float32)
+
+
+def _from_fp4(codes: Array) -> Array:
+    """With its fields moved to where a float16 has them, a code is off by a power of two, even if it is subnormal."""
+    codes = codes.astype(jnp.uint16)
+    return lax.bitcast_convert_type((codes & 8) << 12 | (codes & 7) << 9, jnp.float16).astype(jnp.float32) * 2.0**14

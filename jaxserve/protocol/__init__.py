@@ -1,0 +1,1 @@
+"""What crosses a process or a host: messages, and the one framing. None of it imports JAX."""

@@ -1,0 +1,1 @@
+"""Pages, snapshots and the prefix cache."""

@@ -1,0 +1,1 @@
+"""Compiles programs, and runs plans on the devices."""

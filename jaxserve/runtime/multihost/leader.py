@@ -1,0 +1,86 @@
+"""Host 0's runner, which has every other host make each call too."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from jaxserve.protocol.host_messages import Order, ReleaseCaches, ResetCaches
+from jaxserve.protocol.messages import Cause, Start, ToFront
+from jaxserve.runtime.core import Device, describe_step_fault
+from jaxserve.runtime.multihost import orders
+from jaxserve.runtime.multihost.adapters import SentAdapters
+from jaxserve.runtime.multihost.group import Exit, Group
+from jaxserve.runtime.scheduling.plan import Drafts, Fetch, Forward, Masks, Plan, StepResult
+
+
+def lead(
+    start: Callable[[Start, Callable[[ToFront], None]], Device],
+    message: Start,
+    send: Callable[[ToFront], None],
+    exit: Exit,
+) -> Device:
+    group = Group(message, send, exit)
+    device = start(group.form(), group.report)
+    group.wait_until_ready()
+    runner = GroupRunner(device, group)
+    return replace(device, runner=runner, take_compiles=runner.take_compiles)
+
+
+class GroupRunner:
+    """A call that fails may leave the hosts at different collectives, so it ends the group, and is never reset."""
+
+    def __init__(self, device: Device, group: Group) -> None:
+        self.own = device.runner
+        self._take_own_compiles = device.take_compiles
+        self._group = group
+        self._adapters = SentAdapters()
+        self._numbers = itertools.count()  # Of the calls that are answered: all but `forward`.
+        self._compiles: list[int] = []
+
+    def forward(self, plan: Plan) -> Forward:
+        with self._fatal():
+            for message in self._adapters.provide(plan.adapters.values()):
+                self._group.send(message)
+            self._group.send(orders.forward_order(plan))
+            forward = self.own.forward(plan)
+        return Forward(partial(self._sample, forward), forward.drafts)
+
+    def reset(self) -> None:
+        self._on_every_host(ResetCaches(), self.own.reset)
+
+    def release(self) -> None:
+        self._on_every_host(ReleaseCaches(), self.own.release)
+
+    def take_compiles(self) -> int:
+        return self._take_own_compiles() + sum(self._compiles.pop() for _ in range(len(self._compiles)))
+
+    def _sample(self, forward: Forward, masks: Masks | None) -> Fetch:
+        with self._fatal():
+            self._group.send(orders.sampler_order(masks))
+            return partial(self._fetch, forward.drafts, forward.sample(masks), next(self._numbers))
+
+    def _fetch(self, drafts: Drafts, fetch: Fetch, number: int) -> StepResult:
+        with self._fatal():
+            result = fetch()
+        for rank, reply in self._group.replies(number).items():
+            self._compiles.append(reply.compiles)
+            if reply.tokens != orders.choices(drafts, result):
+                self._group.fail(Cause.HOST_LOST, f"Host {rank} sampled other tokens than host 0 did.")
+        return result
+
+    def _on_every_host(self, order: Order, own_call: Callable[[], None]) -> None:
+        number = next(self._numbers)
+        with self._fatal():
+            self._group.send(order)
+            own_call()
+        self._group.replies(number)
+
+    @contextlib.contextmanager
+    def _fatal(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            fault = describe_step_fault(error)
+            self._group.fail(fault.cause, fault.traceback)

@@ -1,0 +1,142 @@
+"""A step as plain data: all that the runner sees, and all that it returns."""
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from jaxserve.protocol.messages import Adapter, Sampling, TokenScores
+
+ON_DEVICE = -1
+"""Stands for a token that the step in flight is sampling."""
+SAMPLE = -1
+"""The target of a row that samples its token."""
+NO_SCORES = -1
+NO_ADAPTER = -1
+
+type Drafts = dict[int, list[int]]
+"""By slot."""
+
+
+class SlotLoad(Struct, frozen=True, kw_only=True):
+    """A sequence takes over a slot: a row of each page table, of the recurrent state and of the sampler's state."""
+
+    slot: int
+    cached_pages: list[list[int]]
+    """The first entries of each table."""
+    snapshot: int | None
+    """The recurrent state at the end of those pages."""
+    sampling: Sampling
+    noise_key: int
+    prompt_length: int
+    tokens: list[int]
+    adapter_slot: int = NO_ADAPTER
+
+
+class Transfer(NamedTuple):
+    """A page is copied between the pool and the host."""
+
+    to_host: bool
+    page: int
+    host_page: int
+
+
+class Plan(Struct, kw_only=True):
+    """Before the forward pass come adapters, transfers, rollbacks, loads and backups, in that order."""
+
+    adapters: dict[int, Adapter] = {}
+    """To be put into these adapter slots."""
+    transfers: list[Transfer] = []
+    rollbacks: list[tuple[int, int]] = []
+    """A slot, and the snapshot that its recurrent state goes back to, because a draft was rejected."""
+    loads: list[SlotLoad] = []
+    backups: list[tuple[int, int]] = []
+    """A slot, and the snapshot that keeps its recurrent state from before this step's drafts."""
+    saves: list[tuple[int, int]] = []
+    """A slot, and the snapshot to which its recurrent state is copied after the step."""
+
+    # One entry for each sequence, decodes first.
+    slots: list[int] = []
+    token_counts: list[int] = []
+    context_lengths: list[int] = []
+
+    draft_counts: dict[int, int] = {}
+    """By slot: how many of a sequence's last tokens in this step are drafts, which a proposer may replace."""
+    embedded_rows: dict[int, int] = {}
+    """By slot: the row whose hidden state is the sequence's embedding."""
+
+    # One entry for each token.
+    token_ids: list[int] = []
+    token_pages: list[list[int]] = []
+    """A list for each table."""
+
+    # One entry for each row of logits.
+    row_tokens: list[int] = []
+    """The index of the token whose logits the row holds."""
+    row_targets: list[int] = []
+    """The prompt token that the row scores, or SAMPLE."""
+    row_alternatives: list[int] = []
+    """How many top logprobs the row reports, or NO_SCORES."""
+
+    def add_row(self, token: int, target: int, alternatives: int) -> None:
+        self.row_tokens.append(token)
+        self.row_targets.append(target)
+        self.row_alternatives.append(alternatives)
+
+    def drafts(self) -> Drafts:
+        return {slot: self.token_ids[place] for slot, place in self._draft_places().items()}
+
+    def with_drafts(self, drafts: Drafts) -> "Plan":
+        token_ids = self.token_ids[:]
+        for slot, place in self._draft_places().items():
+            token_ids[place] = drafts[slot]
+        return replace(self, token_ids=token_ids)
+
+    def _draft_places(self) -> dict[int, slice]:
+        if not self.draft_counts:
+            return {}
+        ends = dict(zip(self.slots, accumulate(self.token_counts), strict=True))
+        return {slot: slice(ends[slot] - count, ends[slot]) for slot, count in self.draft_counts.items()}
+
+
+class Masks(NamedTuple):
+    """The tokens that some of a step's rows may take. These follow the plan, once the step before has ended."""
+
+    rows: list[int]
+    bits: np.ndarray
+    """int32, with a row for each row of the bucket. Token t is bit t % 32 of word t // 32."""
+
+
+def mask_words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
+
+
+class StepResult(Struct, frozen=True, kw_only=True):
+    tokens: list[int]
+    """One for each row."""
+    scores: dict[int, TokenScores] = {}
+    """By row."""
+    broken: frozenset[int] = frozenset()
+    """The sequences, by place in the plan, that met NaN or infinity."""
+    embeddings: dict[int, bytes] = {}
+    """By slot."""
+    drafts: Drafts = {}
+    """Those that were computed, up to the first that a grammar forbids."""
+    forward_ended_at: float = 0.0
+    """By time.monotonic. Sampling took the rest of the step."""
+
+
+type Fetch = Callable[[], StepResult]
+"""Waits for a step's result."""
+type Sample = Callable[[Masks | None], Fetch]
+"""Dispatches the rest of a step whose forward pass is under way. Call it before the next step is dispatched."""
+
+
+class Forward(NamedTuple):
+    """A forward pass under way. Its drafts are known already, since a grammar's masks depend on them."""
+
+    sample: Sample
+    drafts: Drafts

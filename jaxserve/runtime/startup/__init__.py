@@ -1,0 +1,1 @@
+"""From options to a runner that is loaded, compiled and checked."""

@@ -1,0 +1,162 @@
+"""What a checkpoint's small files and the options say of a model, before there is a device or a weight."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh
+
+from jaxserve.checkpoints.cache_scales import read_cache_scales
+from jaxserve.checkpoints.quantisation import Quantisation
+from jaxserve.checkpoints.tensor_files import Tensor, differ, read_index
+from jaxserve.config import EngineArgs
+from jaxserve.errors import StartupError, brief
+from jaxserve.files.model_files import ModelFiles
+from jaxserve.models import read_config
+from jaxserve.models.backend import Backend
+from jaxserve.models.config import LayerKind, ModelConfig
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.sharding import Layout
+from jaxserve.pallas_kernels.attention.pool_types import FP8
+
+logger = logging.getLogger(__name__)
+
+_DTYPES = {
+    "bfloat16": jnp.bfloat16,
+    "float16": jnp.float16,
+    "half": jnp.float16,
+    "float32": jnp.float32,
+    "float": jnp.float32,
+}
+_PLAIN: dict[str, Any] = {
+    name: getattr(EngineArgs, name) for name in ("speculative_config", "enable_lora", "max_loras", "max_lora_rank")
+}
+_MOST_VOCABULARY_PADDING = 0.02
+_READ_ELSEWHERE = (
+    *("eos_token_id", "dtype", "torch_dtype", "quantization_config", "compression_config"),
+    *("is_matryoshka", "matryoshka_dimensions"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    args: EngineArgs
+    family: type[Decoder]
+    config: ModelConfig
+    quantisation: Quantisation
+    dtype: Any
+    files: ModelFiles
+    draft: "Blueprint | None" = None
+    """The model that drafts for this one."""
+    is_mtp_head: bool = False
+
+    @classmethod
+    def read(cls, args: EngineArgs, files: ModelFiles, draft_files: ModelFiles | None = None) -> "Blueprint":
+        """Without `draft_files`, any draft model is looked for by its name."""
+        given = files.read_config(args.hf_overrides)
+        family, config = read_config(given)
+        quantisation = Quantisation.from_config(given, args.quantization)
+        if args.enable_expert_parallel and not config.experts:
+            raise StartupError("enable_expert_parallel is set, and this model has no experts. Leave it out.")
+        stored_as = given.get("dtype") or given.get("torch_dtype")
+        is_half = stored_as == "float16" and family.FITS_FLOAT16
+        dtype = _DTYPES.get(args.dtype) or (jnp.float16 if is_half else jnp.bfloat16)
+        blueprint = cls(args=args, family=family, config=config, quantisation=quantisation, dtype=dtype, files=files)
+        method = (args.speculative_config or {}).get("method", "")
+        draft = None
+        if method == "mtp":
+            draft = blueprint._mtp_head()
+        elif method == "draft_model":
+            draft = blueprint._draft_model(draft_files)
+        return replace(blueprint._knowing_the_index(), draft=draft)
+
+    def log_what_is_not_used(self, files: ModelFiles) -> None:
+        overrides = self.args.hf_overrides or {}
+        for key in overrides.keys() - _READ_ELSEWHERE:
+            try:
+                without = read_config(files.read_config({k: value for k, value in overrides.items() if k != key}))
+            except StartupError:
+                continue
+            if without == (self.family, self.config):
+                logger.warning("%s in hf_overrides changes nothing in this model. Check its spelling.", brief(key))
+        if self.quantisation.quantises_activations:
+            logger.info(
+                "Weights stay in %s, and activations in %s, which is more exact than the checkpoint's scales for them.",
+                self.quantisation.method,
+                jnp.dtype(self.dtype).name,
+            )
+
+    def knowing(self, tensors: Mapping[str, Tensor]) -> "Blueprint":
+        """Correct the config by what the checkpoint really holds."""
+        quantisation = self.quantisation.knowing((name, tensor.name) for name, tensor in tensors.items())
+        if self.is_mtp_head:  # Quantisers often leave it alone, and do not say so.
+            return replace(self, quantisation=quantisation if quantisation.packed else replace(quantisation, rule=None))
+        config, head, embedding = self.config, tensors.get("lm_head.weight"), f"{self.family.EMBEDDING}.weight"
+        if config.tied_embeddings:  # A head of its own is used whatever the config says, as in transformers.
+            is_own = head is not None and embedding in tensors and differ(head, tensors[embedding])
+            config = replace(config, tied_embeddings=not is_own and "lm_head" not in (quantisation.packed or ()))
+        elif not head and embedding in tensors and not tensors[embedding].name.count("model."):
+            config = replace(config, tied_embeddings=True, has_head=False)
+        if self.pool_dtype == FP8:
+            config = replace(config, cache_scales=read_cache_scales(tensors, len(config.layers)))
+        return replace(self, config=config, quantisation=quantisation)
+
+    @property
+    def with_draft(self) -> list["Blueprint"]:
+        return [self, self.draft] if self.draft else [self]
+
+    @property
+    def pool_dtype(self) -> Any:
+        return self.dtype if self.args.kv_cache_dtype == "auto" else FP8
+
+    def build(self, mesh: Mesh | AbstractMesh, backend: Backend) -> Decoder:
+        """The model, with abstract weights."""
+        layout = Layout(
+            mesh=mesh,
+            dtype=self.dtype,
+            backend=backend,
+            expert_parallel=self.args.enable_expert_parallel,
+            adapter_slots=self.args.max_loras if self.args.enable_lora else 0,
+            adapter_rank=self.args.max_lora_rank,
+        )
+        return self.family(self.config, layout, self.quantisation)
+
+    def _knowing_the_index(self) -> "Blueprint":
+        if self.args.load_format == "dummy" or not (index := read_index(self.files)):
+            return self
+        names = ((ours, name) for name in index if (ours := self.family.rename(name)))
+        return replace(self, quantisation=self.quantisation.knowing(names))
+
+    def _mtp_head(self) -> "Blueprint":
+        if not (family := self.family.mtp_head()):
+            raise StartupError(
+                f"The method mtp needs Qwen3-Next or Qwen3.5, and this is a {self.family.ARCHITECTURES[0]}. "
+                "Use ngram or draft_model in speculative_config."
+            )
+        config = replace(self.config, layers=(LayerKind("full_attention", self.config.layers[-1].sparse),))
+        args = replace(self.args, **_PLAIN)
+        return replace(self, args=args, family=family, config=config, is_mtp_head=True)._knowing_the_index()
+
+    def _draft_model(self, files: ModelFiles | None) -> "Blueprint":
+        given = self.args.speculative_config or {}
+        own: dict[str, Any] = {key: given.get(key) for key in ("model", "revision", "quantization")}
+        args = replace(self.args, **own, **_PLAIN, hf_overrides=None, enable_expert_parallel=False)
+        files = files or ModelFiles.find(args.model, revision=args.revision, download_dir=args.download_dir)
+        draft = Blueprint.read(args, files)
+        config, theirs = replace(draft.config, in_one_table=True), self.config.vocab_size
+        if abs(config.vocab_size - theirs) > theirs * _MOST_VOCABULARY_PADDING:
+            raise StartupError(
+                f"The draft model has {config.vocab_size:,} tokens and the model {theirs:,}. "
+                "They must share a tokenizer."
+            )
+        windows = [self.config.window_of(mixer) for mixer in self.config.attending_types]
+        if windows and all(windows):  # It cannot see pages that the target has let go.
+            layers = [
+                replace(kind, mixer="sliding_attention") if kind.mixer == "full_attention" else kind
+                for kind in config.layers
+            ]
+            window = min(filter(None, (*windows, config.window)))
+            config = replace(config, layers=tuple(layers), window=window, context_length=self.config.context_length)
+        return replace(draft, config=config)

@@ -1,0 +1,120 @@
+"""Find the devices, and say so when a GPU is there but cannot be used."""
+
+import importlib.metadata
+import logging
+import os
+import re
+from pathlib import Path
+
+import jax
+
+from jaxserve.config import EngineArgs
+from jaxserve.errors import StartupError
+from jaxserve.runtime.multihost.distributed import connect_hosts, of_every_host
+
+OLDEST_DRIVER = {"cuda12": 525, "cuda13": 580}
+
+
+def open_devices(args: EngineArgs) -> list[jax.Device]:
+    """Start JAX's backend, and list every host's devices. Until this is called, the process holds no device memory."""
+    count, driver = args.tensor_parallel_size // args.nnodes, nvidia_driver()
+    if args.device == "cpu" or (driver is None and not os.environ.get("JAX_PLATFORMS")):
+        jax.config.update("jax_platforms", "cpu")
+    if driver is None:  # An installed CUDA plugin would log a traceback about the missing driver.
+        logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)
+    os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)  # JAX refuses to see both spellings.
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(args.gpu_memory_utilization)
+    jax.config.update("jax_num_cpu_devices", count)
+    if args.nnodes > 1:
+        connect_hosts(args)
+        # One host that looks for GPUs would wait minutes for another that does not.
+        seeks_gpus = jax.config.jax_platforms != "cpu" and bool(installed_cuda_plugins())
+        _refuse_unless_alike(args, "platform", "GPUs" if seeks_gpus else "a CPU")
+    try:
+        devices = jax.devices()
+    except RuntimeError as error:
+        advice = gpu_advice(driver, installed_cuda_plugins()) if driver is not None else ""
+        raise StartupError(f"JAX found no device: {error} {advice}".strip()) from error
+    check_kind(devices[0], args)
+    if args.nnodes > 1:
+        return _from_each_host(args, devices, count)
+    if len(devices) < count:
+        raise StartupError(f"tensor_parallel_size is {count}, and JAX sees {len(devices)} devices. Lower it.")
+    return devices[:count]
+
+
+def check_kind(device: jax.Device, args: EngineArgs) -> None:
+    if args.device == "auto":
+        refuse_an_unchosen_cpu(device, how="pass --device cpu")
+    elif (args.device == "cpu") != (device.platform == "cpu"):
+        raise StartupError(
+            f"device is {args.device}, and JAX runs on {device.device_kind}. `jaxserve doctor` says why."
+        )
+
+
+def refuse_an_unchosen_cpu(device: jax.Device, *, how: str) -> None:
+    """Where JAX cannot use a GPU, it takes the CPU in silence."""
+    is_chosen = jax.config.jax_platforms == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if device.platform == "cpu" and not is_chosen and (driver := nvidia_driver()) is not None:
+        raise StartupError(f"{gpu_advice(driver, installed_cuda_plugins())} To run on the CPU instead, {how}.")
+
+
+def own_devices(devices: list[jax.Device]) -> list[jax.Device]:
+    """Those of this host."""
+    return [device for device in devices if device.process_index == device.client.process_index()]
+
+
+def least_memory(args: EngineArgs, devices: list[jax.Device]) -> int | None:
+    """The bytes that JAX may use on every GPU of every host."""
+    own = min(filter(None, map(memory_limit, own_devices(devices))), default=None)
+    return min(filter(None, of_every_host(args, "memory", own)), default=None)
+
+
+def _from_each_host(args: EngineArgs, devices: list[jax.Device], count: int) -> list[jax.Device]:
+    own = own_devices(devices)
+    _refuse_unless_alike(args, "kind", own[0].device_kind)
+    if len(own) < count:
+        raise StartupError(
+            f"tensor_parallel_size is {args.tensor_parallel_size}, which is {count} devices a host, "
+            f"and JAX sees {len(own)} on host {args.node_rank}. Lower it."
+        )
+    by_host = ([device for device in devices if device.process_index == rank] for rank in range(args.nnodes))
+    return [device for some in by_host for device in some[:count]]
+
+
+def _refuse_unless_alike(args: EngineArgs, subject: str, own: str) -> None:
+    if len(set(found := of_every_host(args, subject, own))) > 1:
+        listed = ", ".join(f"host {rank} has {each}" for rank, each in enumerate(found))
+        raise StartupError(f"The hosts' devices must be of one kind, and {listed}.")
+
+
+def nvidia_driver(root: Path = Path("/")) -> int | None:
+    """The driver's major version; 0 for a GPU whose driver does not say; None if there is no NVIDIA GPU."""
+    version = root / "proc/driver/nvidia/version"
+    if version.exists() and (match := re.search(r"\s(\d{3,})\.\d+", version.read_text())):
+        return int(match[1])
+    signs = ("dev/nvidiactl", "usr/lib/wsl/lib/libcuda.so.1")
+    return 0 if any((root / sign).exists() for sign in signs) else None
+
+
+def installed_cuda_plugins() -> list[str]:
+    names = {(package.name or "").replace("_", "-") for package in importlib.metadata.distributions()}
+    return [extra for extra in OLDEST_DRIVER if f"jax-{extra}-plugin" in names]
+
+
+def gpu_advice(driver: int, plugins: list[str]) -> str:
+    problem = f"This machine has an NVIDIA GPU{f' (driver {driver})' if driver else ''}, and JAX cannot use it."
+    if 0 < driver < OLDEST_DRIVER["cuda12"]:
+        return f"{problem} Upgrade the driver to {OLDEST_DRIVER['cuda12']} or later."
+    extra = "cuda13" if driver >= OLDEST_DRIVER["cuda13"] else "cuda12"
+    install = f'pip install "jax[{extra}]" (in a checkout: uv run --extra {extra} ...)'
+    if not plugins:
+        return f"{problem} Install its CUDA support: {install}."
+    if plugins == ["cuda13"] and 0 < driver < OLDEST_DRIVER["cuda13"]:
+        return f"{problem} CUDA 13 needs driver 580 or later. Uninstall jax-cuda13-plugin, then {install}."
+    return f"{problem} Check that nvidia-smi works, unset LD_LIBRARY_PATH, and complete the install: {install}."
+
+
+def memory_limit(device: jax.Device) -> int | None:
+    """The bytes that JAX may use on a GPU."""
+    return None if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit")

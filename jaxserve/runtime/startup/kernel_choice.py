@@ -1,0 +1,187 @@
+"""Chooses a backend for a model on a device. Each operation falls back by itself, and the log says why."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jaxlib
+
+from jaxserve.config import EngineArgs
+from jaxserve.cpu_kernels.attention import NativeAttention
+from jaxserve.cpu_kernels.library import open_library
+from jaxserve.cpu_kernels.matmul import NativeMatmul
+from jaxserve.cpu_kernels.recurrence import NativeDeltaRule
+from jaxserve.cpu_kernels.rowwise import NativeRowwise
+from jaxserve.cpu_kernels.sampler import NativeSampler
+from jaxserve.cpu_kernels.targets import Target, processor_features, runnable_targets
+from jaxserve.errors import StartupError
+from jaxserve.files.disk_cache import DiskCache
+from jaxserve.models.backend import Backend
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.layers.attention import KeyValueSpec, SelfAttention
+from jaxserve.models.layers.delta_net import GatedDeltaNet
+from jaxserve.models.layers.linear import Matrices
+from jaxserve.models.weights import find_modules
+from jaxserve.pallas_kernels.attention.kernel import PallasAttention
+from jaxserve.pallas_kernels.matmul.kernel import PallasMatmul
+from jaxserve.protocol.messages import Alive, CheckingKernel, ToFront
+from jaxserve.runtime.multihost.distributed import of_every_host
+from jaxserve.runtime.startup import cpu_checks, gpu_checks
+from jaxserve.runtime.startup.comparison import guarded
+
+logger = logging.getLogger(__name__)
+
+_OPTIONS = {"attention": "attention_backend", "matmul": "matmul_backend"}
+
+
+class KernelChooser:
+    """`model` is built on the fallbacks. If `is_checked`, an earlier core has checked the GPU's kernels."""
+
+    def __init__(
+        self, args: EngineArgs, model: Decoder, device: jax.Device, send: Callable[[ToFront], None], *, is_checked: bool
+    ) -> None:
+        self._args, self._model, self._device, self._send, self._is_checked = args, model, device, send, is_checked
+        self._passes = DiskCache("kernel-checks")
+
+    def backend(self, pool_dtype: Any) -> Backend:
+        is_cpu = self._device.platform == "cpu"
+        for operation, option in _OPTIONS.items():
+            wanted = getattr(self._args, option)
+            if wanted == ("pallas" if is_cpu else "native"):
+                needed = "an NVIDIA GPU" if is_cpu else "a CPU"
+                self._fall_back(operation, wanted, f"it needs {needed}, and this is a {self._device.device_kind}")
+        if not is_cpu and self._args.cpu_kernels != "auto":
+            raise StartupError(f"cpu_kernels is set, and the device is a {self._device.device_kind}. Leave it out.")
+        kernels = self._for_a_cpu(pool_dtype) if is_cpu else self._for_a_gpu(pool_dtype)
+        return replace(self._model.layout.backend, **{name: kernel for name, kernel in kernels.items() if kernel})
+
+    def _for_a_gpu(self, pool_dtype: Any) -> dict[str, Any]:
+        model = self._model
+        attention = gpu_checks.pallas_for(self._device)
+        layers = find_modules(model, SelfAttention)
+        variants = dict.fromkeys((layer.cache_spec, layer.sinks is not None) for layer in layers)
+
+        def check_attention(kernel: PallasAttention) -> str | None:
+            problems = (self._check_attention(kernel, spec, pool_dtype, sinks=sinks) for spec, sinks in variants)
+            return next(filter(None, problems), None)
+
+        kernels = {"attention": self._pallas("attention", attention, check_attention)}
+        stacks = [stack for stack in find_modules(model, Matrices) if stack.scheme or stack.source.scope.experts]
+        if stacks or self._args.matmul_backend != "auto":  # Plain, dense products are XLA's in any case.
+            matmul = attention and PallasMatmul(compute_capability=attention.compute_capability)
+            check = partial(gpu_checks.find_matmul_problem, fallback=model.layout.backend.matmul, stacks=stacks)
+            kernels["matmul"] = self._pallas("matmul", matmul, check)
+        return kernels
+
+    def _check_attention(
+        self, kernel: PallasAttention, spec: KeyValueSpec, pool_dtype: Any, *, sinks: bool
+    ) -> str | None:
+        layout = self._model.layout
+        query_heads, kv_heads = spec.place_heads(layout)
+        return gpu_checks.find_problem(
+            kernel,
+            gpu_checks.fallback_for(self._device),
+            window=spec.window,
+            softcap=self._model.config.score_cap,
+            sinks=sinks,
+            kv_heads=kv_heads.shape[1],
+            group=query_heads.shape[1] // kv_heads.shape[1],
+            head_dim=kernel.pool_head_dim(spec.head_dim),
+            page_size=self._args.block_size,
+            dtype=layout.dtype,
+            pool_dtype=pool_dtype,
+        )
+
+    def _pallas(self, operation: str, kernel: Any, check: Callable[[Any], str | None]) -> Any:
+        option = _OPTIONS[operation]
+        if getattr(self._args, option) == "xla":
+            return None
+        problem: str | None = f"it needs an NVIDIA GPU, and this is a {self._device.device_kind}"
+        if kernel:
+            problem = (
+                None if self._is_checked else self._agreed(option, self._run_check(option, partial(check, kernel)))
+            )
+        return self._fall_back(operation, "pallas", problem) if problem else kernel
+
+    def _for_a_cpu(self, pool_dtype: Any) -> dict[str, Any]:
+        dtype = jnp.dtype(self._model.layout.dtype)
+        forms = {cpu_checks.small_form(stack.form) for stack in find_modules(self._model, Matrices)}
+        matmul = partial(NativeMatmul, is_precise=dtype == jnp.float32)
+        # How to make each kernel, how to check it, and the arguments of each check.
+        operations: dict[str, tuple[Any, Any, list[tuple[Any, ...]]]] = {
+            "matmul": (matmul, cpu_checks.check_matmul, [(form,) for form in forms]),
+            "attention": (NativeAttention, cpu_checks.check_attention, [(jnp.dtype(pool_dtype),)]),
+            "rowwise": (NativeRowwise, cpu_checks.check_rowwise, [(dtype,)]),
+            "sampler": (NativeSampler, cpu_checks.check_sampler, [()]),
+        }
+        if find_modules(self._model, GatedDeltaNet):
+            operations["delta_rule"] = NativeDeltaRule, cpu_checks.check_delta_rule, [()]
+        targets = self._targets()
+        return {operation: self._native(operation, targets, *how) for operation, how in operations.items()}
+
+    def _targets(self) -> list[Target]:
+        """The instruction sets to try, in order. Hosts must all take the same, since they must all round alike."""
+        wanted, own = self._args.cpu_kernels, runnable_targets()
+        of_each = of_every_host(self._args, "instruction sets", [target.name for target in own])
+        common = [target for target in own if all(target.name in names for names in of_each)]
+        if wanted not in ("auto", "xla", *(target.name for target in common)):
+            names = ", ".join(["auto", *(target.name for target in common)])
+            raise StartupError(f"cpu_kernels is {wanted}, which this processor lacks. Use {names} or xla.")
+        return [target for target in common if wanted in ("auto", target.name)]
+
+    def _native(
+        self, operation: str, targets: list[Target], make: Any, check: Any, cases: list[tuple[Any, ...]]
+    ) -> Any:
+        """The kernel of the first instruction set that passes."""
+        wanted = getattr(self._args, _OPTIONS[operation]) if operation in _OPTIONS else "auto"
+        if wanted == "xla" or (wanted == "auto" and self._args.cpu_kernels == "xla"):
+            return None
+        problem: str | None = "cpu_kernels is xla" if self._args.cpu_kernels == "xla" else "it needs AVX2 or NEON"
+        for target in targets:
+            try:
+                kernel = make(library=open_library(target))
+                problem = next(filter(None, (self._check_once(check, kernel, *case) for case in cases)), None)
+            except OSError as error:
+                problem = str(error)
+            problem = self._agreed(operation, problem)
+            if problem is None:
+                return kernel
+            if target is not targets[-1]:
+                logger.warning("The %s kernel for %s is not used: %s.", operation, target.name, problem)
+        return self._fall_back(operation, "native", problem)
+
+    def _check_once(self, check: Callable[..., str | None], *arguments: Any) -> str | None:
+        """A pass is remembered, since checking would take most of a warm start."""
+        key = repr((check.__name__, arguments, processor_features(), jaxlib.__version__))
+        if self._passes.get(key):
+            return None
+        with jax.default_device(self._device):
+            problem = self._run_check("cpu_kernels", partial(guarded, partial(check, *arguments)))
+        if problem is None:
+            self._passes.put(key, b"passed")
+        return problem
+
+    def _run_check(self, option: str, check: Callable[[], str | None]) -> str | None:
+        """If it takes the core down, the front sets the option to xla for the next one."""
+        self._send(CheckingKernel(option=option))
+        problem = check()
+        self._send(Alive())
+        return problem
+
+    def _agreed(self, subject: str, problem: str | None) -> str | None:
+        return next(filter(None, of_every_host(self._args, subject, problem)), None)
+
+    def _fall_back(self, operation: str, kind: str, problem: str | None) -> None:
+        """Raises if the options insist on this kernel."""
+        name = f"{kind.replace('pallas', 'Pallas')} {operation} kernel"
+        option = _OPTIONS.get(operation)
+        if option and getattr(self._args, option) == kind:
+            raise StartupError(f"The {name} cannot be used: {problem}. Set {option} to auto.")
+        if kind == "native" and self._args.cpu_kernels != "auto":
+            raise StartupError(f"The {name} cannot be used: {problem}. Set cpu_kernels to auto.")
+        loss = "is slower, and whose bits depend on the batch" if kind == "native" else "is slower"
+        logger.warning("In place of the %s, XLA serves, which %s: %s.", name, loss, problem)

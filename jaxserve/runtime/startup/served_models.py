@@ -1,0 +1,49 @@
+"""The models that a core runs: the one that it serves, and any that drafts for it."""
+
+from typing import NamedTuple
+
+import jax
+from flax import nnx
+
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.flops import weights_of
+from jaxserve.runtime.drafting.proposer import proposer_for
+from jaxserve.runtime.execution.programs import Programs, Shapes
+from jaxserve.runtime.startup import sizing
+from jaxserve.runtime.startup.blueprint import Blueprint
+
+
+class LoadedModel(NamedTuple):
+    blueprint: Blueprint
+    model: Decoder
+
+    def programs(self, shapes: Shapes) -> Programs:
+        return Programs(self.model, shapes, self.blueprint.pool_dtype)
+
+
+class ServedModels:
+    def __init__(self, target: LoadedModel, draft: LoadedModel | None = None) -> None:
+        self.target = target
+        self.draft = draft
+        self.proposer = proposer_for(target.blueprint.args)
+        self.models = [target, draft] if draft else [target]
+        if draft:
+            draft.model.draft_for(target.model)
+
+    @property
+    def weights(self) -> list[jax.Array]:
+        """Those that are shared come once."""
+        return weights_of(nnx.List([each.model for each in self.models]))
+
+    def initial_shapes(self, memory: int | None) -> Shapes:
+        shapes = sizing.initial_shapes(self.target.blueprint.args, self.target.model, memory)
+        if self.draft and self.proposer:
+            return self.proposer.target_shapes(shapes, self.draft.model)
+        return shapes
+
+    def programs(self, shapes: Shapes) -> list[Programs]:
+        """For each model, given the target's shapes."""
+        programs = [self.target.programs(shapes)]
+        if self.draft and self.proposer:
+            programs.append(self.draft.programs(self.proposer.draft_shapes(shapes)))
+        return programs

@@ -1,0 +1,251 @@
+"""Structured output in the core: when each mask is made, so that no grammar can hold up another sequence.
+
+quick   Its mask is made during the step's forward pass, and the step waits for it, up to a deadline.
+late    It missed the deadline. The sequence loses this step, as if preempted, and becomes slow.
+slow    Its mask is made first, on another thread. The sequence sits out every step until that is ready.
+
+A slow sequence becomes quick again once its masks are, and fails if they stay very slow.
+"""
+
+import asyncio
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+from llguidance import LLMatcher
+from msgspec.structs import replace
+
+from jaxserve.protocol.messages import Add, SequenceFailed, Vocabulary
+from jaxserve.runtime.scheduling.plan import Drafts, Masks, mask_words
+from jaxserve.runtime.scheduling.sequence import Sequence
+from jaxserve.runtime.scheduling.step import Chunk, Step
+from jaxserve.runtime.structured.matching import Mask, Matcher
+from jaxserve.text.grammars.compiler import GrammarCompiler
+
+DEADLINE_SECONDS = 0.1
+_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 4)
+_SPARE_THREADS = 4
+"""A late mask cannot be interrupted, and keeps its thread."""
+
+
+@dataclass(slots=True)
+class _Overrun:
+    """The time that a sequence's masks have lately taken beyond an allowance for each token."""
+
+    allowance: float
+    limit: float
+    seconds: float = 0.0
+
+    def add(self, mask: Mask) -> None:
+        self.seconds = max(self.seconds + mask.seconds - self.allowance * max(mask.num_tokens, 1), 0)
+
+    @property
+    def is_over(self) -> bool:
+        return self.seconds > self.limit
+
+
+class _Constraint:
+    def __init__(self, sequence: Sequence, matcher: Matcher) -> None:
+        self.sequence = sequence
+        self.matcher = matcher
+        self.job: Future[Mask] | None = None
+        self.job_length = 0
+        """The sequence's tokens that `job` makes the mask after."""
+        self.until_slow = _Overrun(allowance=0.002, limit=0.05)
+        self.until_failure = _Overrun(allowance=0.025, limit=1.0)
+
+    def next_mask(self, drafts: list[int]) -> Callable[[], Mask]:
+        tokens = self.sequence.tokens
+        self.job_length = len(tokens)
+        return partial(self.matcher.mask_after, tokens[self.sequence.prompt_length + self.matcher.num_seen :], drafts)
+
+    def problem_with(self, mask: Mask) -> str | None:
+        """Call it once for each mask."""
+        self.until_slow.add(mask)
+        self.until_failure.add(mask)
+        if not self.matcher.can_draft:
+            self.sequence.drafter = None
+        if self.until_failure.is_over and not mask.problem:
+            return (
+                f"its grammar is too slow to follow: one token took {1000 * mask.seconds:.0f} ms, and the limit is "
+                f"{1000 * self.until_failure.allowance:.0f} ms on average. Make the grammar less ambiguous."
+            )
+        return mask.problem
+
+
+class Compiled(NamedTuple):
+    """A request whose grammar has been compiled, or has failed to be."""
+
+    request: Add
+    start: asyncio.Future[LLMatcher | None]
+
+
+class MaskReady:
+    """Wakes the loop."""
+
+
+class StepMasks(NamedTuple):
+    masks: Masks
+    drafts: Drafts
+    """The step's, each cut short where its grammar forbids one, since the rows after that have no mask."""
+    late: list[Sequence]
+    failures: list[SequenceFailed]
+
+
+def constrained_chunks(step: Step) -> list[Chunk]:
+    """Those whose row cannot be sampled until the step before has been taken in."""
+    return [chunk for chunk in step.chunks if chunk.sequence.sampling.grammar and chunk.sampling_row is not None]
+
+
+class Constraints:
+    def __init__(self, post: Callable[[Compiled | MaskReady], None]) -> None:
+        self._post = post
+        self._compilers = ThreadPoolExecutor(_THREADS + 1, thread_name_prefix="grammar")
+        self._quick_threads = ThreadPoolExecutor(_THREADS + _SPARE_THREADS, thread_name_prefix="mask")
+        self._slow_threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="slow-mask")
+        self._compiler: Future[GrammarCompiler] | None = None
+        self._compile = lru_cache(16)(self._compile_afresh)
+        self._awaited: set[int] = set()
+        self._constraints: dict[int, _Constraint] = {}
+        self._slow: dict[int, _Constraint] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a sequence may be waiting for its grammar."""
+        return bool(self._awaited or self._slow)
+
+    def learn(self, vocabulary: Vocabulary) -> None:
+        if not self._compiler:
+            self._num_words = mask_words(len(vocabulary.spellings))
+            self._compiler = self._compilers.submit(GrammarCompiler, vocabulary.spellings, vocabulary.eos_ids)
+
+    def compile(self, request: Add) -> None:
+        """On another thread. The request stays out of the scheduler until then."""
+        self._awaited.update(state.id for state in request.sequences)
+        start = asyncio.wrap_future(self._compilers.submit(self._compile_if_awaited, request))
+        start.add_done_callback(lambda _: self._post(Compiled(request, start)))
+
+    def claim(self, request: Add) -> Add:
+        """A compiled request, without the sequences that were aborted meanwhile."""
+        states = [state for state in request.sequences if state.id in self._awaited]
+        self._awaited.difference_update(state.id for state in states)
+        return replace(request, sequences=states)
+
+    def attach(self, sequence: Sequence, start: LLMatcher) -> None:
+        constraint = _Constraint(sequence, Matcher(start, sequence.sampling, self._num_words))
+        self._constraints[sequence.id] = constraint
+        if len(sequence.tokens) > sequence.prompt_length:  # A replay may have far to catch up.
+            self._make_slow(constraint)
+
+    def forget(self, sequence_ids: Iterable[int] | None = None) -> None:
+        """Some sequences, or all. The front aborts even those that the core has ended, so none is left here."""
+        for sequence_id in [*self._awaited, *self._constraints] if sequence_ids is None else sequence_ids:
+            self._awaited.discard(sequence_id)
+            self._slow.pop(sequence_id, None)
+            constraint = self._constraints.pop(sequence_id, None)
+            if constraint and constraint.job:
+                constraint.job.cancel()
+
+    def start_slow_masks(self) -> None:
+        for constraint in self._slow.values():
+            sequence = constraint.sequence
+            has_mask = constraint.job is not None and constraint.job_length == len(sequence.tokens)
+            if sequence.is_running and not has_mask:
+                constraint.job = self._slow_threads.submit(constraint.next_mask([]))
+                self._wake_when_done(constraint.job)
+
+    def collect_slow_masks(self) -> list[SequenceFailed]:
+        """Let each sequence whose mask is ready take another token. Returns those that cannot go on."""
+        failures = []
+        for sequence_id, constraint in self._slow.items():
+            job = constraint.job
+            if job and job.done() and constraint.sequence.may_sample_up_to < constraint.job_length:
+                constraint.sequence.may_sample_up_to = constraint.job_length
+                problem = constraint.problem_with(job.result())
+                if problem:
+                    failures.append(SequenceFailed(id=sequence_id, reason=problem))
+        return failures
+
+    async def masks(self, chunks: list[Chunk], drafts: Drafts, num_rows: int) -> StepMasks:
+        live = [(chunk, self._constraints[chunk.sequence.id]) for chunk in chunks if chunk.is_live]
+        quick = [(chunk, constraint) for chunk, constraint in live if chunk.sequence.id not in self._slow]
+        await self._make_quick_masks(quick, drafts)
+        masks = Masks([], np.zeros((num_rows, self._num_words), np.int32))
+        outcome = StepMasks(masks, drafts.copy(), late=[], failures=[])
+        for chunk, constraint in live:
+            self._take_mask(chunk, constraint, outcome)
+        return outcome
+
+    async def _make_quick_masks(self, wanted: list[tuple[Chunk, _Constraint]], drafts: Drafts) -> None:
+        # Those that have been quick for longest go first, so that they are not late behind a newcomer.
+        wanted.sort(key=lambda pair: (pair[1].until_slow.seconds, -pair[1].matcher.num_seen))
+        jobs: deque[tuple[Future[Mask], Callable[[], Mask]]] = deque()
+        for chunk, constraint in wanted:
+            constraint.job = Future()
+            jobs.append((constraint.job, constraint.next_mask(drafts.get(chunk.sequence.slot, []))))
+        threads = [self._quick_threads.submit(_work_through, jobs) for _ in range(min(_THREADS, len(jobs)))]
+        if threads:
+            await asyncio.wait(map(asyncio.wrap_future, threads), timeout=DEADLINE_SECONDS)
+
+    def _take_mask(self, chunk: Chunk, constraint: _Constraint, outcome: StepMasks) -> None:
+        sequence, job, row = chunk.sequence, constraint.job, chunk.sampling_row
+        assert job and row is not None
+        if not job.done():
+            if job.cancel():
+                constraint.job = None
+            else:
+                self._wake_when_done(job)
+            self._make_slow(constraint)
+            outcome.late.append(sequence)
+            return
+        mask = job.result()
+        problem = None if sequence.id in self._slow else constraint.problem_with(mask)
+        if problem:
+            outcome.failures.append(SequenceFailed(id=sequence.id, reason=problem))
+            return
+        bits = mask.bits if chunk.draft else mask.bits[:1]
+        outcome.masks.bits[row : row + len(bits)] = bits
+        outcome.masks.rows.extend(range(row, row + len(bits)))
+        if chunk.draft:
+            outcome.drafts[sequence.slot] = outcome.drafts[sequence.slot][: len(bits) - 1]
+        is_behind = sequence.prompt_length + constraint.matcher.num_seen < constraint.job_length
+        if constraint.until_slow.is_over or is_behind:
+            self._slow[sequence.id] = constraint
+            sequence.may_sample_up_to = constraint.job_length
+        else:
+            self._slow.pop(sequence.id, None)
+            sequence.may_sample_up_to = sys.maxsize
+
+    def _make_slow(self, constraint: _Constraint) -> None:
+        self._slow[constraint.sequence.id] = constraint
+        constraint.sequence.may_sample_up_to = 0
+
+    def _wake_when_done(self, job: Future[Mask]) -> None:
+        asyncio.wrap_future(job).add_done_callback(lambda _: self._post(MaskReady()))
+
+    def _compile_if_awaited(self, request: Add) -> LLMatcher | None:
+        assert request.sampling.grammar
+        if self._awaited.isdisjoint([state.id for state in request.sequences]):
+            return None
+        return self._compile(request.sampling.grammar.lark)
+
+    def _compile_afresh(self, lark: str) -> LLMatcher:
+        assert self._compiler, "The vocabulary comes before any grammar."
+        return self._compiler.result().compile(lark)
+
+
+def _work_through(jobs: deque[tuple[Future[Mask], Callable[[], Mask]]]) -> None:
+    """Several threads may share the jobs. One task for each job would cost more than most masks do."""
+    while True:
+        try:
+            job, make = jobs.popleft()
+        except IndexError:
+            return
+        if job.set_running_or_notify_cancel():
+            job.set_result(make())

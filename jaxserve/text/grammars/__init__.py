@@ -1,0 +1,1 @@
+"""From a constraint on the output to a compiled grammar."""

@@ -1,0 +1,78 @@
+"""The tiled recurrences against their definitions, taken one token at a time."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxserve.models.backend import CPU, GPU
+from jaxserve.pallas_kernels.attention.batch import RaggedBatch
+
+TOKENS, SLOTS, HEADS, SIZE, WIDTH = 256, 70, 2, 4, 4
+# Each sequence's tokens in the step, and those before them.
+STEPS = {
+    "decodes": [(1, past % 5) for past in range(67)],
+    "mixed": [(1, 0), (1, 7), (130, 0), (1, 2), (2, 1), (64, 9), (3, 0), *[(5, 4)] * 6],
+}
+
+
+def draw(rng, length):
+    keys = rng.normal(size=(length, 1, SIZE))
+    queries, values = rng.normal(size=(length, 1, SIZE)), rng.normal(size=(length, HEADS, SIZE))
+    log_decays, strengths = -np.exp(rng.normal(-2, 2, (length, HEADS))), rng.random((length, HEADS))
+    return [queries, keys / np.linalg.norm(keys, axis=-1, keepdims=True), values, log_decays, strengths]
+
+
+def one_at_a_time(tokens):
+    state, outputs, states = np.zeros((HEADS, SIZE, SIZE)), [], []
+    for [query], [key], value, log_decay, strength in zip(*tokens, strict=True):
+        state = state * np.exp(log_decay)[:, None, None]
+        state = state + key[:, None] * (strength[:, None] * (value - key @ state))[:, None]
+        outputs.append(query @ state)
+        states.append(state)
+    return np.array(outputs), states
+
+
+@jax.jit(static_argnames="rule")
+def run(batch, positions, tokens, taps, matrices, recent, rule):
+    recurrence = rule.for_step(batch, positions)
+    return *recurrence.delta_rule(*tokens, matrices, 1), *recurrence.convolve(tokens[2][:, 0], taps, recent, 1)
+
+
+@pytest.mark.parametrize("rule", [CPU.delta_rule, GPU.delta_rule], ids=["small turns", "large turns"])
+@pytest.mark.parametrize("step", STEPS)
+def test_a_ragged_step_carries_each_sequence_on_from_its_own_slot_whatever_the_rest_hold(step, rule):
+    rng, (counts, pasts) = np.random.default_rng(0), np.array(STEPS[step]).T
+    slots, taps = rng.permutation(SLOTS)[: len(counts)], rng.normal(size=(WIDTH, SIZE))
+    matrices, recent = np.full((2, SLOTS, HEADS, SIZE, SIZE), np.nan), np.full((2, SLOTS, WIDTH - 1, SIZE), np.nan)
+    final_matrices, final_recent, inputs, outputs, convolved = matrices.copy(), recent.copy(), [], [], []
+    for slot, count, past in zip(slots, counts, pasts, strict=True):
+        tokens = draw(rng, past + count)
+        (results, states), channels = one_at_a_time(tokens), tokens[2][:, 0]
+        matrices[1, slot], final_matrices[1, slot] = states[past - 1] if past else np.nan, states[-1]
+        for position, row in enumerate(channels):
+            for ring in (recent, final_recent)[int(position >= past) :]:
+                ring[1, slot, position % (WIDTH - 1)] = row
+        padded = np.pad(channels, ((WIDTH - 1, 0), (0, 0)))
+        convolved += [(padded[position : position + WIDTH] * taps).sum(0) for position in range(past, past + count)]
+        inputs.append([part[past:] for part in tokens])
+        outputs.append(results[past:])
+
+    def padded_to(size, array, filler=0):
+        return np.concatenate([array, np.full((size - len(array), *array.shape[1:]), filler)])
+
+    batch = RaggedBatch(
+        query_starts=padded_to(SLOTS + 1, np.cumsum([0, *counts]), counts.sum()),
+        context_lengths=padded_to(SLOTS, counts + pasts),
+        slots=padded_to(SLOTS, slots),
+        page_table=jnp.zeros((SLOTS, 1), jnp.int32),
+        num_sequences=len(counts),
+        num_decodes=np.argmax([*(counts != 1), True]),
+    )
+    positions = padded_to(TOKENS, np.concatenate([past + np.arange(count) for count, past in STEPS[step]]))
+    tokens = [padded_to(TOKENS, np.concatenate(parts), np.nan) for parts in zip(*inputs, strict=True)]
+    got = run(batch, positions, tokens, taps, matrices, recent, rule)
+    np.testing.assert_allclose(got[0], padded_to(TOKENS, np.concatenate(outputs)), atol=1e-4)
+    np.testing.assert_allclose(got[1], final_matrices, atol=1e-4)
+    np.testing.assert_allclose(got[2][: counts.sum()], convolved, atol=1e-4)
+    np.testing.assert_allclose(got[3], final_recent, atol=1e-4)

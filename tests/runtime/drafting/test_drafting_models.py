@@ -1,0 +1,174 @@
+"""Wrong drafts change no output, so these tests look at the drafts themselves."""
+
+import pytest
+
+from jaxserve import LLM, EngineArgs, SamplingParams, StartupError, StructuredOutputsParams
+from jaxserve.config.speculation import METHODS, Method
+from jaxserve.runtime.drafting.drafts import Drafter
+from jaxserve.runtime.drafting.proposer import Proposer
+from jaxserve.runtime.drafting.speculator import Speculator
+from jaxserve.runtime.scheduling.plan import Forward
+from tests.engines import TINY, greedy, random_prompts, stats_of
+from tests.models.tiny_families import CONFIGS, save_family
+from tests.mtp import MtpHead
+from tests.reference import Reference
+
+OPTIONS = TINY | {"skip_tokenizer_init": True, "max_model_len": 256}
+SHALLOW = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+exhaustive = pytest.mark.exhaustive
+
+
+@pytest.fixture
+def judged(quick_cores, monkeypatch):
+    """Each sequence's text and the drafts that it was given, which go on however often they are wrong."""
+    seen, judge = [], Speculator.judge
+
+    def recording(self, chunk, result):
+        seen.append((chunk.sequence.tokens[:], result.drafts[chunk.sequence.slot]))
+        return judge(self, chunk, result)
+
+    monkeypatch.setattr(Speculator, "judge", recording)
+    monkeypatch.setattr(Drafter, "_worthwhile", lambda self, most: min(most, self._most_drafts))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("family", "devices"),
+    [("qwen3-next", 1), pytest.param("qwen3.5", 2, marks=exhaustive), pytest.param("qwen3.5-moe", 4, marks=exhaustive)],
+)
+def test_mtp_drafts_are_transformers_while_a_long_prompt_is_prefilled_in_chunks(family, devices, judged, tmp_path):
+    model = save_family(CONFIGS[family](), tmp_path)
+    (head := MtpHead(model)).save_into(tmp_path)
+    method = {"method": "qwen3_next_mtp", "num_speculative_tokens": 2}
+    with LLM(tmp_path, **OPTIONS, speculative_config=method, tensor_parallel_size=devices) as llm:
+        prompts = random_prompts(1, 100)
+        outputs = llm.generate(prompts, [greedy(20, logprobs=1), greedy(5, logprobs=1)])
+        first_of_the_long = next(place for place, (text, _) in enumerate(judged) if len(text) > 100)
+        outputs += llm.generate([[*prompts[1][:70], 5]], greedy(5, logprobs=1))
+        outputs += llm.generate([prompts[1]], greedy(5, logprobs=1))
+        assert stats_of(llm).prefix_cache_hits and not stats_of(llm).restarts.total()
+    assert first_of_the_long > 3
+    for output in outputs:
+        Reference(model).assert_greedy(output)
+    for text, drafts in judged:
+        assert drafts == head.drafts(text, len(drafts))
+
+
+@pytest.mark.parametrize(
+    ("target", "draft"),
+    [
+        ("llama", "qwen3.5"),
+        pytest.param("qwen3.5", "gemma2", marks=exhaustive),
+        pytest.param("mistral", "mistral", marks=exhaustive),
+        pytest.param("gemma2", "gpt2", marks=exhaustive),
+    ],
+)
+def test_a_draft_models_guesses_are_its_own_greedy_tokens_through_preemption_and_swap(target, draft, judged, tmp_path):
+    models = [save_family(CONFIGS[name](), tmp_path / role) for name, role in ((target, "target"), (draft, "draft"))]
+    method = {"model": str(tmp_path / "draft"), "num_speculative_tokens": 3}
+    prompts = random_prompts(6, 5, 7, 40)  # Only short ones outgrow the pool when a window gives pages back.
+    small = {"num_gpu_blocks_override": 10 if target == "gemma2" else 5, "max_model_len": 72, "swap_space": 0.001}
+    with LLM(tmp_path / "target", **OPTIONS | small, speculative_config=method) as llm:
+        outputs = llm.generate([*prompts, prompts[-1]], greedy(26, logprobs=1))
+        assert stats_of(llm).preemptions and not stats_of(llm).restarts.total()
+    for output in outputs:
+        Reference(models[0]).assert_greedy(output)
+    assert len(judged) > 20
+    for text, drafts in judged:
+        assert drafts == Reference(models[1]).logprobs(text + drafts)[len(text) - 1 : -1].argmax(-1).tolist()
+
+
+def test_a_model_that_drafts_for_itself_is_always_right_even_at_temperature_one(tiny_model, tiny_llm, quick_cores):
+    params = SamplingParams(temperature=1, top_k=50, seed=3, max_tokens=40, n=2, ignore_eos=True)
+    with LLM(tiny_model, **TINY, speculative_config={"model": tiny_model}) as llm:
+        [output] = llm.generate(random_prompts(20), params)
+        assert stats_of(llm).accepted_tokens == stats_of(llm).draft_tokens > 40
+    assert output.outputs == tiny_llm.generate(random_prompts(20), params)[0].outputs
+
+
+def test_penalties_and_grammars_see_the_drafts_before_each_row_and_forget_those_rejected(tiny_model, tiny_llm, judged):
+    def constrained(**constraint):
+        return {"structured_outputs": StructuredOutputsParams(**constraint)}
+
+    few = {"logit_bias": dict.fromkeys(range(50, 54), 6.0)}
+    params = [
+        SamplingParams(temperature=0.7, seed=seed, max_tokens=40, **options)
+        for seed, options in enumerate(
+            [
+                few | {"frequency_penalty": 0.3},
+                few | {"presence_penalty": 2.0, "repetition_penalty": 1.1},
+                {"min_tokens": 11, "stop_token_ids": [50], "logit_bias": {50: 100.0}},
+                constrained(regex="[a-z ]{20,30}[0-9]{2}"),
+                constrained(regex="[a-z]+") | {"min_tokens": 9, "frequency_penalty": 1.0},
+                constrained(grammar='start: text "!"\ntext[stop="."]: /[a-z ]{9,}/'),
+            ]
+        )
+    ]
+    with LLM(tiny_model, **TINY, speculative_config={"model": tiny_model, "num_speculative_tokens": 3}) as llm:
+        for each in params:
+            before = stats_of(llm).accepted_tokens, stats_of(llm).draft_tokens
+            assert llm.generate("the", each)[0].outputs == tiny_llm.generate("the", each)[0].outputs
+            assert stats_of(llm).draft_tokens - before[1] > stats_of(llm).accepted_tokens - before[0]
+        assert stats_of(llm).accepted_tokens > 10 and not stats_of(llm).restarts.total()
+
+
+FAVOURITE = 50
+
+
+class AlwaysTheFavourite(Proposer):
+    """Has a drafting model loaded and compiled, as a real one would, and never asks it."""
+
+    @staticmethod
+    def draft_blueprint(target, files):
+        return target
+
+    def forward(self, plan):
+        drafts = {slot: [FAVOURITE] * count for slot, count in plan.draft_counts.items()}
+        planned = plan.token_ids[:]
+        sample = self.target.forward(plan.with_drafts(drafts))
+        assert plan.token_ids == planned
+        return Forward(sample, drafts)
+
+
+class OnlyEverTwo(Drafter):
+    def guess(self, tokens, *, pending, most):
+        return [0] * min(most, 2)
+
+
+def test_a_new_method_is_its_two_halves_and_one_line(tiny_model, tiny_llm, judged, monkeypatch):
+    toy = Method(drafts=3, drafter=f"{__name__}:OnlyEverTwo", proposer=f"{__name__}:AlwaysTheFavourite")
+    monkeypatch.setitem(METHODS, "toy", toy)
+    params = SamplingParams(temperature=1, seed=1, max_tokens=60, ignore_eos=True, logit_bias={FAVOURITE: 6.0})
+    with LLM(tiny_model, **TINY, speculative_config={"method": "toy"}) as llm:
+        [output] = llm.generate(random_prompts(20), params)
+        assert 0 < stats_of(llm).accepted_tokens < stats_of(llm).draft_tokens
+        assert not stats_of(llm).restarts.total()
+    assert output.outputs == tiny_llm.generate(random_prompts(20), params)[0].outputs
+    assert {tuple(drafts) for _, drafts in judged} - {(FAVOURITE,)} == {(FAVOURITE, FAVOURITE)}
+
+
+@pytest.mark.parametrize(
+    ("given", "problem"),
+    [
+        ({"method": "eagle3", "model": "a/b"}, "Supported: ngram, draft_model, mtp"),
+        ({"method": "draft_model"}, "no model"),
+        ({"method": "mtp", "prompt_lookup_max": 3}, "mtp takes num_speculative_tokens"),
+        ({"method": ["mtp"]}, "Supported"),
+        ({"model": 3}, "must be text"),
+        ({"method": "mtp", "num_speculative_tokens": 0}, "from 1 to 64"),
+    ],
+)
+def test_a_faulty_speculative_config_is_refused(given, problem):
+    with pytest.raises(StartupError, match=problem):
+        EngineArgs("model", speculative_config=given)
+
+
+def test_a_draft_that_the_model_cannot_use_is_refused(tiny_model, tmp_path, quick_cores):
+    save_family(CONFIGS["qwen3.5"](**SHALLOW, vocab_size=200), tmp_path)
+    for model, method, problem in [
+        (tiny_model, {"method": "mtp"}, "needs Qwen3-Next"),
+        (tiny_model, {"model": str(tmp_path)}, "share a tokenizer"),
+        (tmp_path, {"method": "mtp"}, "no mtp tensors"),
+    ]:
+        with pytest.raises(StartupError, match=problem):
+            LLM(model, **OPTIONS, speculative_config=method)

@@ -1,0 +1,505 @@
+"""The scheduler against a model of the device, in which a token's key is the whole text that led up to it."""
+
+from collections import deque
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from jaxserve.protocol.messages import Adapter, Add, Sampling, SequenceFailed, SequenceState, TokenScores
+from jaxserve.protocol.prompt_parts import Tokens
+from jaxserve.runtime.drafting.drafts import Speculation
+from jaxserve.runtime.scheduling.buckets import Ladder
+from jaxserve.runtime.scheduling.limits import Limits
+from jaxserve.runtime.scheduling.plan import NO_SCORES, ON_DEVICE, SAMPLE, StepResult
+from jaxserve.runtime.scheduling.scheduler import Scheduler
+from jaxserve.runtime.scheduling.step_budget import Budget, StepBudget
+
+PAGE, STOP = 4, 0
+
+
+LOOKUP = Speculation.of(
+    {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}, room=8
+)
+
+
+def next_token(text, key):
+    """Often the token before last, so that some drafts are kept."""
+    noise = hash((*text, key))
+    return text[-2] if len(text) > 1 and noise % 3 else noise % 7
+
+
+class Simulation:
+    """Runs plans as the device does, and fails if a sequence would read a key or a state that is not its own."""
+
+    def __init__(
+        self, *, pages=16, slots=4, budget=16, caching=True, keys_per_token=20, windows=(None,), snapshots=0, **more
+    ):
+        self.limits = Limits(
+            num_pages=pages,
+            page_size=PAGE,
+            num_slots=slots,
+            token_buckets=Ladder.up_to(budget, halves_from=8),
+            row_buckets=Ladder.up_to(min(max(slots, 3), budget), halves_from=8),
+            tolerated_padding=1,
+            prefix_caching=caching,
+            keys_per_token=keys_per_token,
+            windows=windows,
+            num_snapshots=snapshots,
+            num_adapter_slots=2,
+            **more,
+        )
+        self.scheduler = Scheduler(self.limits)
+        self.memory, self.table, self.last_token, self.keys = {}, {}, {}, {}
+        self.states, self.snapshots, self.host, self.adapters, self.loaded = {}, {}, {}, {}, {}
+        self.in_flight, self.plans, self.reports = deque(), [], []
+        self.requests, self.outputs, self.scores, self.ended, self.dropped = {}, {}, {}, [], set()
+
+    def add(
+        self, prompt, max_tokens=4, *, n=1, priority=0, stops=False, scoring=False, adapter=b"", parts=None, **owner
+    ):
+        ids = list(range(len(self.requests), len(self.requests) + n))
+        sampling = Sampling(
+            max_tokens=max_tokens,
+            stop_ids=frozenset([STOP] * stops),
+            adapter=Adapter(name="", folder="", stamp=adapter) if adapter else None,
+            cache_scope=adapter,
+        )
+        states = [SequenceState(id=i, noise_key=i, prompt_logprobs=0 if scoring and i == ids[0] else None) for i in ids]
+        self.scheduler.add(
+            Add(prompt=parts or [Tokens(prompt)], sampling=sampling, sequences=states, priority=priority, **owner)
+        )
+        for state in states:
+            self.requests[state.id], self.outputs[state.id] = (prompt, sampling), []
+            if state.prompt_logprobs is not None:
+                self.scores[state.id] = []
+        return ids
+
+    def abort(self, sequence_id):
+        self.scheduler.remove(sequence_id)
+        self.dropped.add(sequence_id)
+
+    def dispatch(self, broken=frozenset()):
+        if step := self.scheduler.plan():
+            self.plans.append(step.plan)
+            self.in_flight.append((step, self._execute(step.plan, broken)))
+        return step
+
+    def finish(self):
+        *failures, report = self.scheduler.finish(*self.in_flight.popleft())
+        self.reports.append(report)
+        for failure in failures:
+            assert isinstance(failure, SequenceFailed) and "NaN" in failure.reason
+            self.dropped.add(failure.id)
+        for sequence_id, position, scores in report.prompt_scores:
+            assert position == len(self.scores[sequence_id]) + 1
+            self.scores[sequence_id] += [score.rank for score in scores]
+        for sequence_id, token in zip(report.ids, report.tokens, strict=True):
+            assert sequence_id not in self.dropped
+            self.outputs[sequence_id].append(token)
+        self.ended += [i for i in dict.fromkeys(report.ids + report.prefilled) if i not in self.scheduler.sequences]
+
+    def drain(self):
+        for _ in range(5000):
+            had_step = bool(self.in_flight)
+            if len(self.in_flight) < 2 and not self.dispatch() and not had_step:
+                break
+            if had_step:
+                self.finish()
+        self.scheduler.check_idle()
+        assert len(set(self.ended)) == len(self.ended)
+        assert set(self.ended) | self.dropped == set(self.requests)
+        for sequence_id in set(self.ended):
+            prompt, sampling = self.requests[sequence_id]
+            expected = []
+            while len(expected) < sampling.max_tokens and not set(expected) & sampling.stop_ids:
+                expected.append(next_token(prompt + expected, sequence_id))
+            assert self.outputs[sequence_id] == expected
+            if sequence_id in self.scores:
+                assert self.scores[sequence_id] == [hash((*prompt[: end + 1],)) for end in range(1, len(prompt))]
+
+    def _execute(self, plan, broken):
+        assert len(plan.token_ids) <= self.scheduler.max_step_tokens
+        assert len(plan.row_tokens) <= self.limits.row_buckets.sizes[-1]
+        assert len(set(plan.slots)) == len(plan.slots)
+        self.adapters |= plan.adapters
+        self.loaded |= {load.slot: load for load in plan.loads}
+        for load in map(self.loaded.get, plan.slots):
+            assert self.adapters.get(load.adapter_slot) == load.sampling.adapter
+        for to_host, page, host_page in plan.transfers:
+            source, target = ((self.memory, page), (self.host, host_page))[:: 1 if to_host else -1]
+            target[0].update({(target[1], offset): source[0][source[1], offset] for offset in range(PAGE)})
+        self.states |= {slot: self.snapshots[snapshot] for slot, snapshot in plan.rollbacks}
+        for load in plan.loads:
+            self.table[load.slot] = [dict(enumerate(pages)) for pages in load.cached_pages]
+            self.keys[load.slot], self.states[load.slot] = load.noise_key, self.snapshots.get(load.snapshot)
+        self.snapshots |= {snapshot: self.states[slot] for slot, snapshot in plan.backups}
+        texts, written = [], set()
+        for place, (slot, count, length) in enumerate(
+            zip(plan.slots, plan.token_counts, plan.context_lengths, strict=True)
+        ):
+            for position in range(length - count, length):
+                token = plan.token_ids[len(texts)]
+                text = (*self._read(slot, position), self.last_token[slot] if token == ON_DEVICE else token)
+                for index, table in enumerate(self.table[slot]):
+                    page = table[position // PAGE] = plan.token_pages[index][len(texts)]
+                    assert (page, position % PAGE) not in written
+                    written.add((page, position % PAGE))
+                    self.memory[page, position % PAGE] = index, text
+                self.states[slot] = text
+                texts.append((slot, text, place))
+        self.snapshots |= {snapshot: self.states[slot] for slot, snapshot in plan.saves}
+        tokens, scores = [], {}
+        for row, (index, target) in enumerate(zip(plan.row_tokens, plan.row_targets, strict=True)):
+            slot, text, _ = texts[index]
+            if target == SAMPLE:
+                target = self.last_token[slot] = next_token(text, self.keys[slot])
+            tokens.append(target)
+            if plan.row_alternatives[row] != NO_SCORES:
+                scores[row] = TokenScores(0.0, hash((*text, target)), [], [])
+        return StepResult(tokens=tokens, scores=scores, broken=broken, drafts=plan.drafts())
+
+    def _read(self, slot, position):
+        """The text before `position`, on which every table and the recurrent state must agree."""
+        if not position:
+            return ()
+        _, before = self.memory[self.table[slot][0][(position - 1) // PAGE], (position - 1) % PAGE]
+        assert len(before) == position
+        for index, (table, window) in enumerate(zip(self.table[slot], self.limits.windows, strict=True)):
+            for seen in range(max(position - window + 1, 0) if window else 0, position):
+                key = self.memory[table[seen // PAGE], seen % PAGE]
+                assert key == (index, before[: seen + 1]), "A page held another text's keys, or NaN."
+        assert not self.limits.num_snapshots or self.states[slot] == before
+        return before
+
+
+@settings(max_examples=300, stateful_step_count=60)
+class SchedulerHistories(RuleBasedStateMachine):
+    @initialize(
+        pages=st.integers(2, 12),
+        slots=st.integers(1, 6),
+        budget=st.integers(1, 24),
+        caching=st.booleans(),
+        windows=st.sampled_from([(None,), (None,), (5,), (None, 2), (None, 8, 8)]),
+        snapshots=st.sampled_from([0, 0, 1, 4]),
+        num_host_pages=st.sampled_from([0, 3, 40]),
+        speculation=st.sampled_from([None, LOOKUP]),
+        tokens_per_weight_read=st.sampled_from([0, 3]),
+    )
+    def start(self, pages, windows, **limits):
+        self.sim = Simulation(pages=pages * len(windows), windows=windows, **limits)
+
+    @rule(
+        prompt=st.builds(
+            lambda run, rest: [1] * run + rest, st.integers(0, 20), st.lists(st.integers(1, 2), min_size=1)
+        ),
+        max_tokens=st.integers(0, 20),
+        n=st.integers(1, 3),
+        priority=st.integers(-1, 1),
+        stops=st.booleans(),
+        scoring=st.booleans(),
+        adapter=st.sampled_from([b"", b"", b"", b"a", b"b", b"c"]),
+        tenant=st.sampled_from(["", "", "a", "b"]),
+        call=st.sampled_from([None, 0, 1]),
+    )
+    def add(self, prompt, max_tokens, **options):
+        capacity = self.sim.limits.longest_sequence(60)
+        prompt = prompt[:capacity]
+        self.sim.add(prompt, min(max_tokens, capacity + 1 - len(prompt)), **options)
+
+    @precondition(lambda self: len(self.sim.in_flight) < 2)
+    @rule(broken=st.sampled_from([(), (), (), (), (0,), (1,)]))
+    def dispatch(self, broken):
+        self.sim.dispatch(frozenset(broken))
+
+    @precondition(lambda self: self.sim.in_flight)
+    @rule()
+    def finish(self):
+        self.sim.finish()
+
+    @rule(turns=st.integers(1, 8))
+    def run_overlapped(self, turns):
+        for _ in range(turns):
+            if len(self.sim.in_flight) == 2 or (not self.sim.dispatch() and self.sim.in_flight):
+                self.sim.finish()
+
+    @rule(sequence_id=st.integers(0, 20))
+    def abort(self, sequence_id):
+        if sequence_id in self.sim.requests:
+            self.sim.abort(sequence_id)
+
+    @rule(place=st.integers(0, 5))
+    def miss_a_mask(self, place):
+        for sequence in self.sim.scheduler.running[place : place + 1]:
+            self.sim.scheduler.preempt(sequence)
+
+    @rule(budget=st.integers(1, 24))
+    def change_the_budget(self, budget):
+        self.sim.scheduler.max_step_tokens = min(budget, self.sim.limits.token_buckets.sizes[-1])
+
+    @invariant()
+    def every_page_is_accounted_for(self):
+        scheduler = self.sim.scheduler
+        scheduler.caches.pool.check(page for sequence in scheduler.sequences.values() for page in sequence.held_pages)
+        copies = [copy for step, _ in self.sim.in_flight for copy in step.plan.saves + step.plan.backups]
+        scheduler.caches.snapshots.check(snapshot for _, snapshot in copies)
+
+    def teardown(self):
+        if hasattr(self, "sim"):
+            self.sim.drain()
+
+
+TestNoPageLeaksOrIsWronglySharedAndEveryRequestEnds = SchedulerHistories.TestCase
+
+
+def computed(sim):
+    return sum(len(plan.token_ids) for plan in sim.plans)
+
+
+def test_the_simulation_notices_a_wrongly_shared_page():
+    sim = Simulation()
+    sim.add([1] * 9)
+    sim.add([2] * 6)
+    sim.scheduler.caches.pool.allocate = lambda allocate=sim.scheduler.caches.pool.allocate: allocate() % 2
+    with pytest.raises(AssertionError):
+        sim.drain()
+
+
+def test_a_leaked_page_is_noticed_when_idle():
+    scheduler = Simulation().scheduler
+    scheduler.caches.pool.allocate()
+    with pytest.raises(RuntimeError, match="do not balance"):
+        scheduler.check_idle()
+
+
+def test_abort_during_chunked_prefill_frees_every_page():
+    sim = Simulation()
+    [sequence_id] = sim.add([1] * 40)
+    sim.dispatch()
+    sim.abort(sequence_id)
+    sim.abort(sequence_id)
+    assert sim.scheduler.caches.pool.num_held == 0
+    sim.drain()
+
+
+each_kind_of_cache = pytest.mark.parametrize("kind", [{}, {"windows": (None, 5)}, {"snapshots": 2}], ids=str)
+
+
+@each_kind_of_cache
+@pytest.mark.parametrize("caching", [True, False])
+def test_choices_compute_their_prompts_full_pages_once(caching, kind):
+    sim = Simulation(caching=caching, **kind)
+    sim.add([1] * 21, 1, n=4)
+    sim.drain()
+    assert computed(sim) == 21 + 3
+
+
+@each_kind_of_cache
+@pytest.mark.parametrize(("caching", "expected"), [(True, 21 + 1), (False, 21 + 21)])
+def test_a_repeated_prompt_is_computed_again_only_without_prefix_caching(caching, expected, kind):
+    sim = Simulation(caching=caching, **kind)
+    for _ in range(2):
+        sim.add([1] * 21, 1)
+        sim.drain()
+    assert computed(sim) == expected
+
+
+def test_a_windowed_sequence_outgrows_the_pool_since_it_holds_only_what_it_can_see():
+    sim = Simulation(pages=5, budget=4, windows=(6,))
+    sim.add([1] * 100, 100)
+    sim.drain()
+    assert computed(sim) == 199
+    assert max(report.pages_in_use for report in sim.reports[30:]) == 3
+
+
+def test_a_hit_rounds_down_to_a_snapshot_and_leaves_one_where_the_prompts_part():
+    sim = Simulation(pages=64, snapshots=8)
+    for ending in 2, 3, 4:
+        sim.add([1] * 45 + [ending] * 10, 1)
+        sim.drain()
+    assert [found for report in sim.reports for _, _, found in report.admitted] == [0, 32, 44]
+
+
+def test_a_snapshot_leaves_the_prefix_cache_with_a_sequence_that_met_nan_after_reading_it():
+    sim = Simulation(snapshots=2)
+    for broken in (), [0], ():
+        sim.add([1] * 10, 1)
+        sim.dispatch(frozenset(broken))
+        sim.drain()
+    assert [found for report in sim.reports for _, _, found in report.admitted] == [0, 8, 0]
+    assert [len(plan.saves) for plan in sim.plans] == [1, 0, 0, 1, 0]
+
+
+@each_kind_of_cache
+def test_drafts_are_both_kept_and_rejected_and_save_steps(kind):
+    sim = Simulation(pages=64, speculation=LOOKUP, **kind)
+    sim.add([1, 2, 1], 100)
+    sim.drain()
+    drafted, accepted = map(sum, zip(*(draft for report in sim.reports for draft in report.drafts), strict=True))
+    assert 0 < accepted < drafted
+    assert 100 - accepted <= len(sim.plans) < 100 - accepted / 2
+    assert any(plan.rollbacks for plan in sim.plans) == ("snapshots" in kind)
+
+
+@each_kind_of_cache
+def test_drafts_share_steps_with_a_long_prompt_and_leave_it_half_of_each(kind):
+    sim = Simulation(pages=64, slots=8, keys_per_token=1000, speculation=LOOKUP, **kind)
+    sim.add([1, 2, 1], 100)
+    sim.add([3] * 90, 1)
+    sim.drain()
+    shared = [plan for plan in sim.plans if plan.draft_counts and len(plan.slots) == 2]
+    assert len(shared) > 3 and all(plan.token_counts[1] <= 8 for plan in shared)
+
+
+def test_a_full_batch_leaves_no_room_for_drafts():
+    sim = Simulation(pages=200, slots=8, speculation=LOOKUP)
+    sim.add([1, 2, 1], 20, n=8)
+    sim.drain()
+    assert all(len(plan.token_ids) == 8 for plan in sim.plans[2:] if len(plan.slots) == 8)
+    assert len(sim.plans) > 10
+
+
+def test_drafts_follow_the_longest_match_and_shrink_as_they_are_rejected():
+    drafter, tokens, lengths = LOOKUP.new_drafter(), [1 << 8, 0, 5, 1, 7, 8, 9, 1, 6, 5, 1], []
+    assert drafter.guess(tokens, pending=1, most=9) == [8, 9]
+    for _ in range(5):
+        lengths.append(len(drafter.guess(tokens, pending=0, most=9)))
+        drafter.learn(drafted=1, accepted=0)
+    assert lengths == [2, 1, 1, 1, 0]
+    assert LOOKUP.new_drafter().guess([1 << 8, 0, 1], pending=0, most=9) == []  # The bytes of 1 span two tokens.
+
+
+@pytest.mark.parametrize(("host_pages", "found"), [(0, 0), (40, 28)])
+def test_a_prompt_that_was_pushed_out_of_the_pool_comes_back_from_the_host(host_pages, found):
+    sim = Simulation(pages=8, num_host_pages=host_pages)
+    for token in 1, 2, 3, 1:
+        sim.add([token] * 30, 1)
+        sim.drain()
+    assert [hit for report in sim.reports for _, _, hit in report.admitted] == [0, 0, 0, found]
+
+
+def test_pages_of_a_sequence_that_met_nan_leave_the_prefix_cache():
+    sim = Simulation()
+    sim.add([1] * 30, 1)
+    sim.dispatch()
+    sim.finish()
+    sim.dispatch(broken=frozenset([0]))
+    sim.drain()
+    sim.add([1] * 30, 1)
+    sim.drain()
+    assert [entry for report in sim.reports for entry in report.admitted] == [(0, 30, 0), (1, 30, 0)]
+
+
+def test_decodes_go_first_and_a_step_ends_on_a_buckets_edge():
+    sim = Simulation(budget=32)
+    sim.add([1], 9)
+    sim.dispatch()
+    sim.add([2] * 19)
+    assert sim.dispatch().plan.token_counts == [1, 15]
+    sim.drain()
+
+
+def test_a_new_budget_holds_back_only_the_prompts_that_spend_it(monkeypatch):
+    class Sevens(Budget):
+        def affordable(self, sequence, num_tokens):
+            return min(num_tokens, self.left) if sequence.tokens[0] == 7 else num_tokens
+
+        def spend(self, sequence, num_tokens):
+            self.left -= num_tokens if sequence.tokens[0] == 7 else 0
+
+    def with_sevens(self, *arguments, init=StepBudget.__init__):
+        init(self, *arguments)
+        self._budgets.append(Sevens(3))
+
+    monkeypatch.setattr(StepBudget, "__init__", with_sevens)
+    sim = Simulation()
+    for prompt in [7] * 6, [7] * 4, [2] * 6:
+        sim.add(prompt)
+    plan = sim.dispatch().plan
+    assert plan.token_ids == [7] * 3 + [2] * 6
+    sim.drain()
+
+
+def test_a_lower_priority_value_overtakes_both_waiting_and_running_sequences():
+    sim = Simulation(slots=1)
+    [running], [waiting] = sim.add([1], 9), sim.add([2], 9)
+    sim.dispatch()
+    [urgent] = sim.add([3], 9, priority=-1)
+    sim.drain()
+    assert sim.ended == [urgent, running, waiting]
+
+
+def run_steps(sim, count):
+    for _ in range(count):
+        sim.dispatch()
+        sim.finish()
+
+
+def test_a_key_gets_its_share_of_the_slots_at_once_from_one_that_has_them_all():
+    sim = Simulation(pages=200, slots=4, tokens_per_weight_read=9)
+    for _ in range(20):
+        sim.add([1], 30, tenant="flood")
+    run_steps(sim, 2)
+    for _ in range(3):
+        sim.add([2], 30, tenant="other")
+    run_steps(sim, 9)
+    assert sorted(sequence.tenant for sequence in sim.scheduler.running) == ["flood", "flood", "other", "other"]
+    assert sum(report.preemptions for report in sim.reports) == 2
+    sim.drain()
+
+
+def test_another_keys_flood_at_most_doubles_the_length_of_a_streams_steps_and_all_of_it_moves():
+    sim = Simulation(pages=400, slots=12, budget=64, tokens_per_weight_read=3, keys_per_token=1000)
+    [stream] = sim.add([1], 90, tenant="other")
+    flood = sim.add([2], 90, n=8, tenant="flood")
+    [long] = sim.add([3] * 200, 1, tenant="flood")
+    run_steps(sim, 60)
+    assert len(sim.outputs[stream]) == 60
+    assert max(3 + len(plan.token_ids) for plan in sim.plans) == 2 * (3 + 1)
+    assert min(len(sim.outputs[each]) for each in flood) > 15 and sim.scheduler.sequences[long].num_dispatched > 15
+    sim.drain()
+
+
+def test_a_call_that_has_most_slots_makes_way_for_others_and_plain_calls_keep_their_order():
+    sim = Simulation(pages=200, slots=4)
+    sim.add([1], 30, n=40, call=0)
+    run_steps(sim, 2)
+    later = [sim.add([2], 3, call=call)[0] for call in range(1, 6)]
+    run_steps(sim, 12)
+    assert sim.ended == later
+    sim.drain()
+
+
+def test_the_choices_of_a_request_share_its_prompt_until_they_run():
+    sim = Simulation(pages=200, slots=2)
+    sim.add([1] * 40, n=30)
+    run_steps(sim, 4)
+    assert len({id(sequence.tokens) for sequence in sim.scheduler.sequences.values()}) == 2 + 1
+    sim.drain()
+
+
+def test_a_new_kind_of_part_shares_pages_by_its_keys_and_not_by_its_tokens():
+    sim = Simulation(pages=64)
+    for pixels in -1, -2, -1:
+        picture = SimpleNamespace(token_ids=[9] * 8, keys=[pixels] * 8)
+        sim.add([1] * 4 + [9] * 8 + [2], 1, parts=[Tokens([1] * 4), picture, Tokens([2])])
+        sim.drain()
+    assert [hit for report in sim.reports for _, _, hit in report.admitted] == [0, 4, 12]
+
+
+def test_a_request_that_could_never_finish_is_refused():
+    with pytest.raises(ValueError, match="could never finish"):
+        Simulation(pages=2).add([1] * 8, 2)
+
+
+@pytest.mark.parametrize(("streams", "chunks"), [(0, [16] * 4), (1, [15, 6, 3, 3, 3])])
+def test_chunks_shrink_deep_in_a_prompt_but_only_while_a_stream_waits_for_them(streams, chunks):
+    simulation = Simulation(pages=64, keys_per_token=10)
+    for _ in range(streams):
+        simulation.add([1], max_tokens=60)
+    simulation.dispatch()
+    simulation.add([2] * 64, max_tokens=1)
+    simulation.drain()
+    assert [plan.token_counts[-1] for plan in simulation.plans[streams:]][: len(chunks)] == chunks
