@@ -15,6 +15,28 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# What `-m quick` runs: the scheduler, the front and the API, with one compile of the tiny model.
+QUICK = (
+    "tests/api/intake/test_budget.py",
+    "tests/api/test_openai.py",
+    "tests/engine/recovery/test_blame.py",
+    "tests/engine/test_llm.py",
+    "tests/models/layers/",
+    "tests/protocol/",
+    "tests/runtime/scheduling/",
+    "tests/runtime/structured/",
+    "tests/text/test_dialect.py",
+    "tests/text/test_text.py",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(QUICK) and not item.get_closest_marker("exhaustive"):
+            item.add_marker(pytest.mark.quick)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_compile_cache(tmp_path_factory):
     """Tests share compiled programs with each other, and with earlier runs only if JAXSERVE_CACHE_DIR is set."""

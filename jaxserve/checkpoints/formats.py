@@ -1,4 +1,4 @@
-"""How each format stores one matrix, and how to bring it to the form in pallas_kernels/matmul/matrix.py without unpacking it.
+"""How each format stores one matrix, and how it gets, still packed, to the form in pallas_kernels/matmul/matrix.py.
 
 With N outputs, K inputs and G groups, and narrow values filling int32 words from the low bits:
 

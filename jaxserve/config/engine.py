@@ -22,7 +22,7 @@ AS_MUCH_AS_FITS = -1
 class EngineArgs:
     """What to run and how. An option left at None is chosen from the model and the device.
 
-    vLLM's other keywords are mapped onto these, accepted with a notice, or refused. docs/reference/vllm-flags.md lists them.
+    vLLM's other keywords are mapped onto these, accepted with a notice, or refused: see docs/reference/vllm-flags.md.
     """
 
     model: str = option(MISSING, "A Hugging Face name or a folder.", group="Model")

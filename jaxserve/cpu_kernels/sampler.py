@@ -1,4 +1,4 @@
-"""Chooses and scores tokens on the CPU kernel. runtime/execution/sampler.py defines the options, and is the fallback."""
+"""Chooses and scores tokens on the CPU kernel. runtime/execution/sampler.py has the options and the fallback."""
 
 from dataclasses import dataclass
 

@@ -1,6 +1,6 @@
 """What a model runs on: a kernel for each operation, and a table of what suits each kind of device.
 
-Layers call the kernels, and never ask which device they are on. runtime/startup/kernel_choice.py picks them at start-up.
+Layers call the kernels, and never ask which device they are on. runtime/startup/kernel_choice.py picks them.
 """
 
 from dataclasses import dataclass

@@ -55,7 +55,7 @@ REHEARSAL = replace(CASES[-1], outputs=64, inputs=128, experts=2)
 
 
 def measure(case: Case, kernel: XlaMatmul, fallback: XlaMatmul) -> dict[str, Any]:
-    """The kernel is timed only if it gives the fallback's result. `dense` has as many weights, unpacked and ungrouped."""
+    """The kernel is timed only if it matches its fallback. `dense` has as many weights, unpacked and ungrouped."""
     count = max(case.experts, 1)
     form = {"inputs": case.inputs, "dtype": case.dtype}
     packing = {"group_size": case.group_size, "zeros": case.zeros}
