@@ -17,6 +17,8 @@ from jaxserve.text.dialect import Dialect
 
 logger = logging.getLogger(__name__)
 
+_ONCE = " This is said once."
+
 
 class Service:
     def __init__(self, front: Front, args: ServerArgs) -> None:
@@ -75,7 +77,7 @@ class Service:
     def say_once(self, notice: str) -> None:
         if notice not in self._already_logged and len(self._already_logged) < MOST_NOTICES:
             self._already_logged.add(notice)
-            logger.warning("%s This is said once.", notice)
+            logger.warning("%s%s", notice.removesuffix(_ONCE), _ONCE)
 
     def close(self) -> None:
         self.readers.close()

@@ -142,6 +142,13 @@ def test_of_two_fields_that_constrain_the_output_the_400_names_the_one_at_fault(
     assert error["param"] == field and field in error["message"]
 
 
+def test_a_keyword_that_a_reader_drops_is_logged_once(server, http):
+    schema = {"type": "object", "properties": {"distinct": {"type": "array", "uniqueItems": True}}}
+    for _ in range(2):
+        assert post(http, CHAT, {"response_format": json_schema(schema)}).status_code == 200
+    assert server.log.count("uniqueItems cannot be enforced in the field 'distinct'") == 1
+
+
 def test_an_unknown_field_is_logged_once_and_cannot_forge_a_log_line(server, http):
     for _ in range(2):
         assert post(http, CHAT, {"odd\nERROR forged": 1}).status_code == 200

@@ -2,17 +2,20 @@
 
 import contextlib
 import hashlib
+import logging
 import os
 import pickle
 import resource
 import signal
 import socket
+import sys
 from dataclasses import dataclass
 from functools import partial
+from logging.handlers import BufferingHandler
 
 import psutil
 
-from jaxserve.api.context import Context
+from jaxserve.api.context import MOST_NOTICES, Context
 from jaxserve.api.intake import reading
 from jaxserve.api.intake.body import MAX_BODY_BYTES
 from jaxserve.engine.admission import grammar_worker
@@ -49,6 +52,8 @@ class Reader:
     def serve(self, channel: socket.socket) -> None:
         """Until the front hangs up. Each task is followed by its body, and each outcome by its packed reply."""
         process = psutil.Process()
+        log = BufferingHandler(capacity=sys.maxsize)
+        logging.getLogger("jaxserve").addHandler(log)  # The front logs for it, and says each thing once.
         pack = partial(reading.pack, self._context)
         first_size = _size_of(process)
         with contextlib.suppress(ValueError, OSError):  # It is lower already, or this system has none.
@@ -61,6 +66,8 @@ class Reader:
                 signal.setitimer(signal.ITIMER_PROF, self._limits.cpu_seconds)
                 outcome, packed = reading.read(self._context, task, receive(channel), pack)
                 signal.setitimer(signal.ITIMER_PROF, 0)
+                outcome.notices += [record.getMessage() for record in log.buffer[:MOST_NOTICES]]
+                log.flush()
                 outcome.grammar_problems = self._new_problems
                 outcome.is_last = _size_of(process) > first_size + _MOST_GROWTH
                 channel.sendall(frame(pickle.dumps(outcome)) + frame(packed or b""))

@@ -90,7 +90,7 @@ class Turns:
         return None
 
     def share_out(self, wanted: dict[Sequence, int], max_tokens: int) -> dict[Sequence, int]:
-        """Cut the tokens that sequences want of a step, so that each of N tenants runs at 1 / N of its speed alone."""
+        """Cut the tokens that sequences want of a step, so that among N tenants the lightest keeps 1 / N of its speed."""
         if len(self._running_by_tenant) < 2:
             return wanted
         allowances = self._allowances(wanted, max_tokens)
@@ -107,7 +107,9 @@ class Turns:
         for sequence, num_tokens in wanted.items():
             demands[sequence.tenant] += num_tokens
         overhead = self._limits.tokens_per_weight_read
-        lightest_alone = overhead + min(demands.values(), default=0)
+        best_priority = min((sequence.priority for sequence in wanted), default=0)
+        foremost = {sequence.tenant for sequence in wanted if sequence.priority == best_priority}
+        lightest_alone = overhead + min((demands[tenant] for tenant in foremost), default=0)
         left = min(len(demands) * lightest_alone - overhead, max_tokens)
         allowances: dict[str, int] = {}
         for tenant in sorted(demands, key=demands.__getitem__):

@@ -462,6 +462,14 @@ def test_another_keys_flood_at_most_doubles_the_length_of_a_streams_steps_and_al
     sim.drain()
 
 
+def test_a_stream_that_has_stepped_back_does_not_shorten_another_keys_steps():
+    sim = Simulation(pages=400, budget=64, tokens_per_weight_read=3, keys_per_token=10**9)
+    sim.add([1], 9, tenant="background", priority=1)
+    sim.add([3] * 200, 1, tenant="other")
+    assert len(sim.dispatch().plan.token_ids) == 64
+    sim.drain()
+
+
 def test_a_call_that_has_most_slots_makes_way_for_others_and_plain_calls_keep_their_order():
     sim = Simulation(pages=200, slots=4)
     sim.add([1], 30, n=40, call=0)
