@@ -90,7 +90,7 @@ class Turns:
         return None
 
     def share_out(self, wanted: dict[Sequence, int], max_tokens: int) -> dict[Sequence, int]:
-        """Cut the tokens that sequences want of a step, so that among N tenants the lightest keeps 1 / N of its speed."""
+        """Cut what sequences want of a step, so that the lightest of N tenants keeps 1 / N of its speed."""
         if len(self._running_by_tenant) < 2:
             return wanted
         allowances = self._allowances(wanted, max_tokens)
