@@ -38,7 +38,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """The engines load on first use, so that the core and `--help` do not pay for them."""
-    modules = {"LLM": "engine.llm", "AsyncLLMEngine": "engine.async_engine", "LoRARequest": "adapter_files"}
+    modules = {"LLM": "engine.llm", "AsyncLLMEngine": "engine.async_engine", "LoRARequest": "files.adapter_files"}
     if name in modules:
         return getattr(importlib.import_module(f"jaxserve.{modules[name]}"), name)
     raise AttributeError(f"module 'jaxserve' has no attribute {name!r}")

@@ -29,9 +29,24 @@ QUICK = (
     "tests/text/test_text.py",
 )
 
+# These take longest, and go first so that both workers end together.
+LONGEST = (
+    "tests/cpu_kernels/test_kernels.py",
+    "tests/api/test_operations.py",
+    "tests/engine/recovery/test_recovery.py",
+    "tests/cli/test_cli.py",
+    "tests/cpu_kernels/test_builds.py",
+    "tests/pallas_kernels/",
+    "tests/runtime/",
+    "tests/models/",
+    "tests/training/",
+    "tests/test_",
+)
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [*map(item.nodeid.startswith, LONGEST), True].index(True))
     for item in items:
         if item.nodeid.startswith(QUICK) and not item.get_closest_marker("exhaustive"):
             item.add_marker(pytest.mark.quick)

@@ -52,6 +52,17 @@ def running_stream(server):
         yield response
 
 
+def every_kind_of_child(pid, post):
+    """The core, the standby, the fork server and a reader."""
+
+    def children():
+        assert post({"prompt": "a", "max_tokens": 1, "user": "u" * 5000}).status_code == 200
+        found = psutil.Process(pid).children(recursive=True)
+        return len(found) == 4 and found
+
+    return wait_until(children)
+
+
 def is_gone(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() == psutil.STATUS_ZOMBIE
@@ -129,10 +140,8 @@ def test_overload_gets_a_429_and_a_client_that_stops_reading_holds_nobody_up(sta
 def test_sigterm_lets_streams_finish_refuses_new_work_and_leaves_no_process(start, faults):
     with start("--standby-core") as server:
         expected = complete(server).json()["choices"][0]["text"]
-        children, slow = (
-            psutil.Process(server.process.pid).children(recursive=True),
-            faults.add(Fault("slow", seconds=0.1, once=False)),
-        )
+        children = every_kind_of_child(server.process.pid, lambda body: complete(server, body))
+        slow = faults.add(Fault("slow", seconds=0.1, once=False))
         with running_stream(server) as response:
             server.process.terminate()
             wait_until(lambda: httpx.get(f"{server.url}/health").status_code == 503)
@@ -140,7 +149,6 @@ def test_sigterm_lets_streams_finish_refuses_new_work_and_leaves_no_process(star
             slow.unlink()
             assert text_of(response.iter_lines()) == expected
         assert server.process.wait(60) == 0
-    assert len(children) > 3  # The core, the standby, the fork server and its readers.
     wait_until(lambda: all(map(is_gone, children)), seconds=30)
 
 
@@ -200,9 +208,11 @@ def test_the_key_guards_every_route_but_health_and_a_killed_front_leaves_no_orph
             .choices
         )
 
-        children = psutil.Process(server.process.pid).children(recursive=True)
+        key = {"Authorization": "Bearer one"}
+        children = every_kind_of_child(
+            server.process.pid, lambda body: http.post("/v1/completions", json=body, headers=key, timeout=60)
+        )
         assert [link for child in children for link in child.net_connections("all") if link.laddr] == []
         children[0].suspend()
         server.process.kill()
-        assert len(children) > 3
         wait_until(lambda: all(map(is_gone, children)), seconds=30)

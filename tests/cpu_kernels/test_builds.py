@@ -26,7 +26,9 @@ def run_kernel_tests(libraries, *selection, **environment):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads ELF")
 def test_the_kernels_compile_for_every_processor_that_this_is_not(tmp_path):
     others = [target for target in TARGETS if target not in runnable_targets()]
-    machines = [int.from_bytes(path.read_bytes()[18:20], "little") for path in build(others, tmp_path, ["-Werror"])]
+    machines = [
+        int.from_bytes(path.read_bytes()[18:20], "little") for path in build(others, tmp_path, ["-Werror", "-O0"])
+    ]
     assert machines == [ELF_MACHINES[target.machine] for target in others]
 
 

@@ -125,6 +125,6 @@ def test_the_instruction_set_follows_the_processors_flags(flags, best, tmp_path,
 def test_threads_keep_within_the_affinity_mask_and_the_cgroups_quota(
     membership, limits, threads, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(library.os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)), raising=False)
     write(tmp_path, {"proc/self/cgroup": membership} | {f"sys/fs/cgroup/{name}": text for name, text in limits.items()})
     assert usable_processors(tmp_path) == threads

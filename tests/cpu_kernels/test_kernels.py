@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.experimental.compilation_cache import compilation_cache
 
 from jaxserve.cpu_kernels.attention import NativeAttention
 from jaxserve.cpu_kernels.library import load_library, open_library
@@ -42,6 +43,17 @@ KINDS = {
 STEPS = st.sampled_from(
     [[(259, 3, 17), (1, 45, 0), (1, 1, 1), (2, 0, 4), (1, 0, 0)], [(1, 1), (16, 15), (1, 1)]]
 ) | st.lists(st.tuples(st.integers(1, 300), st.integers(0, 3), st.integers(0, 40)), min_size=1, max_size=4)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def compile_each_fallback_once():
+    """Every build gets the same examples."""
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.set_cache_dir(f"{os.environ['JAXSERVE_CACHE_DIR']}/fallbacks")
+    compilation_cache.reset_cache()
+    yield
+    jax.config.update("jax_compilation_cache_dir", None)
+    compilation_cache.reset_cache()
 
 
 @pytest.fixture(scope="module", params=BUILT or runnable_targets(), ids=lambda each: each.name.partition("-")[0])

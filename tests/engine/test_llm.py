@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
+import jaxserve
 from jaxserve import LLM, InvalidRequestError, SamplingParams, StartupError
 from tests.engines import TINY, greedy, random_prompts, stats_of, tokens_of, wait_until
 from tests.tiny_model import EOS_IDS, VOCAB_SIZE
@@ -192,3 +193,7 @@ def test_a_script_needs_no_main_guard_imports_no_jax_and_leaves_no_process(tiny_
 def test_options_that_cannot_be_honoured_are_refused(tiny_model, options, message):
     with pytest.raises(StartupError, match=message):
         LLM(tiny_model, **TINY | options)
+
+
+def test_every_exported_name_can_be_imported():
+    assert all(getattr(jaxserve, name) for name in jaxserve.__all__)

@@ -45,7 +45,8 @@ def test_the_cache_warns_once_keeps_what_it_had_and_leaves_no_stump(tmp_path, lo
 def test_an_incident_is_still_logged_and_leaves_no_stump(tmp_path, logged):
     with room_for(10):
         incident = incidents.Incident(cause="crash", details="It fell.")
-        incidents.report(incident, EngineArgs("m"), steps=[], suspects=[], blamed=None, replica=0)
+        state = incidents.CoreState(cause="crash", core_survived=False, steps=[], present=[], in_core=set())
+        incidents.report(incident, state, EngineArgs("m"), blamed=None, replica=0)
     assert len(logged) == 1 and "It fell." in logged[0] and "No report could be written" in logged[0]
     assert not list((tmp_path / "incidents").iterdir())
 

@@ -12,6 +12,7 @@ from jaxserve.engine.cores.process import CORE_MODULE_VARIABLE, CoreProcess
 from jaxserve.engine.replicas.routing import Router
 from jaxserve.errors import StartupError
 from jaxserve.protocol.messages import Sampling
+from jaxserve.protocol.prompt_parts import Tokens
 
 
 @pytest.fixture
@@ -92,7 +93,7 @@ def router(*, prefix_caching=True):
 
 
 def request(tokens, scope=b""):
-    return SimpleNamespace(prompt_token_ids=list(tokens), sampling=Sampling(max_tokens=1, cache_scope=scope))
+    return SimpleNamespace(parts=[Tokens(list(tokens))], sampling=Sampling(max_tokens=1, cache_scope=scope))
 
 
 @pytest.mark.parametrize(
