@@ -93,7 +93,8 @@ def router(*, prefix_caching=True):
 
 
 def request(tokens, scope=b""):
-    return SimpleNamespace(parts=[Tokens(list(tokens))], sampling=Sampling(max_tokens=1, cache_scope=scope))
+    sampling = Sampling(max_tokens=1, cache_scope=scope)
+    return SimpleNamespace(parts=[Tokens(list(tokens))], prompt_token_ids=list(tokens), sampling=sampling)
 
 
 @pytest.mark.parametrize(
