@@ -148,6 +148,7 @@ def test_a_sequence_whose_mask_is_late_sits_out_while_others_run_and_loses_no_to
 
     monkeypatch.setattr(Matcher, "mask_after", stuck)
     monkeypatch.setattr(constraints, "DEADLINE_SECONDS", 0.01)
+    monkeypatch.setattr(constraints, "_THREADS", 2)  # Any mask may miss that deadline, and must find a thread free.
 
     async def script(send, take):
         send(VOCABULARY, add(0, 9, ABC))
