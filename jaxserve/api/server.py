@@ -44,7 +44,6 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
     tls = tls_context(args)
     with bind(args) as listener, contextlib.closing(Front(engine_args)) as front:
         service = Service(front, args)
-        service.readers.start()
         server, info = _Server(service, args, tls), front.info
         listen(listener, args, server.config.backlog)
         logger.info(
@@ -57,6 +56,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
             logger.info("The tool call parser is %s, and the reasoning parser is %s.", *dialect.parser_names)
         host = f"[{args.host}]" if ":" in args.host else args.host
         logger.info("Serving at %s://%s:%d", "https" if tls else "http", host, listener.getsockname()[1])
+        service.readers.start()  # Last, since its imports would slow the rest down.
         gc.freeze()
         server.run([listener])
         return server.status
