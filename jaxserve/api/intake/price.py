@@ -68,7 +68,6 @@ def _parts(call: Call, admission: Admission, info: CoreInfo, window: int) -> dic
     if params.prompt_logprobs is not None:
         written = repeats * (1 + params.prompt_logprobs) * _WRITTEN_BYTES_PER_LOGPROB
         size = prompt_tokens * (bytes_per_position(params.prompt_logprobs) + written)
-        parts[
-            "the prompt's logprobs, which each choice repeats" if repeats else "its prompts' logprobs", "logprobs"
-        ] = size
+        cause = "the prompt's logprobs, which each choice repeats" if repeats else "its prompts' logprobs"
+        parts[cause, "logprobs"] = size
     return parts

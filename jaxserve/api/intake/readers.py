@@ -278,8 +278,9 @@ class Readers:
         for notice in outcome.notices:
             self._say_once(notice)
         self._grammar_problems |= outcome.grammar_problems
-        for digest in list(self._grammar_problems)[:-_MOST_GRAMMARS_KNOWN]:
-            del self._grammar_problems[digest]
+        while len(self._grammar_problems) > _MOST_GRAMMARS_KNOWN:
+            oldest = next(iter(self._grammar_problems))
+            del self._grammar_problems[oldest]
         if outcome.traceback:
             logger.error("A request failed in the server.\n%s", outcome.traceback)
         if outcome.error:

@@ -10,7 +10,7 @@ from jaxserve.pallas_kernels.matmul.gpu_plan import HEIGHTS, even_height, plan_b
 from jaxserve.pallas_kernels.matmul.matrix import Matrix, RowTiles
 from jaxserve.pallas_kernels.matmul.xla import XlaMatmul
 
-_TWIN = XlaMatmul()
+_FALLBACK = XlaMatmul()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class PallasMatmul(XlaMatmul):
         """`inputs @ matrix[index].T`."""
         rows = len(inputs)
         if not (rows and matrix.code and self._takes(inputs, matrix, even_height(rows))):
-            return _TWIN(inputs, matrix, index, result_dtype=result_dtype)
+            return _FALLBACK(inputs, matrix, index, result_dtype=result_dtype)
         height = even_height(rows)
         tiled = jnp.pad(inputs, ((0, -rows % height), (0, 0))).reshape(-1, height, inputs.shape[1])
         tiles = RowTiles(matrices=jnp.full(len(tiled), index), num_used=jnp.int32(len(tiled)))
@@ -57,7 +57,7 @@ class PallasMatmul(XlaMatmul):
         """Multiply each used tile by its own matrix, transposed."""
         count, height, _ = inputs.shape
         if not self._takes(inputs, matrix, height):
-            return _TWIN.grouped(inputs, matrix, tiles, result_dtype=result_dtype)
+            return _FALLBACK.grouped(inputs, matrix, tiles, result_dtype=result_dtype)
         from jaxserve.pallas_kernels.matmul.gpu import multiply_tiles  # Slow to import, and a CPU never needs it.
 
         return multiply_tiles(
