@@ -24,4 +24,14 @@ ARCHITECTURES = {
         multiprocessors=128, shared_kib=100, cards={"L4": 23034, "L40S": 46068, "RTX4080": 16376, "RTX4090": 24564}
     ),
     90: Architecture(multiprocessors=132, shared_kib=228, cards={"H20": 97871, "H100": 81559, "H200": 143771}),
+    100: Architecture(multiprocessors=148, shared_kib=228, cards={"B200": 183359, "GB200": 189471}),
+    120: Architecture(
+        multiprocessors=170, shared_kib=100, cards={"RTX5080": 16303, "RTX5090": 32607, "RTXPRO6000": 97887}
+    ),
 }
+
+
+def architecture_of(compute_capability: int) -> Architecture:
+    """A card without a row takes that of its generation's last one, as sm_103 takes sm_100's, or else the smallest."""
+    relatives = [known for known in ARCHITECTURES if compute_capability // 10 * 10 <= known <= compute_capability]
+    return ARCHITECTURES[max(relatives, default=86)]

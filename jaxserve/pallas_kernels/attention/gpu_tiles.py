@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxserve.pallas_kernels.gpus import ARCHITECTURES
+from jaxserve.pallas_kernels.gpus import architecture_of
 
 HEAD_DIMS = (64, 96, 128, 192, 256)
 MMA_ROWS = 16
@@ -45,7 +45,7 @@ class Tiles:
 
 def default_tiles(*, compute_capability: int, head_dim: int) -> Tiles:
     """Tiles that spill no registers and, where they can, leave room for two blocks on an SM."""
-    architecture = ARCHITECTURES.get(compute_capability, ARCHITECTURES[86])
+    architecture = architecture_of(compute_capability)
     processors = architecture.multiprocessors
     widest_for_long_chunks = 128 if architecture.shared_kib > 100 else 64
     keys = 64 if head_dim <= widest_for_long_chunks else 32
