@@ -14,6 +14,8 @@ from jaxserve.files.model_files import ModelFiles
 
 _SAMPLES_A_FILE, _SAMPLE_BYTES = 64, 1024
 _LONGEST_HEADER = 100 << 20
+_CODE_SUFFIXES = ".py", ".cc", ".h", ".json"
+"""The JSON files hold tuned tiles, which shape the programs as the source does."""
 
 
 def digest(parts: Iterable[bytes]) -> str:
@@ -21,7 +23,7 @@ def digest(parts: Iterable[bytes]) -> str:
 
 
 CODE = digest(
-    path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*")) if path.suffix in (".py", ".cc", ".h")
+    path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*")) if path.suffix in _CODE_SUFFIXES
 )
 """Taken as this process imports it, since the files may be upgraded while a standby waits."""
 
