@@ -1,19 +1,22 @@
 """Products with plain or packed matrices in XLA: the fallback of the GPU's kernel and of the CPU's."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
-from jaxserve.pallas_kernels.attention.pool_types import from_pool
+from jaxserve.pallas_kernels.attention.pool_types import FP8, FP8_MAX, from_pool, to_pool
 from jaxserve.pallas_kernels.matmul.matrix import Declared, Matrix, MatrixForm, RowTiles
 
 _TILE_HEIGHTS = 16, 64, 256
+_INT8_MAX = 127  # As in vLLM. With compressed-tensors' 127.5, a row's largest input would lie on a tie.
+_SMALLEST_SCALE = 1e-30  # For a row of zeros.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +30,10 @@ class XlaMatmul:
     def declare(self, form: MatrixForm) -> dict[str, Declared]:
         """The arrays that hold a matrix in this kernel's layout."""
         return form.parts()
+
+    def form_in_use(self, form: MatrixForm) -> MatrixForm:
+        """Without `activations`, unless this kernel multiplies faster with them quantised."""
+        return replace(form, activations=None)
 
     def pack(self, form: MatrixForm, part: str, plain: np.ndarray, packed: np.ndarray) -> None:
         """Bring one of a stack's arrays from the plain form to that layout."""
@@ -53,9 +60,14 @@ class XlaMatmul:
         one = jax.tree.map(
             lambda part: lax.dynamic_index_in_dim(part, index, 0, False, allow_negative_indices=False), matrix
         )
-        weight = unpack(one) if one.code else one.values
+        if matrix.activations:
+            inputs = _rounded(inputs, matrix, index)
+        weight = unpack(replace(one, output_scales=None)) if one.code else one.values
         precision = lax.Precision.HIGHEST if inputs.dtype == jnp.float32 else None
-        return lax.dot_general(inputs, weight.astype(inputs.dtype), (((1,), (1,)), ((), ())), precision, result_dtype)
+        multiply = partial(lax.dot_general, inputs, weight.astype(inputs.dtype), (((1,), (1,)), ((), ())), precision)
+        if one.output_scales is not None:
+            return (multiply(jnp.float32) * one.output_scales).astype(result_dtype)
+        return multiply(jnp.float32).astype(result_dtype) if matrix.activations else multiply(result_dtype)
 
     def grouped(
         self, inputs: Float[Array, "tiles height inputs"], matrix: Matrix, tiles: RowTiles, *, result_dtype: Any
@@ -85,21 +97,54 @@ class PlainMatmul(XlaMatmul):
         return jnp.einsum("thi,toi->tho", inputs, weights.astype(inputs.dtype), preferred_element_type=result_dtype)
 
 
+def quantise_activations(
+    inputs: Float[Array, "*rows inputs"], matrix: Matrix, index: Int[Array, "*#rows"] | int
+) -> tuple[Shaped[Array, "*rows inputs"], Float[Array, "*rows groups"]]:
+    """Codes of the type of the matrix's values, and float32 scales. `index` is each row's matrix in the stack.
+
+    Codes saturate. A group with an input that is not finite gets a scale of NaN, so that the fault shows.
+    """
+    assert matrix.scales is not None
+    is_integer = matrix.code == "int8"
+    groups = inputs.astype(jnp.float32).reshape(*inputs.shape[:-1], matrix.scales.shape[1], -1)
+    largest = jnp.where(jnp.isfinite(groups), jnp.abs(groups), jnp.inf).max(-1)
+    if matrix.activations == "static":
+        scales = jnp.asarray(matrix.input_scale).at[index].get(mode="clip", wrap_negative_indices=False)[..., None]
+    else:
+        scales = jnp.maximum(largest / (_INT8_MAX if is_integer else FP8_MAX), _SMALLEST_SCALE)
+    scales = jnp.where(jnp.isfinite(largest), scales, jnp.nan)
+    numbers = (groups / scales[..., None]).reshape(inputs.shape)
+    if is_integer:
+        return jnp.clip(jnp.rint(numbers), -128, 127).astype(jnp.int8), scales
+    return to_pool(numbers, FP8), scales
+
+
+def _rounded(inputs: Float[Array, "rows inputs"], matrix: Matrix, index: Int[Array, ""] | int) -> Array:
+    """What the inputs stand for once they are quantised, in float32."""
+    codes, scales = quantise_activations(inputs, matrix, index)
+    numbers = from_pool(codes) if matrix.code == "fp8" else codes.astype(jnp.float32)
+    return (numbers.reshape(*scales.shape, -1) * scales[..., None]).reshape(inputs.shape)
+
+
 def unpack(matrix: Matrix) -> Float[Array, "outputs inputs"]:
     """One matrix of a stack, in float32."""
     planes, zeros, scales = _take_apart(matrix)
     weights = [(plane.astype(jnp.float32) - zeros[..., None]) * scales[..., None] for plane in planes]
-    return jnp.stack(weights, axis=-1).reshape(len(scales), -1)
+    weight = jnp.stack(weights, axis=-1).reshape(len(scales), -1)
+    return weight if matrix.output_scales is None else weight * matrix.output_scales.T
 
 
 def _take_apart(matrix: Matrix) -> tuple[list[Array], Float[Array, "outputs groups"], Float[Array, "outputs groups"]]:
     """The codes' numbers as [outputs, groups, columns], for each half of a byte if it has two; zeros; and scales."""
     assert matrix.scales is not None
     codes, scales = matrix.values.reshape(len(matrix.values), len(matrix.scales), -1), matrix.scales.T
-    planes = [codes & 15, codes >> 4] if matrix.code in ("int4", "fp4") else [codes]
+    planes = [codes & 15, codes >> 4] if matrix.num_inputs > matrix.values.shape[-1] else [codes]
     if matrix.code == "fp4":
         planes = [_from_fp4(plane) for plane in planes]
         scales = lax.bitcast_convert_type(scales.astype(jnp.uint32) << 23, jnp.float32)
+    elif matrix.code == "nvfp4":
+        planes = [_from_fp4(plane) for plane in planes]
+        scales = from_pool(scales)
     elif matrix.code == "fp8":
         planes = [from_pool(codes)]
     zeros = jnp.full(scales.shape, 8 if matrix.code == "int4" else 0) if matrix.zeros is None else matrix.zeros.T
