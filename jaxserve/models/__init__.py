@@ -6,6 +6,7 @@ from typing import Any
 from jaxserve.errors import StartupError, brief
 from jaxserve.models.config import Fields, ModelConfig
 from jaxserve.models.decoder import Decoder
+from jaxserve.models.families.eagle3_config import is_eagle3
 from jaxserve.models.families.gemma import Gemma2, Gemma3
 from jaxserve.models.families.glm import Glm, Glm4
 from jaxserve.models.families.gpt2 import Gpt2
@@ -25,6 +26,11 @@ FAMILIES: tuple[type[Decoder], ...] = (
 
 def read_config(config: dict[str, Any]) -> tuple[type[Decoder], ModelConfig]:
     """The family and the sizes that a checkpoint's config.json describes."""
+    if is_eagle3(config):
+        raise StartupError(
+            "This is an EAGLE-3 head, which only drafts for another model. "
+            'Name it in speculative_config, as {"method": "eagle3", "model": ...}.'
+        )
     outer = Fields(config)
     family = _family_of(outer)
     # A model that also sees pictures nests its text model's settings, but may say outside whether its head is tied.

@@ -34,7 +34,9 @@ class Batch:
     """For LongRoPE: whether each token's sequence has outgrown the short context."""
     rows: Rows = ALL_ROWS
     previous_hidden: Float[Array, "tokens hidden"] | None = None
-    """For an MTP head: the hidden state that came before each token."""
+    """For a drafting head: the hidden state that came before each token."""
+    hidden_targets: Int[Array, " tokens"] | None = None
+    """For a drafting head and its target: the cell of `Cache.hidden` that keeps each token's state."""
 
     # The model fills these in.
     rotations: dict[LayerType | None, Rotation] = field(default_factory=dict)

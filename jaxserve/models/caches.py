@@ -88,7 +88,7 @@ class Cache(NamedTuple):
     recurrent: tuple[Any, ...]
     """One tree of arrays for each of `CacheLayout.recurrent`."""
     hidden: Float[Array, "cells hidden"] | None = None
-    """The last layer's outputs for recent tokens, if an MTP head needs them."""
+    """The states of recent tokens, if a drafting head needs them."""
 
 
 class Place(NamedTuple):

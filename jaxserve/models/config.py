@@ -121,7 +121,7 @@ class ModelConfig:
         is_sparse: Callable[[int], bool] = lambda layer: False,
         interleaved_rope: bool = False,
         **particulars: Any,
-    ) -> "ModelConfig":
+    ) -> Self:
         """Read what most families spell alike. `mixer_of` serves where config.json has no `layer_types`."""
         heads, count = fields.size("num_attention_heads"), fields.size("num_hidden_layers")
         kv_heads = fields.size("num_key_value_heads", heads)

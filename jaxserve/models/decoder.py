@@ -21,13 +21,14 @@ from jaxserve.models.layers.basic import MLP, Embedding, Head, Hidden, RMSNorm
 from jaxserve.models.layers.block import Block, Repeat, find_repeats
 from jaxserve.models.layers.linear import Linear
 from jaxserve.models.layers.low_rank import LowRank
+from jaxserve.models.layers.taps import Tapped, Taps
 from jaxserve.models.sharding import Layout
 from jaxserve.models.tensor_names import View, canonical_name, split_experts
 from jaxserve.models.weights import Schemes, Scope, find_modules
 from jaxserve.pallas_kernels.rowwise_xla import Rotation
 
-type _Carried = tuple[Hidden, list[Any]]
-"""From layer to layer: the hidden states, and the caches' arrays in the order of `CacheLayout.index_of`."""
+type _Carried = tuple[Hidden, list[Any], Tapped | None]
+"""From layer to layer: the hidden states, the caches' arrays in the order of `CacheLayout.index_of`, and any taps'."""
 
 
 class Decoder(nnx.Module):
@@ -74,6 +75,7 @@ class Decoder(nnx.Module):
         self.embedding = Embedding(root, self.EMBEDDING, config.vocab_size)
         self.final_norm = self.NORM(root / self.FINAL_NORM)
         self.head = Head(root, self.embedding if config.tied_embeddings else None)
+        self.taps: Taps | None = nnx.data(None)  # An EAGLE-3 head sets these in its target.
 
         stacks = self._group_layers(root / self.LAYER)
         self.blocks = nnx.List(
@@ -112,17 +114,20 @@ class Decoder(nnx.Module):
         lookup = jnp.asarray(np.column_stack([self.entries, places]), jnp.int32)
 
         def layer(block: Block, first: Any, index: Any, carried: _Carried) -> _Carried:
-            hidden, arrays = carried
+            hidden, arrays, tapped = carried
             number = first + index
             entry, table, depth = lax.dynamic_index_in_dim(lookup, number, 0, False, allow_negative_indices=False)
             own_batch = replace(batch, layer=number)
             if block.cache_spec is None:
                 hidden, _ = block(hidden, entry, own_batch, None)
-                return hidden, arrays
-            own = index_of(block.cache_spec)
-            own_cache = LayerCache(kernels[block.cache_spec], arrays[own], table, depth)
-            hidden, written = block(hidden, entry, own_batch, own_cache)
-            return hidden, [*arrays[:own], written, *arrays[own + 1 :]]
+            else:
+                own = index_of(block.cache_spec)
+                own_cache = LayerCache(kernels[block.cache_spec], arrays[own], table, depth)
+                hidden, written = block(hidden, entry, own_batch, own_cache)
+                arrays = [*arrays[:own], written, *arrays[own + 1 :]]
+            if self.taps and tapped is not None:
+                tapped = self.taps.record(tapped, hidden, number + 1)
+            return hidden, arrays, tapped
 
         def period(repeat: Repeat, index: Any, carried: _Carried) -> _Carried:
             first = repeat.start + index * sum(count for _, count in repeat.runs)
@@ -132,11 +137,26 @@ class Decoder(nnx.Module):
             return carried
 
         hidden = self.layout.total(self.embed(batch)) * self.config.embedding_scale
+        tapped = self.taps.begin(hidden) if self.taps else None
         for repeat in self.schedule:
-            hidden, arrays = _loop(repeat.times, partial(period, repeat), (hidden, arrays))
+            hidden, arrays, tapped = _loop(repeat.times, partial(period, repeat), (hidden, arrays, tapped))
         num_paged = len(cache.pool)
         cache = cache._replace(pool=tuple(arrays[:num_paged]), recurrent=tuple(arrays[num_paged:]))
-        return self.final_norm(hidden), cache
+        normed = self.final_norm(hidden)
+        if cache.hidden is not None and batch.hidden_targets is not None:
+            state = self.taps.fuse(tapped, batch.rows) if self.taps else self.state_for_drafts(hidden, normed)
+            kept = cache.hidden.at[batch.hidden_targets].set(state.astype(cache.hidden.dtype), mode="drop")
+            cache = cache._replace(hidden=kept)
+        return normed, cache
+
+    def state_for_drafts(self, unnormed: Hidden, normed: Hidden) -> Hidden:
+        """Which form of the last layer's output a drafting head takes next."""
+        return normed
+
+    @property
+    def kept_size(self) -> int:
+        """The width of `Cache.hidden`."""
+        return self.taps.output_size if self.taps else self.config.hidden_size
 
     def rotations(self, batch: Batch) -> dict[LayerType | None, Rotation]:
         rowwise = self.layout.backend.rowwise
@@ -144,7 +164,7 @@ class Decoder(nnx.Module):
         return {mixer: rope.at(batch.rope_positions, batch.is_long, rowwise) for mixer, rope in ropes.items() if rope}
 
     def draft_for(self, target: "Decoder") -> None:
-        """Take what is shared with the model that this one drafts for."""
+        """Share weights with the model that this one drafts for, in either direction. Each loads only its own."""
 
     def adaptable(self) -> dict[str, tuple[int, int]]:
         return {name: shape for layer in find_modules(self, LowRank) for name, shape in layer.adaptable().items()}

@@ -14,7 +14,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from jaxserve.models.batch import Batch
+from jaxserve.models.batch import ALL_ROWS, Batch
 from jaxserve.models.caches import LayerCache
 from jaxserve.models.config import LayerType, ModelConfig
 from jaxserve.models.layers.basic import Head, Hidden, RMSNorm
@@ -89,7 +89,7 @@ def _run(finish: Callable[..., Array], graph: nnx.GraphDef[Model], state: Any, t
 
 
 def _whole_logits(model: Model, hidden: Hidden) -> Float[Array, "tokens vocab"]:
-    return model.layout.gather(model.head(hidden), "vocab")[:, : model.config.vocab_size]
+    return model.head.all_logits(hidden, ALL_ROWS)
 
 
 def _logits(model: Model, hidden: Hidden, token_ids: _TokenIds) -> Array:

@@ -81,6 +81,7 @@ class SelfAttention(Mixer):
         output: str = "o_proj",
         *,
         cache: KeyValueSpec | None = None,
+        input_size: int | None = None,
         output_bias: bool | None = None,
         head_norm: type[RMSNorm] | None = None,
         gated: bool = False,
@@ -98,7 +99,8 @@ class SelfAttention(Mixer):
             parts = _parts_of_one_projection(projections[0], spec, scope.layout)
         else:
             parts = _parts_of_three_projections(projections, spec, scope.layout, gated=gated)
-        self.qkv = Linear(scope, parts, ("heads", None), bias=config.attention_bias)
+        inputs = Part.whole("", input_size or config.hidden_size)
+        self.qkv = Linear(scope, parts, ("heads", None), inputs=inputs, bias=config.attention_bias)
 
         query_heads, _ = spec.place_heads(scope.layout)
         attended = Part("", spec.num_heads * spec.head_dim, spread(query_heads, spec.head_dim))

@@ -41,14 +41,18 @@ class Embedding(nnx.Module):
 
 class Head(nnx.Module):
     def __init__(self, scope: Scope, tied_to: Embedding | None) -> None:
-        size = scope.config.vocab_size
-        part = Part("lm_head", size, scope.layout.split_evenly(size, "vocab"))
+        self.size = scope.config.vocab_size
+        part = Part("lm_head", self.size, scope.layout.split_evenly(self.size, "vocab"))
         self.linear = tied_to.table if tied_to else Linear(scope, [part], ("vocab", None), keep_unquantised=True)
         self.cap = scope.config.logit_cap
+        self.description = repr(self.cap)
 
     def __call__(self, hidden: Hidden, rows: Rows = ALL_ROWS) -> Float[Array, "tokens share_of_vocab"]:
         logits, rowwise = self.linear.fused(hidden, 0, rows), self.linear.layout.backend.rowwise
         return self.cap * rowwise.activate("tanh", logits / self.cap) if self.cap else logits
+
+    def all_logits(self, hidden: Hidden, rows: Rows) -> Float[Array, "tokens vocab"]:
+        return self.linear.layout.gather(self(hidden, rows), "vocab")[:, : self.size]
 
 
 class RMSNorm(nnx.Module):

@@ -48,12 +48,17 @@ class Block(nnx.Module):
         arrays = None
         if self.mixer:
             assert cache
-            mixed, arrays = self.mixer(self.norms[0](hidden, entry), entry, batch, cache)
-            hidden += self._finish(mixed, entry, 0)
+            inputs, residual = self.mixer_inputs(hidden, entry, batch)
+            mixed, arrays = self.mixer(inputs, entry, batch, cache)
+            hidden = residual + self._finish(mixed, entry, 0)
         if self.mlp:
             output = self.mlp(self.norms[-1](hidden, entry), entry, batch)
             hidden += self._finish(output, entry, -1)
         return hidden, arrays
+
+    def mixer_inputs(self, hidden: Hidden, entry: Entry, batch: Batch) -> tuple[Hidden, Hidden]:
+        """What the mixer takes, and what its output is added to."""
+        return self.norms[0](hidden, entry), hidden
 
     def _finish(self, partial_sum: Hidden, entry: Entry, norm_index: int) -> Hidden:
         output = self.layout.total(partial_sum)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxserve.checkpoints.cache_scales import read_cache_scales
+from jaxserve.checkpoints.eagle3_tensors import complete_eagle3_config
 from jaxserve.checkpoints.quantisation import Quantisation
-from jaxserve.checkpoints.tensor_files import Tensor, differ, read_index
+from jaxserve.checkpoints.tensor_files import Tensor, differ, open_tensors, read_index
 from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError, brief
 from jaxserve.files.model_files import ModelFiles
@@ -18,6 +19,8 @@ from jaxserve.models import read_config
 from jaxserve.models.backend import Backend
 from jaxserve.models.config import LayerKind, ModelConfig
 from jaxserve.models.decoder import Decoder
+from jaxserve.models.families.eagle3 import Eagle3
+from jaxserve.models.families.eagle3_config import Eagle3Config, read_eagle3_config
 from jaxserve.models.sharding import Layout
 from jaxserve.pallas_kernels.attention.pool_types import FP8
 
@@ -51,6 +54,8 @@ class Blueprint:
     draft: "Blueprint | None" = None
     """The model that drafts for this one."""
     is_mtp_head: bool = False
+    target: "Blueprint | None" = None
+    """For an EAGLE-3 head: the model that it drafts for."""
 
     @classmethod
     def read(cls, args: EngineArgs, files: ModelFiles, draft_files: ModelFiles | None = None) -> "Blueprint":
@@ -70,6 +75,8 @@ class Blueprint:
             draft = blueprint._mtp_head()
         elif method == "draft_model":
             draft = blueprint._draft_model(draft_files)
+        elif method == "eagle3":
+            draft = blueprint._eagle3_head(draft_files)
         return replace(blueprint._knowing_the_index(), draft=draft)
 
     def log_what_is_not_used(self, files: ModelFiles) -> None:
@@ -94,7 +101,9 @@ class Blueprint:
         if self.is_mtp_head:  # Quantisers often leave it alone, and do not say so.
             return replace(self, quantisation=quantisation if quantisation.packed else replace(quantisation, rule=None))
         config, head, embedding = self.config, tensors.get("lm_head.weight"), f"{self.family.EMBEDDING}.weight"
-        if config.tied_embeddings:  # A head of its own is used whatever the config says, as in transformers.
+        if self.target and isinstance(config, Eagle3Config):
+            config = complete_eagle3_config(config, self.files, tensors, self.target._stored_embedding())
+        elif config.tied_embeddings:  # A head of its own is used whatever the config says, as in transformers.
             is_own = head is not None and embedding in tensors and differ(head, tensors[embedding])
             config = replace(config, tied_embeddings=not is_own and "lm_head" not in (quantisation.packed or ()))
         elif not head and embedding in tensors and not tensors[embedding].name.count("model."):
@@ -129,6 +138,9 @@ class Blueprint:
         names = ((ours, name) for name in index if (ours := self.family.rename(name)))
         return replace(self, quantisation=self.quantisation.knowing(names))
 
+    def _stored_embedding(self) -> Tensor | None:
+        return open_tensors(self.files, self.family).get(f"{self.family.EMBEDDING}.weight")
+
     def _mtp_head(self) -> "Blueprint":
         if not (family := self.family.mtp_head()):
             raise StartupError(
@@ -140,23 +152,41 @@ class Blueprint:
         return replace(self, args=args, family=family, config=config, is_mtp_head=True)._knowing_the_index()
 
     def _draft_model(self, files: ModelFiles | None) -> "Blueprint":
+        draft = Blueprint.read(*self._find_draft(files))
+        ours, theirs = draft.config.vocab_size, self.config.vocab_size
+        if abs(ours - theirs) > theirs * _MOST_VOCABULARY_PADDING:
+            raise StartupError(
+                f"The draft model has {ours:,} tokens and the model {theirs:,}. They must share a tokenizer."
+            )
+        return replace(draft, config=self._within_our_pages(draft.config))
+
+    def _eagle3_head(self, files: ModelFiles | None) -> "Blueprint":
+        args, files = self._find_draft(files)
+        given = files.read_config(None)
+        config = self._within_our_pages(read_eagle3_config(given, self.config), position_offset=1)
+        quantisation = Quantisation.from_config(given, args.quantization)
+        head = Blueprint(
+            args=args, family=Eagle3, config=config, quantisation=quantisation, dtype=self.dtype, files=files
+        )
+        return replace(head._knowing_the_index(), target=self)
+
+    def _find_draft(self, files: ModelFiles | None) -> tuple[EngineArgs, ModelFiles]:
+        """The options and the files of the model that speculative_config names."""
         given = self.args.speculative_config or {}
         own: dict[str, Any] = {key: given.get(key) for key in ("model", "revision", "quantization")}
         args = replace(self.args, **own, **_PLAIN, hf_overrides=None, enable_expert_parallel=False)
-        files = files or ModelFiles.find(args.model, revision=args.revision, download_dir=args.download_dir)
-        draft = Blueprint.read(args, files)
-        config, theirs = replace(draft.config, in_one_table=True), self.config.vocab_size
-        if abs(config.vocab_size - theirs) > theirs * _MOST_VOCABULARY_PADDING:
-            raise StartupError(
-                f"The draft model has {config.vocab_size:,} tokens and the model {theirs:,}. "
-                "They must share a tokenizer."
-            )
+        return args, files or ModelFiles.find(args.model, revision=args.revision, download_dir=args.download_dir)
+
+    def _within_our_pages(self, draft: ModelConfig, *, position_offset: int = 0) -> ModelConfig:
+        """A drafting model borrows one of our page tables, and cannot see pages that we have let go."""
+        draft = replace(draft, in_one_table=True)
         windows = [self.config.window_of(mixer) for mixer in self.config.attending_types]
-        if windows and all(windows):  # It cannot see pages that the target has let go.
-            layers = [
-                replace(kind, mixer="sliding_attention") if kind.mixer == "full_attention" else kind
-                for kind in config.layers
-            ]
-            window = min(filter(None, (*windows, config.window)))
-            config = replace(config, layers=tuple(layers), window=window, context_length=self.config.context_length)
-        return replace(draft, config=config)
+        if not windows or not all(windows):
+            return draft
+        layers = [
+            replace(kind, mixer="sliding_attention") if kind.mixer == "full_attention" else kind
+            for kind in draft.layers
+        ]
+        visible = max(min(filter(None, windows)) - position_offset, 1)
+        window = min(visible, draft.window or visible)
+        return replace(draft, layers=tuple(layers), window=window, context_length=self.config.context_length)
