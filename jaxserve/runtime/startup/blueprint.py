@@ -88,12 +88,6 @@ class Blueprint:
                 continue
             if without == (self.family, self.config):
                 logger.warning("%s in hf_overrides changes nothing in this model. Check its spelling.", brief(key))
-        if self.quantisation.quantises_activations:
-            logger.info(
-                "Weights stay in %s, and activations in %s, which is more exact than the checkpoint's scales for them.",
-                self.quantisation.method,
-                jnp.dtype(self.dtype).name,
-            )
 
     def knowing(self, tensors: Mapping[str, Tensor]) -> "Blueprint":
         """Correct the config by what the checkpoint really holds."""
