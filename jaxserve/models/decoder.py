@@ -144,7 +144,9 @@ class Decoder(nnx.Module):
         cache = cache._replace(pool=tuple(arrays[:num_paged]), recurrent=tuple(arrays[num_paged:]))
         normed = self.final_norm(hidden)
         if cache.hidden is not None and batch.hidden_targets is not None:
-            state = self.taps.fuse(tapped, batch.rows) if self.taps else self.state_for_drafts(hidden, normed)
+            state = self.state_for_drafts(hidden, normed)
+            if self.taps and tapped is not None:
+                state = self.taps.fuse(tapped, batch.rows)
             kept = cache.hidden.at[batch.hidden_targets].set(state.astype(cache.hidden.dtype), mode="drop")
             cache = cache._replace(hidden=kept)
         return normed, cache

@@ -49,7 +49,7 @@ class Taps(nnx.Module):
         return self.record(empty, embedded, 0)
 
     def record(self, tapped: Tapped, hidden: Hidden, depth: Int[Array, ""] | int) -> Tapped:
-        place = len(self.config.depths)
+        place = jnp.int32(len(self.config.depths))
         for tap, tap_depth in enumerate(self.config.depths):
             place = jnp.where(depth == tap_depth, tap, place)
         return lax.dynamic_update_index_in_dim(
