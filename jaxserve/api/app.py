@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 import jaxserve
-from jaxserve.api import page, reloading, routing
+from jaxserve.api import page, routing
 from jaxserve.api.errors import ApiError, json_response
 from jaxserve.api.http.guard import Guard
 from jaxserve.api.http.origins import OriginCheck
@@ -35,9 +35,7 @@ def build_app(service: Service, args: ServerArgs) -> FastAPI:
         )
     app.include_router(routing.build_router(service))
     app.include_router(build_router(service))
-    app.include_router(page.build_router(service))
-    if args.enable_weight_reloading:
-        app.include_router(reloading.build_router(service))
+    app.include_router(page.build_router())
     registry = build_registry(service.front, service.model_names[0], service)
 
     @app.exception_handler(HTTPException)

@@ -8,10 +8,8 @@ from importlib.resources import files
 from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse
 
-from jaxserve.api.service import Service
 
-
-def build_router(service: Service) -> APIRouter:
+def build_router() -> APIRouter:
     """`GET /`. The page is the same on every server and holds no data, so it needs no key; what it fetches does."""
     router = APIRouter()
     html = files("jaxserve.api").joinpath("page.html").read_text(encoding="utf-8")

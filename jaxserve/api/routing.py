@@ -13,6 +13,7 @@ import msgspec
 from fastapi import APIRouter, Response
 from starlette.types import Receive, Scope, Send
 
+from jaxserve.api import operators
 from jaxserve.api.errors import ApiError
 from jaxserve.api.generation import Generation
 from jaxserve.api.http import request_id
@@ -34,13 +35,19 @@ def build_router(service: Service) -> APIRouter:
     router = APIRouter()
     for path, route in POST_ROUTES.items():
         _add(router, path, route.summary, route.body, partial(_Post, service, partial(_read_and_run, service, path)))
+    add = partial(_add_operators_post, router, service)
+    if service.context.args.enable_lora_loading:
+        add("/v1/load_lora_adapter", "Serve an adapter", operators.LoadBody, operators.load_adapter)
+        add("/v1/unload_lora_adapter", "Stop serving an adapter", operators.UnloadBody, operators.unload_adapter)
+    if service.context.args.enable_weight_reloading:
+        add("/reload_weights", "Serve another checkpoint's weights", operators.ReloadBody, operators.reload_weights)
     return router
 
 
-def add_operators_post(
+def _add_operators_post(
     router: APIRouter, service: Service, path: str, summary: str, kind: Any, act: Callable[[Service, Any], Any]
 ) -> None:
-    """A route that changes the server, and that its operator has enabled. `act` runs in a thread of the front."""
+    """`act` runs in a thread of the front."""
 
     async def answer(body: Body, claim: Claim, scope: Scope, send: Send) -> None:
         outcome = await asyncio.to_thread(lambda: act(service, parse(b"".join(body.parts), kind, service.say_once)))

@@ -1,22 +1,15 @@
-"""The routes that describe what is served, and those that change it."""
-
-from functools import partial
+"""The routes that describe what is served."""
 
 from fastapi import APIRouter, Response
 
 from jaxserve.api.call import Json
 from jaxserve.api.errors import json_response
-from jaxserve.api.openai import adapters
-from jaxserve.api.routing import add_operators_post
 from jaxserve.api.service import Service
 
 
 def build_router(service: Service) -> APIRouter:
-    router, context = APIRouter(), service.context
-    if context.args.enable_lora_loading:
-        post = partial(add_operators_post, router, service)
-        post("/v1/load_lora_adapter", "Serve an adapter", adapters.LoadBody, adapters.load)
-        post("/v1/unload_lora_adapter", "Stop serving an adapter", adapters.UnloadBody, adapters.unload)
+    router = APIRouter()
+    context = service.context
 
     def card(name: str) -> Json:
         about = {"root": service.front.args.model, "max_model_len": service.front.info.max_model_len}

@@ -1,4 +1,4 @@
-"""vLLM's routes that load and unload an adapter. They read the server's disk, so the operator has to enable them."""
+"""The routes that change what is served. They read the server's disk, so the operator has to enable them."""
 
 from msgspec import Struct
 
@@ -17,13 +17,22 @@ class UnloadBody(Struct, kw_only=True):
     lora_name: str
 
 
-def load(service: Service, body: LoadBody) -> Json:
+class ReloadBody(Struct, kw_only=True):
+    path: str
+
+
+def load_adapter(service: Service, body: LoadBody) -> Json:
     service.add_adapter(body.lora_name, body.lora_path)
     return {"loaded": body.lora_name}
 
 
-def unload(service: Service, body: UnloadBody) -> Json:
+def unload_adapter(service: Service, body: UnloadBody) -> Json:
     """Requests that already have the adapter finish with it."""
     if service.adapters.pop(body.lora_name, None) is None:
         raise ApiError(404, f"No adapter is called {brief(body.lora_name)}.", param="lora_name", code="model_not_found")
     return {"unloaded": body.lora_name}
+
+
+def reload_weights(service: Service, body: ReloadBody) -> Json:
+    service.front.reload(body.path)
+    return {"reloaded": body.path}
