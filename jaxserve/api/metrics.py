@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from jaxserve.api.service import Service
 from jaxserve.engine.front import Front
 from jaxserve.engine.stats import Histogram
 
+if TYPE_CHECKING:  # The benchmarks read an engine's metrics on machines that have no web framework.
+    from jaxserve.api.service import Service
 
-def build_registry(front: Front, model_name: str, service: Service | None = None) -> CollectorRegistry:
+
+def build_registry(front: Front, model_name: str, service: "Service | None" = None) -> CollectorRegistry:
     registry = CollectorRegistry()
     registry.register(_EngineCollector(front, model_name, service))
     ProcessCollector(registry=registry)
@@ -21,7 +23,7 @@ def build_registry(front: Front, model_name: str, service: Service | None = None
 
 
 class _EngineCollector(Collector):
-    def __init__(self, front: Front, model_name: str, service: Service | None) -> None:
+    def __init__(self, front: Front, model_name: str, service: "Service | None") -> None:
         self._front, self._model_name, self._service = front, model_name, service
 
     def collect(self) -> Iterator[Metric]:
