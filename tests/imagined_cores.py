@@ -102,7 +102,7 @@ class _Core(Core):
             if chunk.end - chunk.sequence.prompt_length in points:
                 machine.failures[self.process.gpu] += 1
                 if cause == "step_error":
-                    return Forward(lambda masks: lambda: 1 / 0, {})
+                    return Forward(lambda masks: lambda: 1 / 0)
                 if cause != "hang":
                     self.process.die(cause)
                 await asyncio.Future()
@@ -123,7 +123,7 @@ class _Core(Core):
                 machine.may_finish.wait()
             return StepResult(tokens=tokens)
 
-        return Forward(lambda masks: fetch, {})
+        return Forward(lambda masks: fetch)
 
 
 def imagined_info(kind="cpu"):

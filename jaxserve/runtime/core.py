@@ -30,7 +30,7 @@ from jaxserve.protocol.messages import (
     Vocabulary,
 )
 from jaxserve.runtime.scheduling.limits import Limits
-from jaxserve.runtime.scheduling.plan import Drafts, Forward, Masks, Plan, Sample, StepResult
+from jaxserve.runtime.scheduling.plan import Drafts, Forward, Masks, Plan, StepResult
 from jaxserve.runtime.scheduling.scheduler import Scheduler
 from jaxserve.runtime.scheduling.step import Chunk, Step
 from jaxserve.runtime.structured.constraints import Compiled, Constraints, MaskReady, constrained_chunks
@@ -159,7 +159,7 @@ class Core:
                 self._constraints.start_slow_masks()
             following = None
             if step:
-                sample, drafts = await self._launch(step)
+                forward = await self._launch(step)
                 dispatched_at = time.monotonic()
                 masks = None
                 if chunks := constrained_chunks(step):
@@ -167,8 +167,8 @@ class Core:
                     if running:
                         await self._report(running)
                     running = None
-                    masks, drafts = await self._masks(step, chunks, drafts)
-                following = _InFlight(step, dispatched_at, self._complete(sample, masks, drafts))
+                    masks, forward = await self._masks(step, chunks, forward)
+                following = _InFlight(step, dispatched_at, self._complete(forward, masks))
             if running:
                 await self._report(running)
             elif not following:
@@ -238,7 +238,7 @@ class Core:
         num_tokens = len(step.plan.token_ids)
         bucket = self.device.limits.token_buckets.fit(num_tokens)
         ids = [chunk.sequence.id for chunk in step.chunks]
-        drafting = [chunk.sequence.id for chunk in step.chunks if chunk.draft]
+        drafting = step.drafting_ids()
         work = self.device.cost.of(step.plan, bucket)
         self._send(StepStarted(ids=ids, num_tokens=num_tokens, bucket=bucket, work=work, drafting_ids=drafting))
         await self._writer.drain()  # The step may kill this process, so word of it must have left.
@@ -248,24 +248,34 @@ class Core:
         except Exception as error:
             raise _StepError from error
 
-    async def _masks(self, step: Step, chunks: list[Chunk], drafts: Drafts) -> tuple[Masks, Drafts]:
+    async def _masks(self, step: Step, chunks: list[Chunk], forward: Forward) -> tuple[Masks, Forward]:
+        """Also returns the forward pass with only those drafts that have masks."""
+        drafts = await self._wait_for_drafts(forward) if any(chunk.draft for chunk in chunks) else {}
         with self.device.trace.span("mask"):
             num_rows = self.device.limits.row_buckets.fit(len(step.plan.row_tokens))
             outcome = await self._constraints.masks(chunks, drafts, num_rows)
         for sequence in outcome.late:
             self.scheduler.preempt(sequence)
         self._fail(outcome.failures)
-        return outcome.masks, outcome.drafts
+        return outcome.masks, Forward(forward.sample, lambda: forward.drafts() | outcome.drafts)
 
-    def _complete(
-        self, sample: Sample, masks: Masks | None, drafts: Drafts
-    ) -> asyncio.Future[tuple[StepResult, float]]:
+    async def _wait_for_drafts(self, forward: Forward) -> Drafts:
         try:
-            with self.device.trace.span("prepare"):
-                fetch = sample(masks)
+            return await asyncio.wrap_future(self._fetcher.submit(forward.drafts))
         except Exception as error:
             raise _StepError from error
-        outcome = asyncio.wrap_future(self._fetcher.submit(lambda: (replace(fetch(), drafts=drafts), time.monotonic())))
+
+    def _complete(self, forward: Forward, masks: Masks | None) -> asyncio.Future[tuple[StepResult, float]]:
+        try:
+            with self.device.trace.span("prepare"):
+                fetch = forward.sample(masks)
+        except Exception as error:
+            raise _StepError from error
+
+        def wait() -> tuple[StepResult, float]:
+            return replace(fetch(), drafts=forward.drafts()), time.monotonic()
+
+        outcome = asyncio.wrap_future(self._fetcher.submit(wait))
         outcome.add_done_callback(_mark_as_seen)
         return outcome
 
@@ -312,8 +322,9 @@ def describe_step_fault(error: BaseException) -> Fault:
     """XLA and CUDA give their reasons only in words. This is the one place that reads them."""
     cause = Cause.STEP_ERROR
     text = str(error)
-    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "out of memory" in text.lower():
-        cause = Cause.OUT_OF_MEMORY
-    elif any(sign in text.upper() for sign in ("CUDA", "CUBLAS", "CUDNN", "NCCL")):
+    # The driver and NCCL may run out of memory too, but a smaller step helps only XLA's own allocator.
+    if any(sign in text.upper() for sign in ("CUDA", "CUBLAS", "CUDNN", "NCCL")):
         cause = Cause.DEVICE_ERROR
+    elif isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "out of memory" in text.lower():
+        cause = Cause.OUT_OF_MEMORY
     return Fault(cause=cause, traceback="".join(traceback.format_exception(error)))

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import jax
-
 from jaxserve.models.decoder import Decoder
 from jaxserve.runtime.drafting.draft_model import DraftModel, Span
 from jaxserve.runtime.execution.programs import Shapes
@@ -37,12 +35,12 @@ class MtpHead(DraftModel):
         spans = [span.last(len(span.tokens) - (span.start == self._first_computed[span.slot])) for span in spans]
         return [span for span in spans if span.tokens]
 
-    def _compute_draft(self, plan: Plan, spans: list[Span], pending: jax.Array | None) -> Fetch:
+    def _compute_draft(self, plan: Plan, spans: list[Span]) -> Fetch:
         sources = self._cells.of(spans, shift=-1)
         # The head's own output stands in for the hidden state of a draft.
         targets = self._cells.of(spans, shift=0) if plan.row_tokens else []
         self.draft.cache = self.draft.cache._replace(hidden=self.target.cache.hidden)
-        fetch = self.draft.compute(plan, pending=pending, hidden_sources=sources, hidden_targets=targets)(None)
+        fetch = self.draft.compute(plan, hidden_sources=sources, hidden_targets=targets)(None)
         self.target.cache = self.target.cache._replace(hidden=self.draft.cache.hidden)
         return fetch
 
@@ -51,8 +49,8 @@ class _HiddenCells:
     """Where hidden states are kept. Each slot has a ring for its latest, and a long chunk's others last for a step."""
 
     def __init__(self, shapes: Shapes) -> None:
-        self._num_in_rings = shapes.hidden_cells - shapes.limits.token_buckets.sizes[-1]
-        self._ring_size = self._num_in_rings // shapes.limits.num_slots
+        self._ring_size = shapes.hidden_ring
+        self._num_in_rings = shapes.hidden_ring * shapes.limits.num_slots
         self._turns = [0] * shapes.limits.num_slots
         self._by_slot: dict[int, tuple[int, list[int]]] = {}
         """The position before the slot's tokens in this step, and the cells from there on."""

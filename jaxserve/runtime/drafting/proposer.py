@@ -4,17 +4,22 @@ A new method is a subclass of `Proposer`, and a line in `METHODS` of config/spec
 """
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from pkgutil import resolve_name
 
 from jaxserve.config import EngineArgs
 from jaxserve.config.speculation import METHODS
 from jaxserve.files.model_files import ModelFiles
 from jaxserve.models.decoder import Decoder
+from jaxserve.models.flops import Flops
 from jaxserve.runtime.execution.programs import Shapes
 from jaxserve.runtime.execution.runner import Runner
 from jaxserve.runtime.scheduling.plan import Forward, Plan
 from jaxserve.runtime.startup import sizing
 from jaxserve.runtime.startup.blueprint import Blueprint
+
+_HIGHEST_COST = 0.25
+"""A larger draft model counts as this share of the model. It was asked for, and would otherwise never draft."""
 
 
 class TargetRunner:
@@ -24,7 +29,7 @@ class TargetRunner:
         self.target = target
 
     def forward(self, plan: Plan) -> Forward:
-        return Forward(self.target.forward(plan), plan.drafts())
+        return Forward(self.target.forward(plan), plan.drafts)
 
     def reset(self) -> None:
         self.target.reset()
@@ -59,7 +64,7 @@ class Proposer(TargetRunner, ABC):
 
     @abstractmethod
     def forward(self, plan: Plan) -> Forward:
-        """Make the drafts that `plan.draft_counts` asks for, and run the target on `plan.with_drafts(...)`."""
+        """Put the drafts that `plan.draft_counts` asks for into `target.recent`, and run the target. Never wait."""
 
     def reset(self) -> None:
         super().reset()
@@ -68,6 +73,15 @@ class Proposer(TargetRunner, ABC):
     def release(self) -> None:
         self.draft.release()
         super().release()
+
+
+def with_draft_cost(shapes: Shapes, target: Decoder, draft: Decoder) -> Shapes:
+    """Tell the scheduler what a drafted token costs."""
+    assert shapes.limits.speculation
+    ours, theirs = Flops.of(draft), Flops.of(target)
+    cost = (ours.flops_per_token + ours.flops_per_row) / (theirs.flops_per_token + theirs.flops_per_row)
+    settings = replace(shapes.limits.speculation, cost=min(cost, _HIGHEST_COST))
+    return replace(shapes, limits=replace(shapes.limits, speculation=settings))
 
 
 def proposer_for(args: EngineArgs) -> type[Proposer] | None:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxserve.models.batch import Batch, Rows
 from jaxserve.models.caches import Addresses, Cache
@@ -23,9 +23,10 @@ from jaxserve.pallas_kernels.attention.kernel import Placement
 from jaxserve.runtime.cache.host_pages import PAGES_AT_ONCE, Pool, in_transit
 from jaxserve.runtime.execution import sampler
 from jaxserve.runtime.execution.adapter_slots import lower_loading, slots_of
-from jaxserve.runtime.execution.sampler import Adjustments, Sampled, Variant
+from jaxserve.runtime.execution.recent_tokens import Fields, Recent, move_back, trim_replays
+from jaxserve.runtime.execution.sampler import NO_DRAFT, Adjustments, Sampled, Variant
 from jaxserve.runtime.scheduling.limits import Limits
-from jaxserve.runtime.scheduling.plan import ON_DEVICE, mask_words
+from jaxserve.runtime.scheduling.plan import ON_DEVICE, SAMPLE, mask_words
 
 
 class Lowering(NamedTuple):
@@ -52,6 +53,24 @@ class Shapes:
     def table_width(self) -> int:
         return -(-self.max_model_len // self.limits.page_size)
 
+    @property
+    def hidden_ring(self) -> int:
+        """Each slot's share of `hidden_cells`. The rest last for one step."""
+        return max(self.hidden_cells - self.limits.token_buckets.sizes[-1], 0) // self.limits.num_slots
+
+    @property
+    def has_replays(self) -> bool:
+        return bool(self.limits.speculation and self.limits.num_snapshots)
+
+    @property
+    def token_padding(self) -> dict[str, int]:
+        """What fills the fields that have one entry a token."""
+        return {
+            **dict.fromkeys(("token_ids", "positions", "token_adapters", "token_is_long"), 0),
+            **dict.fromkeys(("hidden_sources", "hidden_targets"), self.hidden_cells),
+            "token_slots": self.limits.num_slots,
+        }
+
     def batch_fields(self, bucket: int) -> dict[str, slice]:
         """Where each array lies in the one buffer that carries a step's batch to the devices."""
         sequences, rows = min(bucket, self.limits.num_slots), min(bucket, self.limits.row_buckets.sizes[-1])
@@ -61,6 +80,8 @@ class Shapes:
             "token_adapters": bucket if self.limits.num_adapter_slots else 0,
             "token_is_long": bucket if self.has_two_ropes else 0,
             **dict.fromkeys(("hidden_sources", "hidden_targets"), bucket if self.hidden_cells else 0),
+            "token_is_unsettled": bucket if self.limits.speculation else 0,
+            "token_replay_places": bucket if self.has_replays else 0,
             "query_starts": sequences + 1,
             "context_lengths": sequences,
             "slots": sequences,
@@ -70,6 +91,16 @@ class Shapes:
         }
         ends = accumulate(sizes.values())
         return {name: slice(end - size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}
+
+
+class RowStates(NamedTuple):
+    """What a forward pass hands to the sampler."""
+
+    hidden: Float[Array, "rows hidden"]
+    tokens: Int[Array, " rows"] | None = None
+    """With drafts: the token that each row follows."""
+    positions: Int[Array, " rows"] | None = None
+    """With drafts: the position of the token that each row chooses."""
 
 
 class _Flat[M: nnx.Module]:
@@ -101,8 +132,12 @@ class Programs:
         recurrent = model.cache_layout.declare_recurrent(layout, slots=limits.num_slots + limits.num_snapshots)
         self.cache = Cache(pool, recurrent, kept if shapes.hidden_cells else None)
         self._table = self._everywhere(len(limits.windows), limits.num_slots, shapes.table_width)
-        self._last_tokens = self._everywhere(limits.num_slots)
-        self._hidden = self._everywhere(limits.row_buckets.sizes[-1], config.hidden_size, dtype=layout.dtype)
+        ring = limits.speculation.longest_replay + 1 if limits.speculation else 1
+        rejected: Any = self._everywhere(limits.num_slots) if limits.speculation else None
+        self._recent = Recent(self._everywhere(limits.num_slots, ring), rejected)
+        most_rows = limits.row_buckets.sizes[-1]
+        of_row = self._everywhere(most_rows) if limits.speculation else None
+        self._rows = RowStates(self._everywhere(most_rows, config.hidden_size, dtype=layout.dtype), of_row, of_row)
         adjusted = 1 if shapes.is_draft else limits.num_slots, config.vocab_size
         self._adjustments = Adjustments(
             history=self._everywhere(*adjusted), bias=self._everywhere(*adjusted, dtype=jnp.float32)
@@ -112,22 +147,24 @@ class Programs:
     @property
     def state(self) -> tuple[Any, ...]:
         """All that lives on between steps, in the abstract. The masks are blanks, for steps that have none to send."""
-        return self.cache, self._table, self._last_tokens, self._adjustments, self._masks
+        return self.cache, self._table, self._recent, self._adjustments, self._masks
 
     def lowerings(self) -> dict[str, Lowering]:
         limits, layout, config = self.shapes.limits, self._layout, self._config
-        common = layout.dtype, layout.backend, _sizes((self._hidden, self._adjustments, self._last_tokens))
+        common = layout.dtype, layout.backend, _sizes((self._rows, self._adjustments, self._recent))
         of_model = self._family, config, self._model.description, self.shapes.max_model_len, self.shapes.has_two_ropes
-        of_forward = repr((common, of_model, _sizes(self.state)))
+        of_forward = repr((common, of_model, _sizes(self.state), self.shapes.has_replays))
         of_sample = repr(
             (common, self._head.description, config.logit_cap, self.shapes.max_alternatives, self._has_drafts)
         )
+        has_replays = self.shapes.has_replays
         load_adapter = Lowering(partial(lower_loading, self._adapters, layout.sharding()), self._model.description)
         return {
             **({"load_adapter": load_adapter} if self._adapters else {}),
             "load_pages": Lowering(self._load_pages, _sizes(self._table)),
             "load_adjustments": Lowering(self._load_adjustments, _sizes(self._adjustments)),
             **({"copy_state": Lowering(self._copy_state, _sizes(self.cache))} if self.cache.recurrent else {}),
+            **({"roll_back": Lowering(self._roll_back, of_forward)} if self.cache.recurrent and has_replays else {}),
             **{
                 f"{name}_pages": Lowering(lower, _sizes(self.cache.pool))
                 for name, lower in {"read": self._read_pages, "write": self._write_pages}.items()
@@ -148,13 +185,20 @@ class Programs:
         fields, page_size, layout = self.shapes.batch_fields(bucket), self.shapes.limits.page_size, self._layout
 
         def forward(
-            weights: list[Array], cache: Cache, table: Array, last_tokens: Array, packed: Int[Array, " fields"]
-        ) -> tuple[Cache, Array, Array, Array]:
+            weights: list[Array], cache: Cache, table: Array, recent: Recent, packed: Int[Array, " fields"]
+        ) -> tuple[Cache, Array, RowStates, Array]:
             given = {name: packed[place] for name, place in fields.items()}
-            positions, slots, pages = given["positions"], given["token_slots"], given["token_pages"].reshape(-1, bucket)
-            pending = last_tokens.at[slots].get(mode="clip")
+            pages = given["token_pages"].reshape(-1, bucket)
             # The table stays on the device and learns of each page from the tokens written to it.
-            table = table.at[jnp.arange(len(table))[:, None], slots, positions // page_size].set(pages, mode="drop")
+            table = _entries(table, given, page_size).set(pages, mode="drop")
+            new_indices = None
+            if self.shapes.limits.speculation:
+                given, new_indices = self._correct(given, recent)
+                pages = _entries(table, given, page_size).get(mode="fill", fill_value=self.shapes.limits.num_pages)
+            positions = given["positions"]
+            next_positions = positions + self.shapes.position_offset + 1
+            # A row that met NaN yields -1, and a draft model may have more tokens than the model.
+            pending = jnp.clip(recent.read(given["token_slots"], next_positions - 1), 0, self._config.vocab_size - 1)
             sequences = RaggedBatch(
                 query_starts=given["query_starts"],
                 context_lengths=given["context_lengths"],
@@ -178,16 +222,12 @@ class Programs:
                 cache = cache._replace(
                     hidden=kept.at[given["hidden_targets"]].set(hidden.astype(kept.dtype), mode="drop")
                 )
-            rows = hidden[given["row_tokens"]].astype(self._hidden.dtype)
-            return (
-                cache,
-                table,
-                jnp.pad(rows, ((0, self._hidden.shape[0] - len(rows)), (0, 0))),
-                jnp.isfinite(hidden).all(-1),
-            )
+            rows = self._take_rows(RowStates(hidden, batch.token_ids, next_positions), given["row_tokens"])
+            finite = jnp.isfinite(hidden).all(-1)
+            return cache, table, rows, finite if new_indices is None else finite[new_indices]
 
         packed = self._everywhere(fields["num_decodes"].stop)
-        inputs = self._model.abstract, self.cache, self._table, self._last_tokens, packed
+        inputs = self._model.abstract, self.cache, self._table, self._recent, packed
         outputs = _shardings(self.cache), *[layout.sharding()] * 3
         on_each = layout.on_each_device(forward, _shardings(inputs), outputs)
         with jax.default_matmul_precision(layout.matmul_precision):
@@ -204,11 +244,13 @@ class Programs:
             return layout.gather(own, "vocab")[:, : self._config.vocab_size]
 
         def sample(
-            weights: list[Array], hidden: Array, last_tokens: Array, adjustments: Adjustments, masks: Array, rows: Array
-        ) -> tuple[Array, Adjustments, Sampled]:
-            num_rows = sampler.count_real_rows(rows, self.shapes.limits.num_slots)
-            sampled, slots, adjustments = sampler.sample(
-                all_logits(weights, hidden[:bucket], num_rows),
+            weights: list[Array], states: RowStates, recent: Recent, adjustments: Adjustments, masks: Array, rows: Array
+        ) -> tuple[Recent, Adjustments, Sampled]:
+            num_slots = self.shapes.limits.num_slots
+            if states.tokens is not None and states.positions is not None:
+                rows = sampler.after_inputs(rows, states.tokens[:bucket], states.positions[:bucket])
+            sampled, extends, adjustments = sampler.sample(
+                all_logits(weights, states.hidden[:bucket], sampler.count_real_rows(rows, num_slots)),
                 rows,
                 adjustments,
                 masks,
@@ -217,7 +259,12 @@ class Programs:
                 kernel=layout.backend.sampler,
                 has_drafts=self._has_drafts,
             )
-            return last_tokens.at[slots].set(sampled.tokens, mode="drop"), adjustments, sampled
+            row = sampler.unpack(rows)
+            slots = jnp.where(row["target"] == SAMPLE, row["slot"], num_slots)
+            recent = recent.write(slots, row["position"], sampled.tokens)
+            if self._has_drafts:
+                recent = recent.counting_rejected(row["slot"], (row["draft"] != NO_DRAFT) & ~extends)
+            return recent, adjustments, sampled
 
         rows = self._everywhere(bucket, sampler.ROW.itemsize // 4)
         on_each = layout.on_each_device(sample, (_shardings(self._head.abstract), *[everywhere] * 5), everywhere)
@@ -225,7 +272,7 @@ class Programs:
             on_each, donate_argnums=(2, 3), out_shardings=everywhere, compiler_options=layout.backend.compiler_options
         )
         masks = self._everywhere(bucket, mask_words(self._config.vocab_size))
-        return program.lower(self._head.abstract, self._hidden, self._last_tokens, self._adjustments, masks, rows)
+        return program.lower(self._head.abstract, self._rows, self._recent, self._adjustments, masks, rows)
 
     def new_state(self) -> jax.stages.Lowered:
         """Not among `lowerings`, because on a CPU it holds a Python callback and so cannot be stored."""
@@ -243,10 +290,28 @@ class Programs:
 
         def new_state() -> tuple[Any, ...]:
             cache, adjustments = jax.tree.map(unwritten, (self.cache, self._adjustments))
-            table, last_tokens, masks = jax.tree.map(jnp.zeros_like, (self._table, self._last_tokens, self._masks))
-            return cache, table, last_tokens, adjustments, masks
+            table, recent, masks = jax.tree.map(jnp.zeros_like, (self._table, self._recent, self._masks))
+            return cache, table, recent, adjustments, masks
 
         return jax.jit(new_state, out_shardings=_shardings(self.state)).lower()
+
+    def _correct(self, given: Fields, recent: Recent) -> tuple[Fields, Array | None]:
+        """The step, given the drafts that the one before rejected. Also returns where its tokens went, if any moved."""
+        shifts = recent.shifts(given)
+        given = move_back(given, shifts, hidden_ring=self.shapes.hidden_ring)
+        if self.shapes.has_replays:
+            return trim_replays(given, shifts, self.shapes.token_padding)
+        return given, None
+
+    def _take_rows(self, of_tokens: RowStates, row_tokens: Array) -> RowStates:
+        """They are padded to the most rows that a step can have, so that any sampler can follow any forward pass."""
+
+        def take(abstract: jax.ShapeDtypeStruct, array: Array) -> Array:
+            rows = array[row_tokens].astype(abstract.dtype)
+            return jnp.pad(rows, [(0, abstract.shape[0] - len(rows))] + [(0, 0)] * (rows.ndim - 1))
+
+        wanted = of_tokens if self.shapes.limits.speculation else RowStates(of_tokens.hidden)
+        return jax.tree.map(take, self._rows, wanted)
 
     def _load_pages(self) -> jax.stages.Lowered:
         def load_pages(table: Array, slot: Array, pages: Array) -> Array:
@@ -274,14 +339,15 @@ class Programs:
         return program.lower(pool, self._everywhere(PAGES_AT_ONCE), jax.tree.map(in_transit, pool))
 
     def _copy_state(self) -> jax.stages.Lowered:
-        def copy_state(state: Any, source: Array, target: Array) -> Any:
-            rows = jax.tree.map(partial(lax.dynamic_index_in_dim, index=source, axis=1), state)
-            # Without the barrier, XLA reads as it writes, and copies the whole array to make that safe.
-            rows = lax.optimization_barrier(rows)
-            return jax.tree.map(partial(lax.dynamic_update_index_in_dim, index=target, axis=1), state, rows)
-
         program = jax.jit(copy_state, donate_argnums=0, out_shardings=_shardings(self.cache.recurrent))
         return program.lower(self.cache.recurrent, self._everywhere(), self._everywhere())
+
+    def _roll_back(self) -> jax.stages.Lowered:
+        def roll_back(state: Any, backup: Array, slot: Array, rejected: Array) -> Any:
+            return copy_state(state, jnp.where(rejected[slot] > 0, backup, slot), slot)
+
+        program = jax.jit(roll_back, donate_argnums=0, out_shardings=_shardings(self.cache.recurrent))
+        return program.lower(self.cache.recurrent, self._everywhere(), self._everywhere(), self._recent.rejected)
 
     def _load_adjustments(self) -> jax.stages.Lowered:
         def load_adjustments(state: Adjustments, slot: Array, history: Array, bias: Array) -> Adjustments:
@@ -293,6 +359,18 @@ class Programs:
 
     def _everywhere(self, *shape: int, dtype: Any = jnp.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self._layout.sharding())
+
+
+def copy_state(state: Any, source: Array, target: Array) -> Any:
+    rows = jax.tree.map(partial(lax.dynamic_index_in_dim, index=source, axis=1), state)
+    # Without the barrier, XLA reads as it writes, and copies the whole array to make that safe.
+    rows = lax.optimization_barrier(rows)
+    return jax.tree.map(partial(lax.dynamic_update_index_in_dim, index=target, axis=1), state, rows)
+
+
+def _entries(table: Array, given: Fields, page_size: int) -> Any:
+    """Each token's entry in each page table. Padding has none."""
+    return table.at[jnp.arange(len(table))[:, None], given["token_slots"], given["positions"] // page_size]
 
 
 def _shardings(arrays: Any) -> Any:

@@ -14,7 +14,7 @@ from jaxserve.protocol.messages import TokenScores
 from jaxserve.runtime.cache.host_pages import HostPages
 from jaxserve.runtime.execution import sampler
 from jaxserve.runtime.execution.adapter_slots import AdapterSlots
-from jaxserve.runtime.execution.programs import Shapes
+from jaxserve.runtime.execution.programs import RowStates, Shapes
 from jaxserve.runtime.execution.sampler import NO_DRAFT, Sampled
 from jaxserve.runtime.scheduling.plan import NO_SCORES, Fetch, Masks, Plan, Sample, SlotLoad, StepResult
 
@@ -48,14 +48,9 @@ class Runner:
     def reset(self) -> None:
         """Start from empty caches. The old ones go first, since two pools would not fit."""
         self.release()
-        self.cache, self._table, self._last_tokens, self._adjustments, self._no_masks = self._run["new_state"]()
+        self.cache, self._table, self.recent, self._adjustments, self._no_masks = self._run["new_state"]()
         count = self._limits.num_host_pages
         self._host_pages = HostPages(self._run, self.cache.pool, count) if count else None
-
-    @property
-    def last_tokens(self) -> jax.Array:
-        """By slot: what ON_DEVICE stands for."""
-        return self._last_tokens
 
     def forward(self, plan: Plan) -> Sample:
         self.prepare(plan)
@@ -69,41 +64,41 @@ class Runner:
         if self._host_pages:
             self.cache = self.cache._replace(pool=self._host_pages.run(plan.transfers, self.cache.pool))
         for slot, snapshot in plan.rollbacks:
-            self._copy_state(self._limits.num_slots + snapshot, slot)
+            self._roll_back(slot, snapshot, only_if_rejected=slot in plan.unsettled)
         for load in plan.loads:
             self._load(load)
         for slot, snapshot in plan.backups:
             self._copy_state(slot, self._limits.num_slots + snapshot)
 
-    def compute(self, plan: Plan, *, pending: jax.Array | None = None, **cells: list[int]) -> Sample:
-        """`pending` holds the tokens that are ON_DEVICE, if another runner sampled them."""
+    def compute(self, plan: Plan, **cells: list[int]) -> Sample:
+        """`cells` are the plan's hidden_sources and hidden_targets, if hidden states are kept."""
         counts = np.array(plan.token_counts, np.int32)
         owners = np.repeat(np.arange(len(counts)), counts)
         bucket = self._limits.token_buckets.fit(len(owners))
         packed, slots, positions = self._pack_batch(plan, bucket, counts, owners, cells)
-        self.cache, self._table, hidden, finite = self._run[f"forward_{bucket}"](
-            self.weights, self.cache, self._table, self._last_tokens if pending is None else pending, packed
+        self.cache, self._table, states, finite = self._run[f"forward_{bucket}"](
+            self.weights, self.cache, self._table, self.recent, packed
         )
         finite.copy_to_host_async()
         rows = self._pack_rows(plan, slots, positions) if plan.row_tokens else None
 
         def sample(masks: Masks | None) -> Fetch:
-            sampled = None if rows is None else self._sample(hidden, rows, masks)
+            sampled = None if rows is None else self._sample(states, rows, masks)
             for slot, snapshot in plan.saves:
                 self._copy_state(slot, self._limits.num_slots + snapshot)
-            return partial(_fetch, plan, owners, finite, sampled, hidden if plan.embedded_rows else None)
+            return partial(_fetch, plan, owners, finite, sampled, states.hidden if plan.embedded_rows else None)
 
         return sample
 
-    def _sample(self, hidden: jax.Array, rows: np.ndarray, masks: Masks | None) -> Sampled:
+    def _sample(self, states: RowStates, rows: np.ndarray, masks: Masks | None) -> Sampled:
         if masks:
-            rows["is_masked"][masks.rows] = True
+            _apply_masks(rows, masks.rows)
         variants = self._shapes.sampler_variants
         variant = variants[0] if len(variants) == 1 else sampler.cheapest_variant(rows)
-        self._last_tokens, self._adjustments, sampled = self._run[f"sample_{variant}_{len(rows)}"](
+        self.recent, self._adjustments, sampled = self._run[f"sample_{variant}_{len(rows)}"](
             self.head_weights,
-            hidden,
-            self._last_tokens,
+            states,
+            self.recent,
             self._adjustments,
             masks.bits if masks else self._no_masks[len(rows)],
             rows.view(np.int32).reshape(len(rows), -1),
@@ -124,6 +119,14 @@ class Runner:
         if load.sampling.adjusts_logits:
             rows = sampler.slot_adjustments(load, self._vocab_size)
             self._adjustments = self._run["load_adjustments"](self._adjustments, slot, *rows)
+
+    def _roll_back(self, slot: int, snapshot: int, *, only_if_rejected: bool) -> None:
+        backup = self._limits.num_slots + snapshot
+        if not only_if_rejected:
+            self._copy_state(backup, slot)
+        elif self.cache.recurrent:
+            state = self._run["roll_back"](self.cache.recurrent, np.int32(backup), np.int32(slot), self.recent.rejected)
+            self.cache = self.cache._replace(recurrent=state)
 
     def _copy_state(self, source: int, target: int) -> None:
         """Snapshots lie after the slots."""
@@ -156,6 +159,12 @@ class Runner:
             put("token_is_long", self._slot_is_long[token_slots])
         for name, values in cells.items():
             put(name, values, padding=self._shapes.hidden_cells)
+        if plan.unsettled:
+            put("token_is_unsettled", np.array([slot in plan.unsettled for slot in plan.slots])[owners])
+        if any(plan.unsettled.values()):
+            replayed = np.array([plan.unsettled.get(slot, 0) for slot in plan.slots])
+            places = np.arange(1, len(owners) + 1) - (ends - counts)[owners]
+            put("token_replay_places", np.where(places <= replayed[owners], places, 0))
         put("query_starts", ends - counts, padding=len(owners))
         put("context_lengths", lengths)
         put("slots", slots)
@@ -175,8 +184,15 @@ class Runner:
         if plan.draft_counts:  # Their sequences come last, each with a row before its drafts' rows.
             follows_its_own = np.diff(real["slot"], prepend=-1) == 0
             is_draft = follows_its_own & np.isin(real["slot"], list(plan.draft_counts))
-            real["draft"] = np.where(is_draft, np.array(plan.token_ids)[tokens], NO_DRAFT)
+            real["draft"] = np.where(is_draft, 0, NO_DRAFT)  # The device puts in the drafts themselves.
         return rows
+
+
+def _apply_masks(rows: np.ndarray, masked: list[int]) -> None:
+    rows["is_masked"][masked] = True
+    is_unmasked_draft = (rows["draft"] != NO_DRAFT) & (rows["is_masked"] == 0)
+    if is_unmasked_draft.any():  # Where a grammar's masks end, no draft may be kept: those rows sample nothing.
+        rows["target"][is_unmasked_draft & np.isin(rows["slot"], rows["slot"][masked])] = 0
 
 
 def _fetch(

@@ -107,7 +107,7 @@ def cheapest_variant(rows: np.ndarray) -> Variant:
 
 
 def count_real_rows(packed_rows: Int[Array, "rows fields"], num_slots: int) -> Int[Array, ""]:
-    return (_unpack(packed_rows)["slot"] < num_slots).sum(dtype=jnp.int32)
+    return (unpack(packed_rows)["slot"] < num_slots).sum(dtype=jnp.int32)
 
 
 def sample(
@@ -120,9 +120,9 @@ def sample(
     variant: Variant,
     kernel: NativeSampler | None = None,
     has_drafts: bool = False,
-) -> tuple[Sampled, Int[Array, " rows"], Adjustments]:
-    """Choose or score each row's token. Also returns the slot that each token extends, if any."""
-    row = _unpack(packed_rows)
+) -> tuple[Sampled, Bool[Array, " rows"], Adjustments]:
+    """Choose or score each row's token. Also returns whether each extends its sequence."""
+    row = unpack(packed_rows)
     # The rows whose drafts lead up to each row.
     leads = jnp.tril(row["slot"][:, None] == row["slot"]) & (row["draft"] != NO_DRAFT) if has_drafts else None
     if variant == "native":
@@ -132,16 +132,22 @@ def sample(
     else:
         sampled = _sample_in_xla(logits, row, adjustments, masks, leads, max_alternatives, variant)
     tokens = sampled.tokens
-    samples = (tokens >= 0) & (row["target"] == SAMPLE)
-    counts = samples & (row["adjusts"] != 0)
+    extends = (tokens >= 0) & (row["target"] == SAMPLE)
     if leads is not None:  # A token counts only if every draft before it came true.
-        counts &= ~(leads & (row["draft"] != jnp.roll(tokens, 1))).any(-1)
-    nowhere = np.iinfo(np.int32).max
-    history = adjustments.history.at[jnp.where(counts, row["slot"], nowhere), tokens].add(_GENERATED, mode="drop")
-    return sampled, jnp.where(samples, row["slot"], nowhere), Adjustments(history=history, bias=adjustments.bias)
+        extends &= ~(leads & (row["draft"] != jnp.roll(tokens, 1))).any(-1)
+    slots = jnp.where(extends & (row["adjusts"] != 0), row["slot"], len(adjustments.history))
+    history = adjustments.history.at[slots, tokens].add(_GENERATED, mode="drop")
+    return sampled, extends, Adjustments(history=history, bias=adjustments.bias)
 
 
-def _unpack(packed_rows: Int[Array, "rows fields"]) -> dict[str, Array]:
+def after_inputs(packed_rows: Int[Array, "rows fields"], tokens: Array, positions: Array) -> Int[Array, "rows fields"]:
+    """The rows, with the token that each follows and the position that it chooses, which the host may not know."""
+    drafts = jnp.where(unpack(packed_rows)["draft"] == NO_DRAFT, NO_DRAFT, tokens)
+    names = ROW.names or ()
+    return packed_rows.at[:, names.index("draft")].set(drafts).at[:, names.index("position")].set(positions)
+
+
+def unpack(packed_rows: Int[Array, "rows fields"]) -> dict[str, Array]:
     return {name: lax.bitcast_convert_type(packed_rows[:, i], ROW[name]) for i, name in enumerate(ROW.names or ())}
 
 

@@ -44,7 +44,7 @@ class Follower:
             case RunSampler():
                 sample, drafts = self._forward
                 fetch = sample(orders.masks_of(order))
-                self._fetcher.submit(self._answer, lambda: orders.choices(drafts, fetch()))
+                self._fetcher.submit(self._answer, lambda: orders.choices(drafts(), fetch()))
             case ResetCaches():  # As on host 0, this and a release come after the steps in flight.
                 self._fetcher.submit(self._answer, runner.reset).result()
             case ReleaseCaches():

@@ -45,6 +45,7 @@ class GroupRunner:
                 self._group.send(message)
             self._group.send(orders.forward_order(plan))
             forward = self.own.forward(plan)
+        forward = Forward(forward.sample, partial(self._drafts, forward.drafts))
         return Forward(partial(self._sample, forward), forward.drafts)
 
     def reset(self) -> None:
@@ -56,17 +57,21 @@ class GroupRunner:
     def take_compiles(self) -> int:
         return self._take_own_compiles() + sum(self._compiles.pop() for _ in range(len(self._compiles)))
 
+    def _drafts(self, wait: Callable[[], Drafts]) -> Drafts:
+        with self._fatal():
+            return wait()
+
     def _sample(self, forward: Forward, masks: Masks | None) -> Fetch:
         with self._fatal():
             self._group.send(orders.sampler_order(masks))
             return partial(self._fetch, forward.drafts, forward.sample(masks), next(self._numbers))
 
-    def _fetch(self, drafts: Drafts, fetch: Fetch, number: int) -> StepResult:
+    def _fetch(self, drafts: Callable[[], Drafts], fetch: Fetch, number: int) -> StepResult:
         with self._fatal():
             result = fetch()
         for rank, reply in self._group.replies(number).items():
             self._compiles.append(reply.compiles)
-            if reply.tokens != orders.choices(drafts, result):
+            if reply.tokens != orders.choices(drafts(), result):
                 self._group.fail(Cause.HOST_LOST, f"Host {rank} sampled other tokens than host 0 did.")
         return result
 

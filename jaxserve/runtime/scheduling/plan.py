@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import replace
 
 from jaxserve.protocol.messages import Adapter, Sampling, TokenScores
 
 ON_DEVICE = -1
-"""Stands for a token that the step in flight is sampling."""
+"""Stands for a token that only the device knows: the step in flight is sampling it, or a proposer will draft it."""
 SAMPLE = -1
 """The target of a row that samples its token."""
 NO_SCORES = -1
@@ -51,7 +50,7 @@ class Plan(Struct, kw_only=True):
     """To be put into these adapter slots."""
     transfers: list[Transfer] = []
     rollbacks: list[tuple[int, int]] = []
-    """A slot, and the snapshot that its recurrent state goes back to, because a draft was rejected."""
+    """A slot, and the snapshot that its recurrent state goes back to. If it is unsettled, only on a rejection."""
     loads: list[SlotLoad] = []
     backups: list[tuple[int, int]] = []
     """A slot, and the snapshot that keeps its recurrent state from before this step's drafts."""
@@ -64,7 +63,16 @@ class Plan(Struct, kw_only=True):
     context_lengths: list[int] = []
 
     draft_counts: dict[int, int] = {}
-    """By slot: how many of a sequence's last tokens in this step are drafts, which a proposer may replace."""
+    """By slot: how many of a sequence's last tokens in this step are drafts."""
+    unsettled: dict[int, int] = {}
+    """The slots that are planned as if the step in flight will keep all their drafts, which the device corrects.
+
+    Each has the number of its first tokens that are a replay, which only a rejection makes necessary.
+    """
+    left_out: list[int] = []
+    """The slots whose tokens a draft model does not compute in this step."""
+    catch_ups: list[tuple[int, int, list[int]]] = []
+    """A slot, a position, and the tokens from there on that a draft model left out before and computes now."""
     embedded_rows: dict[int, int] = {}
     """By slot: the row whose hidden state is the sequence's embedding."""
 
@@ -87,19 +95,11 @@ class Plan(Struct, kw_only=True):
         self.row_alternatives.append(alternatives)
 
     def drafts(self) -> Drafts:
-        return {slot: self.token_ids[place] for slot, place in self._draft_places().items()}
-
-    def with_drafts(self, drafts: Drafts) -> "Plan":
-        token_ids = self.token_ids[:]
-        for slot, place in self._draft_places().items():
-            token_ids[place] = drafts[slot]
-        return replace(self, token_ids=token_ids)
-
-    def _draft_places(self) -> dict[int, slice]:
+        """The host's guesses."""
         if not self.draft_counts:
             return {}
         ends = dict(zip(self.slots, accumulate(self.token_counts), strict=True))
-        return {slot: slice(ends[slot] - count, ends[slot]) for slot, count in self.draft_counts.items()}
+        return {slot: self.token_ids[ends[slot] - count : ends[slot]] for slot, count in self.draft_counts.items()}
 
 
 class Masks(NamedTuple):
@@ -136,7 +136,8 @@ type Sample = Callable[[Masks | None], Fetch]
 
 
 class Forward(NamedTuple):
-    """A forward pass under way. Its drafts are known already, since a grammar's masks depend on them."""
+    """A forward pass under way."""
 
     sample: Sample
-    drafts: Drafts
+    drafts: Callable[[], Drafts] = dict
+    """Waits for its drafts, which are made before the pass begins. A grammar's masks depend on them."""

@@ -49,7 +49,6 @@ class Scheduler:
         self._free_slots = list(reversed(range(limits.num_slots)))
         self._arrivals = count()
         self._preparations = _Preparations()
-        self._has_drafts_in_flight = False
         # For the next report.
         self._admitted: list[tuple[int, int, int]] = []
         self._preemptions = 0
@@ -85,8 +84,6 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """The next step, which may be planned while one earlier step is in flight."""
-        if self._has_drafts_in_flight:  # Where a sequence stands depends on how many of its drafts are kept.
-            return None
         self._grow()
         self._admit()
         drafts = self._speculator.choose(self.running, self.max_step_tokens)
@@ -97,9 +94,7 @@ class Scheduler:
         for sequence, num_tokens in shares:
             snapshot = self.caches.reserve_snapshot(sequence, sequence.num_dispatched + num_tokens)
             step.add(sequence, num_tokens, snapshot)
-        for sequence, draft in drafts.items():
-            step.add_with_draft(sequence, draft)
-        self._has_drafts_in_flight = bool(drafts)
+        self._speculator.add_to(step, drafts, self.running)
         return step
 
     def finish(self, step: Step, result: StepResult, **statistics: Any) -> list[SequenceFailed | StepFinished]:
@@ -121,8 +116,6 @@ class Scheduler:
                 failures.append(SequenceFailed(id=chunk.sequence.id, reason=f"{type(error).__name__}: {error}"))
                 self.remove(chunk.sequence.id)
         self.caches.snapshots.release([snapshot for _, snapshot in step.plan.saves + step.plan.backups])
-        if step.plan.draft_counts:
-            self._has_drafts_in_flight = False
         return [*failures, replace(report, **statistics, **self._take_statistics())]
 
     def check_idle(self) -> None:
@@ -177,8 +170,8 @@ class Scheduler:
     def _spend_budget(self, drafts: dict[Sequence, Draft]) -> list[Share]:
         """The tokens that each sequence without drafts computes: decodes first, then prefills in order of rank."""
         backlogs = {sequence: backlog for sequence in self.running if (backlog := sequence.backlog)}
-        for sequence in drafts:
-            del backlogs[sequence]
+        for sequence in drafts | self._speculator.unsettled:
+            backlogs.pop(sequence, None)
         decodes: list[Share] = []
         prefills: list[Share] = []
         for sequence, fair_share in self._turns.share_out(backlogs, self.max_step_tokens).items():
@@ -232,7 +225,7 @@ class Scheduler:
             self._emit(chunk.sequence, row, result, report)
             if not chunk.is_live:
                 return
-        self._preparations.rollbacks += self._speculator.settle(chunk.sequence, chunk.draft, accepted)
+        self._preparations.rollbacks += self._speculator.settle(chunk, accepted)
 
     def _emit(self, sequence: Sequence, row: int, result: StepResult, report: StepFinished) -> None:
         """Extend a sequence by a row's token, which may end it."""

@@ -53,9 +53,12 @@ class Sequence:
     """Positions at which recurrent state is worth a snapshot."""
     num_published_pages: int = 0
     num_dispatched: int = 0
-    """Tokens whose keys and values are in the pool, or will be once the steps in flight end."""
+    """Tokens whose keys and values are in the pool, or will be once the steps in flight end.
+
+    Drafts in flight count as kept. For a recurrent model, their whole step counts as lost.
+    """
     length: int = 0
-    """`len(tokens)`, plus those that the steps in flight are sampling."""
+    """`len(tokens)`, plus those that the steps in flight are sampling, if all their drafts are kept."""
     length_when_placed: int = 0
     epoch: int = 0
     """Counts preemptions and removal. A result from an earlier epoch is dropped."""
@@ -89,6 +92,10 @@ class Sequence:
         return self.length > self.length_when_placed
 
     @property
+    def has_slow_masks(self) -> bool:
+        return self.may_sample_up_to != sys.maxsize
+
+    @property
     def is_scoring(self) -> bool:
         return self.prompt_logprobs is not None and self.num_scored < self.prompt_length - 1
 
@@ -110,13 +117,12 @@ class Sequence:
             tokens=self.tokens[:] if self.sampling.adjusts_logits else [],
         )
 
-    def guess(self, room: int) -> list[int]:
+    def guess(self, pending: list[int], room: int, least_chance: float) -> list[int]:
         """Up to `room` drafts, if it may have any."""
         most = min(room, self.prompt_length + self.sampling.max_tokens - self.length - 1)
-        has_slow_masks = self.may_sample_up_to != sys.maxsize
-        if not self.drafter or not self.is_streaming or has_slow_masks or most <= 0:
+        if not self.drafter or not self.is_streaming or self.has_slow_masks or most <= 0:
             return []
-        return self.drafter.guess(self.tokens, pending=self.length - len(self.tokens), most=most)
+        return self.drafter.guess(self.tokens, pending=pending, most=most, least_chance=least_chance)
 
     def digests_up_to(self, num_pages: int, page_size: int) -> list[bytes]:
         """Extend `digests`, each of which names a full page's tokens and everything before them."""

@@ -8,7 +8,7 @@ from jaxserve.runtime.scheduling.plan import NO_SCORES, ON_DEVICE, SAMPLE, Plan
 from jaxserve.runtime.scheduling.sequence import Sequence
 
 
-class Draft(Struct, frozen=True):
+class Draft(Struct):
     guesses: list[int]
     """The host's. The step's result says which drafts were computed in their place."""
     start: int
@@ -17,11 +17,11 @@ class Draft(Struct, frozen=True):
     """The snapshot that holds its recurrent state from then."""
 
 
-class Chunk(Struct, frozen=True):
+class Chunk(Struct):
     sequence: Sequence
     epoch: int
     end: int
-    """The sequence's computed tokens once this step ends."""
+    """The sequence's computed tokens once this step ends. It falls if the step before rejects a draft."""
     scoring_rows: range | None
     sampling_row: int | None
     snapshot: int | None
@@ -56,7 +56,8 @@ class Step:
             for pages, table in zip(plan.token_pages, sequence.tables, strict=True):
                 pages.append(table[start // self.page_size])
         else:
-            self._add_tokens(sequence, tokens[start:end], range(start, end))
+            known = [ON_DEVICE] * count if sequence.slot in plan.unsettled else tokens[start:end]
+            self._add_tokens(sequence, known, range(start, end))
         if snapshot is not None:
             plan.saves.append((sequence.slot, snapshot))
 
@@ -75,9 +76,24 @@ class Step:
             plan.add_row(end - 1 + shift, 0, NO_SCORES)
         self.chunks.append(Chunk(sequence, sequence.epoch, end, scoring_rows, sampling_row, snapshot, draft))
 
-    def add_with_draft(self, sequence: Sequence, draft: Draft) -> None:
-        """Catch the sequence up, and follow its last token with guesses."""
-        self.add(sequence, sequence.backlog, None, draft)
+    def add_with_draft(self, sequence: Sequence, draft: Draft, *, after: Draft | None) -> Chunk:
+        """Catch the sequence up, and follow its last token with any guesses. `after` is its draft in flight."""
+        plan = self.plan
+        if after:
+            plan.unsettled[sequence.slot] = sequence.backlog - 1
+            if after.backup is not None:
+                plan.rollbacks.append((sequence.slot, after.backup))
+        self.add(sequence, sequence.backlog, None, draft if draft.guesses else None)
+        if draft.guesses:
+            self._add_guesses(sequence, draft)
+        return self.chunks[-1]
+
+    def drafting_ids(self) -> list[int]:
+        """The sequences whose part of this step has drafts, or depends on some."""
+        slots = self.plan.draft_counts | self.plan.unsettled
+        return [chunk.sequence.id for chunk in self.chunks if chunk.sequence.slot in slots] if slots else []
+
+    def _add_guesses(self, sequence: Sequence, draft: Draft) -> None:
         plan = self.plan
         count = len(draft.guesses)
         plan.draft_counts[sequence.slot] = count
@@ -86,8 +102,11 @@ class Step:
         for token in range(len(plan.token_ids), len(plan.token_ids) + count):
             plan.add_row(token, SAMPLE, plan.row_alternatives[-1])
         self._add_tokens(sequence, draft.guesses, range(sequence.num_dispatched, sequence.num_dispatched + count))
+        sequence.length += count
+        sequence.num_dispatched += count
         if draft.backup is not None:
             plan.backups.append((sequence.slot, draft.backup))
+            sequence.num_dispatched = draft.start
 
     def _add_tokens(self, sequence: Sequence, tokens: list[int], positions: range) -> None:
         self.plan.token_ids += tokens

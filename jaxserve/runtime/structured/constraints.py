@@ -42,8 +42,8 @@ class _Overrun:
     limit: float
     seconds: float = 0.0
 
-    def add(self, mask: Mask) -> None:
-        self.seconds = max(self.seconds + mask.seconds - self.allowance * max(mask.num_tokens, 1), 0)
+    def add(self, seconds: float, num_tokens: int) -> None:
+        self.seconds = max(self.seconds + seconds - self.allowance * max(num_tokens, 1), 0)
 
     @property
     def is_over(self) -> bool:
@@ -67,13 +67,14 @@ class _Constraint:
 
     def problem_with(self, mask: Mask) -> str | None:
         """Call it once for each mask."""
-        self.until_slow.add(mask)
-        self.until_failure.add(mask)
+        own_seconds = mask.seconds - mask.draft_seconds  # Drafts must not fail a sequence that would finish without.
+        self.until_slow.add(mask.seconds, mask.num_tokens)
+        self.until_failure.add(own_seconds, mask.num_tokens)
         if not self.matcher.can_draft:
             self.sequence.drafter = None
         if self.until_failure.is_over and not mask.problem:
             return (
-                f"its grammar is too slow to follow: one token took {1000 * mask.seconds:.0f} ms, and the limit is "
+                f"its grammar is too slow to follow: one token took {1000 * own_seconds:.0f} ms, and the limit is "
                 f"{1000 * self.until_failure.allowance:.0f} ms on average. Make the grammar less ambiguous."
             )
         return mask.problem

@@ -29,6 +29,8 @@ class Mask:
     """Those that the matcher had to catch up with."""
     seconds: float
     """Of processor time, so that a busy machine does not count against the grammar."""
+    draft_seconds: float = 0.0
+    """Of those, what the rows after drafts took."""
 
 
 class Matcher:
@@ -45,14 +47,20 @@ class Matcher:
         started_at = time.thread_time()
         bits = np.zeros((1 + len(drafts), self._num_words), np.int32)
         problem = None
+        draft_seconds = 0.0
         try:
-            bits = bits[: self._fill(bits, tokens, drafts)]
+            matcher = self._catch_up(bits, tokens)
+            if drafts:
+                drafts_started_at = time.thread_time()
+                bits = bits[: 1 + self._fill_after_drafts(matcher, bits[1:], drafts)]
+                draft_seconds = time.thread_time() - drafts_started_at
         except Exception as error:
             problem = f"its grammar cannot be followed: {error}"
-        return Mask(bits=bits, problem=problem, num_tokens=len(tokens), seconds=time.thread_time() - started_at)
+        seconds = time.thread_time() - started_at
+        return Mask(bits=bits, problem=problem, num_tokens=len(tokens), seconds=seconds, draft_seconds=draft_seconds)
 
-    def _fill(self, bits: np.ndarray, tokens: list[int], drafts: list[int]) -> int:
-        """Returns the number of rows that have a mask."""
+    def _catch_up(self, bits: np.ndarray, tokens: list[int]) -> LLMatcher:
+        """Take in the tokens, and fill the first row."""
         matcher = self._matcher = self._matcher or self._start.deep_copy()
         for batch in batched(tokens, _TOKENS_AT_ONCE):
             matcher.consume_tokens(list(batch))
@@ -60,9 +68,10 @@ class Matcher:
         fill_next_token_bitmask(matcher, bits, 0)
         raise_if_failed(matcher)
         _settle(bits[0].view(np.uint32), matcher.is_accepting(), self._sampling, self.num_seen)
-        return 1 + self._fill_after_drafts(matcher, bits[1:], drafts) if drafts else 1
+        return matcher
 
     def _fill_after_drafts(self, matcher: LLMatcher, bits: np.ndarray, drafts: list[int]) -> int:
+        """Returns the number of rows that got a mask, and leaves the matcher as it was."""
         count = 0
         for draft in drafts:
             if draft in self._sampling.stop_ids or not matcher.try_consume_tokens([draft]):

@@ -1,13 +1,16 @@
 """Wrong drafts change no output, so these tests look at the drafts themselves."""
 
+from itertools import accumulate
+
 import pytest
+from msgspec.structs import replace
 
 from jaxserve import LLM, EngineArgs, SamplingParams, StartupError, StructuredOutputsParams
 from jaxserve.config.speculation import METHODS, Method
-from jaxserve.runtime.drafting.drafts import Drafter
-from jaxserve.runtime.drafting.proposer import Proposer
+from jaxserve.runtime.drafting.drafts import Drafter, Speculation
+from jaxserve.runtime.drafting.proposer import Proposer, TargetRunner
 from jaxserve.runtime.drafting.speculator import Speculator
-from jaxserve.runtime.scheduling.plan import Forward
+from jaxserve.runtime.scheduling.plan import ON_DEVICE
 from tests.engines import TINY, greedy, random_prompts, stats_of
 from tests.models.tiny_families import CONFIGS, save_family
 from tests.mtp import MtpHead
@@ -28,7 +31,8 @@ def judged(quick_cores, monkeypatch):
         return judge(self, chunk, result)
 
     monkeypatch.setattr(Speculator, "judge", recording)
-    monkeypatch.setattr(Drafter, "_worthwhile", lambda self, most: min(most, self._most_drafts))
+    monkeypatch.setattr(Drafter, "_worthwhile", lambda self, most, least_chance: min(most, self._most_drafts))
+    monkeypatch.setattr(Speculation, "least_chance", lambda *_: 0)
     return seen
 
 
@@ -123,16 +127,16 @@ class AlwaysTheFavourite(Proposer):
         return target
 
     def forward(self, plan):
-        drafts = {slot: [FAVOURITE] * count for slot, count in plan.draft_counts.items()}
-        planned = plan.token_ids[:]
-        sample = self.target.forward(plan.with_drafts(drafts))
-        assert plan.token_ids == planned
-        return Forward(sample, drafts)
+        token_ids = plan.token_ids[:]
+        for slot, end in zip(plan.slots, accumulate(plan.token_counts), strict=True):
+            count = plan.draft_counts.get(slot, 0)
+            token_ids[end - count : end] = [FAVOURITE] * count
+        return TargetRunner.forward(self, replace(plan, token_ids=token_ids))
 
 
 class OnlyEverTwo(Drafter):
-    def guess(self, tokens, *, pending, most):
-        return [0] * min(most, 2)
+    def guess(self, tokens, *, pending, most, least_chance):
+        return [ON_DEVICE] * min(most, 2)
 
 
 def test_a_new_method_is_its_two_halves_and_one_line(tiny_model, tiny_llm, judged, monkeypatch):
@@ -150,7 +154,7 @@ def test_a_new_method_is_its_two_halves_and_one_line(tiny_model, tiny_llm, judge
 @pytest.mark.parametrize(
     ("given", "problem"),
     [
-        ({"method": "eagle3", "model": "a/b"}, "Supported: ngram, draft_model, mtp"),
+        ({"method": "medusa", "model": "a/b"}, "Supported: ngram, draft_model, mtp"),
         ({"method": "draft_model"}, "no model"),
         ({"method": "mtp", "prompt_lookup_max": 3}, "mtp takes num_speculative_tokens"),
         ({"method": ["mtp"]}, "Supported"),

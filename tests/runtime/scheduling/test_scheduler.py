@@ -1,21 +1,26 @@
-"""The scheduler against a model of the device, in which a token's key is the whole text that led up to it."""
+"""The scheduler, and a draft model's passes, against a model of the device."""
 
 from collections import deque
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from msgspec import structs
 
-from jaxserve.protocol.messages import Adapter, Add, Sampling, SequenceFailed, SequenceState, TokenScores
+from jaxserve.protocol.messages import Adapter, Add, Sampling, SequenceFailed, SequenceState
 from jaxserve.protocol.prompt_parts import Tokens
+from jaxserve.runtime.drafting.draft_model import DraftModel
 from jaxserve.runtime.drafting.drafts import Speculation
+from jaxserve.runtime.drafting.proposer import TargetRunner
 from jaxserve.runtime.scheduling.buckets import Ladder
 from jaxserve.runtime.scheduling.limits import Limits
-from jaxserve.runtime.scheduling.plan import NO_SCORES, ON_DEVICE, SAMPLE, StepResult
+from jaxserve.runtime.scheduling.plan import ON_DEVICE
 from jaxserve.runtime.scheduling.scheduler import Scheduler
 from jaxserve.runtime.scheduling.step_budget import Budget, StepBudget
+from tests.runtime.scheduling.paper_device import PaperDevice, drafted_token, next_token
 
 PAGE, STOP = 4, 0
 
@@ -23,20 +28,29 @@ PAGE, STOP = 4, 0
 LOOKUP = Speculation.of(
     {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}, room=8
 )
-
-
-def next_token(text, key):
-    """Often the token before last, so that some drafts are kept."""
-    noise = hash((*text, key))
-    return text[-2] if len(text) > 1 and noise % 3 else noise % 7
+DRAFT_MODEL = Speculation.of({"method": "draft_model", "num_speculative_tokens": 3}, room=8)
+DRAFTING = {"tokens_per_weight_read": 30, "slots": 8}
 
 
 class Simulation:
-    """Runs plans as the device does, and fails if a sequence would read a key or a state that is not its own."""
+    """With `draft`, a draft model runs too. It says which of the two models is recurrent, if there are snapshots."""
 
     def __init__(
-        self, *, pages=16, slots=4, budget=16, caching=True, keys_per_token=20, windows=(None,), snapshots=0, **more
+        self,
+        *,
+        pages=16,
+        slots=4,
+        budget=16,
+        caching=True,
+        keys_per_token=20,
+        windows=(None,),
+        snapshots=0,
+        draft=None,
+        **more,
     ):
+        is_draft_recurrent = bool(snapshots) and draft in ("recurrent", "both recurrent")
+        if draft:
+            more["speculation"] = replace(DRAFT_MODEL, cost=0.1, may_rest=None in windows and not is_draft_recurrent)
         self.limits = Limits(
             num_pages=pages,
             page_size=PAGE,
@@ -52,8 +66,12 @@ class Simulation:
             **more,
         )
         self.scheduler = Scheduler(self.limits)
-        self.memory, self.table, self.last_token, self.keys = {}, {}, {}, {}
-        self.states, self.snapshots, self.host, self.adapters, self.loaded = {}, {}, {}, {}, {}
+        target = PaperDevice(self.limits, windows=windows, is_recurrent=bool(snapshots) and draft != "recurrent")
+        self.runner = TargetRunner(target)
+        if draft:
+            window = None if None in windows else min(windows)
+            drafting = PaperDevice(self.limits, windows=(window,), is_recurrent=is_draft_recurrent, is_draft=True)
+            self.runner = DraftModel(target, drafting, SimpleNamespace(limits=self.limits), 10)
         self.in_flight, self.plans, self.reports = deque(), [], []
         self.requests, self.outputs, self.scores, self.ended, self.dropped = {}, {}, {}, [], set()
 
@@ -88,6 +106,7 @@ class Simulation:
         return step
 
     def finish(self):
+        self._check_drafts(*self.in_flight[0])
         *failures, report = self.scheduler.finish(*self.in_flight.popleft())
         self.reports.append(report)
         for failure in failures:
@@ -122,57 +141,17 @@ class Simulation:
 
     def _execute(self, plan, broken):
         assert len(plan.token_ids) <= self.scheduler.max_step_tokens
-        assert len(plan.row_tokens) <= self.limits.row_buckets.sizes[-1]
-        assert len(set(plan.slots)) == len(plan.slots)
-        self.adapters |= plan.adapters
-        self.loaded |= {load.slot: load for load in plan.loads}
-        for load in map(self.loaded.get, plan.slots):
-            assert self.adapters.get(load.adapter_slot) == load.sampling.adapter
-        for to_host, page, host_page in plan.transfers:
-            source, target = ((self.memory, page), (self.host, host_page))[:: 1 if to_host else -1]
-            target[0].update({(target[1], offset): source[0][source[1], offset] for offset in range(PAGE)})
-        self.states |= {slot: self.snapshots[snapshot] for slot, snapshot in plan.rollbacks}
-        for load in plan.loads:
-            self.table[load.slot] = [dict(enumerate(pages)) for pages in load.cached_pages]
-            self.keys[load.slot], self.states[load.slot] = load.noise_key, self.snapshots.get(load.snapshot)
-        self.snapshots |= {snapshot: self.states[slot] for slot, snapshot in plan.backups}
-        texts, written = [], set()
-        for place, (slot, count, length) in enumerate(
-            zip(plan.slots, plan.token_counts, plan.context_lengths, strict=True)
-        ):
-            for position in range(length - count, length):
-                token = plan.token_ids[len(texts)]
-                text = (*self._read(slot, position), self.last_token[slot] if token == ON_DEVICE else token)
-                for index, table in enumerate(self.table[slot]):
-                    page = table[position // PAGE] = plan.token_pages[index][len(texts)]
-                    assert (page, position % PAGE) not in written
-                    written.add((page, position % PAGE))
-                    self.memory[page, position % PAGE] = index, text
-                self.states[slot] = text
-                texts.append((slot, text, place))
-        self.snapshots |= {snapshot: self.states[slot] for slot, snapshot in plan.saves}
-        tokens, scores = [], {}
-        for row, (index, target) in enumerate(zip(plan.row_tokens, plan.row_targets, strict=True)):
-            slot, text, _ = texts[index]
-            if target == SAMPLE:
-                target = self.last_token[slot] = next_token(text, self.keys[slot])
-            tokens.append(target)
-            if plan.row_alternatives[row] != NO_SCORES:
-                scores[row] = TokenScores(0.0, hash((*text, target)), [], [])
-        return StepResult(tokens=tokens, scores=scores, broken=broken, drafts=plan.drafts())
+        sample, drafts = self.runner.forward(plan)
+        return structs.replace(sample(None)(), broken=broken, drafts=drafts())
 
-    def _read(self, slot, position):
-        """The text before `position`, on which every table and the recurrent state must agree."""
-        if not position:
-            return ()
-        _, before = self.memory[self.table[slot][0][(position - 1) // PAGE], (position - 1) % PAGE]
-        assert len(before) == position
-        for index, (table, window) in enumerate(zip(self.table[slot], self.limits.windows, strict=True)):
-            for seen in range(max(position - window + 1, 0) if window else 0, position):
-                key = self.memory[table[seen // PAGE], seen % PAGE]
-                assert key == (index, before[: seen + 1]), "A page held another text's keys, or NaN."
-        assert not self.limits.num_snapshots or self.states[slot] == before
-        return before
+    def _check_drafts(self, step, result):
+        """Wrong drafts change no output. A draft model's must follow from the text that the sequence really had."""
+        for chunk in step.chunks:
+            if chunk.is_live and chunk.draft and isinstance(self.runner, DraftModel):
+                text = chunk.sequence.tokens[:]
+                for token in result.drafts[chunk.sequence.slot]:
+                    assert token == drafted_token(text, chunk.sequence.id)
+                    text.append(token)
 
 
 @settings(max_examples=300, stateful_step_count=60)
@@ -185,7 +164,6 @@ class SchedulerHistories(RuleBasedStateMachine):
         windows=st.sampled_from([(None,), (None,), (5,), (None, 2), (None, 8, 8)]),
         snapshots=st.sampled_from([0, 0, 1, 4]),
         num_host_pages=st.sampled_from([0, 3, 40]),
-        speculation=st.sampled_from([None, LOOKUP]),
         tokens_per_weight_read=st.sampled_from([0, 3]),
     )
     def start(self, pages, windows, **limits):
@@ -252,6 +230,36 @@ class SchedulerHistories(RuleBasedStateMachine):
 
 
 TestNoPageLeaksOrIsWronglySharedAndEveryRequestEnds = SchedulerHistories.TestCase
+
+
+@settings(max_examples=200, stateful_step_count=40)
+class DraftingHistories(SchedulerHistories):
+    """Steps and pools are large enough for drafts, and batches grow past the size at which those pay."""
+
+    @initialize(
+        pages=st.integers(4, 30),
+        slots=st.integers(4, 12),
+        budget=st.integers(6, 24),
+        windows=st.sampled_from([(None,), (None,), (5,), (None, 2)]),
+        snapshots=st.sampled_from([0, 0, 1, 4]),
+        num_host_pages=st.sampled_from([0, 3, 40]),
+        tokens_per_weight_read=st.sampled_from([4, 30]),
+        draft=st.sampled_from([None, None, "dense", "dense", "recurrent", "both recurrent"]),
+    )
+    def start(self, pages, windows, **limits):
+        self.sim = Simulation(pages=pages * len(windows), windows=windows, speculation=LOOKUP, **limits)
+
+    @rule(run=st.integers(0, 12), max_tokens=st.integers(10, 40), n=st.integers(1, 3))
+    def add_a_stream(self, run, max_tokens, n):
+        self.add([1] * run + [2, 1], max_tokens, n=n)
+
+    @rule(sequence_id=st.integers(0, 20))
+    def go_on_from_an_answer(self, sequence_id):
+        if sequence_id in self.sim.requests:
+            self.add(self.sim.requests[sequence_id][0] + self.sim.outputs[sequence_id], 12)
+
+
+TestDraftsChangeNoTokenAndFollowTheRealText = DraftingHistories.TestCase
 
 
 def computed(sim):
@@ -332,43 +340,124 @@ def test_a_snapshot_leaves_the_prefix_cache_with_a_sequence_that_met_nan_after_r
     assert [len(plan.saves) for plan in sim.plans] == [1, 0, 0, 1, 0]
 
 
+each_way_to_draft = pytest.mark.parametrize(
+    "method", [{"speculation": LOOKUP}, {"draft": "dense"}], ids=["ngram", "model"]
+)
+
+
+def drafted_and_accepted(sim):
+    counts = [draft for report in sim.reports for draft in report.drafts]
+    return sum(drafted for drafted, _ in counts), sum(accepted for _, accepted in counts)
+
+
+def run_overlapped(sim, count):
+    """Each step is planned while the one before is in flight."""
+    if not sim.in_flight:
+        sim.dispatch()
+    for _ in range(count):
+        assert sim.dispatch()
+        sim.finish()
+
+
+@each_way_to_draft
 @each_kind_of_cache
-def test_drafts_are_both_kept_and_rejected_and_save_steps(kind):
-    sim = Simulation(pages=64, speculation=LOOKUP, **kind)
+def test_drafts_are_both_kept_and_rejected_and_save_steps(kind, method):
+    sim = Simulation(pages=64, **DRAFTING, **kind, **method)
     sim.add([1, 2, 1], 100)
     sim.drain()
-    drafted, accepted = map(sum, zip(*(draft for report in sim.reports for draft in report.drafts), strict=True))
+    drafted, accepted = drafted_and_accepted(sim)
     assert 0 < accepted < drafted
-    assert 100 - accepted <= len(sim.plans) < 100 - accepted / 2
+    assert len(sim.plans) == 100 - accepted
     assert any(plan.rollbacks for plan in sim.plans) == ("snapshots" in kind)
+
+
+@each_way_to_draft
+@each_kind_of_cache
+def test_steps_with_drafts_overlap_and_no_stream_sits_one_out(kind, method):
+    sim = Simulation(pages=200, **DRAFTING | {"slots": 16}, **kind, **method)
+    sim.add([1, 2, 1], 200)
+    [plain] = sim.add([3], 200)
+    sim.scheduler.sequences[plain].drafter = None
+    run_overlapped(sim, 40)
+    assert all(len(plan.slots) == 2 for plan in sim.plans)
+    assert sum(bool(plan.unsettled and plan.draft_counts) for plan in sim.plans) > 5
+    sim.drain()
+
+
+def test_a_step_that_is_corrected_for_drafts_counts_as_having_them():
+    sim = Simulation(pages=64, draft="dense", **DRAFTING)
+    [stream] = sim.add([1], 50)
+    run_overlapped(sim, 1)
+    sim.scheduler.sequences[stream].drafter = None
+    step = sim.dispatch()
+    assert (step.plan.draft_counts, step.drafting_ids()) == ({}, [stream])
+    sim.finish()
+    assert sim.dispatch().drafting_ids() == []
+
+
+def test_a_lone_stream_waits_for_its_drafts_only_on_a_device_that_says_so():
+    sim = Simulation(pages=64, speculation=replace(LOOKUP, waits_when_alone=True), **DRAFTING)
+    sim.add([1, 2, 1], 60)
+    sim.drain()
+    assert drafted_and_accepted(sim)[0] and not any(plan.unsettled for plan in sim.plans)
+    sim.add([1, 2, 1], 60, n=2)
+    sim.drain()
+    assert any(plan.unsettled for plan in sim.plans)
 
 
 @each_kind_of_cache
 def test_drafts_share_steps_with_a_long_prompt_and_leave_it_half_of_each(kind):
-    sim = Simulation(pages=64, slots=8, keys_per_token=1000, speculation=LOOKUP, **kind)
+    sim = Simulation(pages=64, keys_per_token=1000, speculation=LOOKUP, **DRAFTING, **kind)
     sim.add([1, 2, 1], 100)
     sim.add([3] * 90, 1)
     sim.drain()
     shared = [plan for plan in sim.plans if plan.draft_counts and len(plan.slots) == 2]
-    assert len(shared) > 3 and all(plan.token_counts[1] <= 8 for plan in shared)
+    assert len(shared) > 2 and all(plan.token_counts[1] <= 8 for plan in shared)
 
 
-def test_a_full_batch_leaves_no_room_for_drafts():
-    sim = Simulation(pages=200, slots=8, speculation=LOOKUP)
-    sim.add([1, 2, 1], 20, n=8)
+@each_way_to_draft
+@pytest.mark.parametrize(("crowd", "tokens_per_weight_read"), [(7, 30), (4, 2)], ids=["no room", "no gain"])
+def test_drafts_stop_in_a_large_batch_and_come_back_when_it_shrinks(crowd, tokens_per_weight_read, method):
+    sim = Simulation(pages=200, slots=8, tokens_per_weight_read=tokens_per_weight_read, **method)
+    [stream] = sim.add([1, 2], 100)
+    others = sim.add([1, 2], 100, n=crowd)
+    run_overlapped(sim, 30)
+    assert drafted_and_accepted(sim) == (0, 0)
+    assert "draft" not in method or sim.runner.draft.num_computed == 0
+    for other in others:
+        sim.abort(other)
     sim.drain()
-    assert all(len(plan.token_ids) == 8 for plan in sim.plans[2:] if len(plan.slots) == 8)
-    assert len(sim.plans) > 10
+    assert drafted_and_accepted(sim)[1] > 3 and len(sim.outputs[stream]) == 100
+
+
+def test_a_batch_that_is_too_large_for_poor_drafts_still_gets_good_ones():
+    sim = Simulation(pages=200, slots=8, tokens_per_weight_read=2, draft="dense")
+    good, *_ = sim.add([1, 2], 100, n=5)
+    sim.scheduler.sequences[good].drafter.learn(drafted=9, accepted=9)
+    run_overlapped(sim, 2)
+    slot = sim.scheduler.sequences[good].slot
+    assert list(sim.plans[-1].draft_counts) == [slot]
+    assert sorted([slot, *sim.plans[-1].left_out]) == list(range(5))
+    sim.drain()
+
+
+def guess(drafter, tokens, pending=()):
+    return drafter.guess(tokens, pending=list(pending), most=9, least_chance=0.3)
 
 
 def test_drafts_follow_the_longest_match_and_shrink_as_they_are_rejected():
     drafter, tokens, lengths = LOOKUP.new_drafter(), [1 << 8, 0, 5, 1, 7, 8, 9, 1, 6, 5, 1], []
-    assert drafter.guess(tokens, pending=1, most=9) == [8, 9]
+    assert guess(drafter, tokens, [ON_DEVICE]) == [8, 9]
     for _ in range(5):
-        lengths.append(len(drafter.guess(tokens, pending=0, most=9)))
+        lengths.append(len(guess(drafter, tokens)))
         drafter.learn(drafted=1, accepted=0)
     assert lengths == [2, 1, 1, 1, 0]
-    assert LOOKUP.new_drafter().guess([1 << 8, 0, 1], pending=0, most=9) == []  # The bytes of 1 span two tokens.
+    assert guess(LOOKUP.new_drafter(), [1 << 8, 0, 1]) == []  # The bytes of 1 span two tokens.
+
+
+@pytest.mark.parametrize(("in_flight", "expected"), [([2, 3], [5, 6]), ([2, 9], [4, 5]), ([9, 3], [3, 4])])
+def test_a_lookup_goes_on_from_where_it_expects_the_drafts_in_flight_to_end(in_flight, expected):
+    assert guess(LOOKUP.new_drafter(), [1, 2, 3, 4, 5, 6, 7, 1], [*in_flight, ON_DEVICE]) == expected
 
 
 @pytest.mark.parametrize(("host_pages", "found"), [(0, 0), (40, 28)])

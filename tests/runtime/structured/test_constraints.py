@@ -61,7 +61,7 @@ class Recorder(Core):
             masked = {row: int(masks.bits[row, 0]).bit_length() - 1 for row in masks.rows} if masks else {}
             return lambda: StepResult(tokens=[masked.get(row, 1) for row in range(len(plan.row_tokens))])
 
-        return Forward(sample, plan.drafts())
+        return Forward(sample, plan.drafts)
 
     def _send(self, message):
         if isinstance(message, StepFinished):
