@@ -1,4 +1,4 @@
-"""Drafts from the target's MTP head: a draft model that takes each token with the hidden state of the one before."""
+"""Drafts from an MTP or EAGLE-3 head: a draft model that takes each token with the hidden state of the one before."""
 
 from typing import Any
 

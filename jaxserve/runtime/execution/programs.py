@@ -122,13 +122,15 @@ class Programs:
         self.shapes, self._has_drafts = shapes, bool(shapes.limits.speculation) and not shapes.is_draft
         self._family, self._layout, self._config = type(model), model.layout, model.config
         self._model, self._head = _Flat(model), _Flat(model.head)
+        self._head_settings = model.head.description
+        self._taps_settings = model.taps.description if model.taps else None
         self._adapters = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for a in slots_of(model)]
 
         limits, config, layout = shapes.limits, model.config, model.layout
         pool = model.cache_layout.declare_pool(
             layout, pages=limits.num_pages, page_size=limits.page_size, dtype=pool_dtype
         )
-        kept = self._everywhere(shapes.hidden_cells, config.hidden_size, dtype=layout.dtype)
+        kept = self._everywhere(shapes.hidden_cells, model.kept_size, dtype=layout.dtype)
         recurrent = model.cache_layout.declare_recurrent(layout, slots=limits.num_slots + limits.num_snapshots)
         self.cache = Cache(pool, recurrent, kept if shapes.hidden_cells else None)
         self._table = self._everywhere(len(limits.windows), limits.num_slots, shapes.table_width)
@@ -153,9 +155,9 @@ class Programs:
         limits, layout, config = self.shapes.limits, self._layout, self._config
         common = layout.dtype, layout.backend, _sizes((self._rows, self._adjustments, self._recent))
         of_model = self._family, config, self._model.description, self.shapes.max_model_len, self.shapes.has_two_ropes
-        of_forward = repr((common, of_model, _sizes(self.state), self.shapes.has_replays))
+        of_forward = repr((common, of_model, self._taps_settings, _sizes(self.state), self.shapes.has_replays))
         of_sample = repr(
-            (common, self._head.description, config.logit_cap, self.shapes.max_alternatives, self._has_drafts)
+            (common, self._head.description, self._head_settings, self.shapes.max_alternatives, self._has_drafts)
         )
         has_replays = self.shapes.has_replays
         load_adapter = Lowering(partial(lower_loading, self._adapters, layout.sharding()), self._model.description)
@@ -215,13 +217,10 @@ class Programs:
                 is_long=given["token_is_long"] != 0 if self.shapes.has_two_ropes else None,
                 rows=Rows(given["query_starts"][-1], given["token_adapters"]),
                 previous_hidden=cache.hidden[given["hidden_sources"]] if self.shapes.position_offset else None,  # type: ignore[index]
+                hidden_targets=given["hidden_targets"],
             )
             model = self._model.rebuild(weights)
             hidden, cache = model.step(batch, Addresses(sequences, placement, positions), cache)
-            if (kept := cache.hidden) is not None:
-                cache = cache._replace(
-                    hidden=kept.at[given["hidden_targets"]].set(hidden.astype(kept.dtype), mode="drop")
-                )
             rows = self._take_rows(RowStates(hidden, batch.token_ids, next_positions), given["row_tokens"])
             finite = jnp.isfinite(hidden).all(-1)
             return cache, table, rows, finite if new_indices is None else finite[new_indices]
@@ -239,18 +238,15 @@ class Programs:
     def sample(self, bucket: int, variant: Variant) -> jax.stages.Lowered:
         layout, everywhere = self._layout, self._layout.sharding()
 
-        def all_logits(weights: list[Array], hidden: Array, num_rows: Array) -> Array:
-            own = self._head.rebuild(weights)(hidden, Rows(num_rows))
-            return layout.gather(own, "vocab")[:, : self._config.vocab_size]
-
         def sample(
             weights: list[Array], states: RowStates, recent: Recent, adjustments: Adjustments, masks: Array, rows: Array
         ) -> tuple[Recent, Adjustments, Sampled]:
             num_slots = self.shapes.limits.num_slots
             if states.tokens is not None and states.positions is not None:
                 rows = sampler.after_inputs(rows, states.tokens[:bucket], states.positions[:bucket])
+            head = self._head.rebuild(weights)
             sampled, extends, adjustments = sampler.sample(
-                all_logits(weights, states.hidden[:bucket], sampler.count_real_rows(rows, num_slots)),
+                head.all_logits(states.hidden[:bucket], Rows(sampler.count_real_rows(rows, num_slots))),
                 rows,
                 adjustments,
                 masks,
