@@ -51,7 +51,7 @@ class Sink:
         self._devices, self._lock, self._is_in_place = own_places(sharding.mesh), threading.Lock(), bool(arena)
         shape, dtype = self._shape, abstract.dtype
         self._shares: dict[int, Any] = {
-            place: arena.zeros(shape, dtype) if arena else jnp.zeros(shape, dtype, device=device)
+            place: arena.zeros(shape, dtype) if arena else _zeros_on(device, shape, dtype)
             for place, device in self._devices.items()
         }
 
@@ -70,6 +70,12 @@ class Sink:
     def finish(self) -> jax.Array:
         shares = jax.device_put(list(self._shares.values()), list(self._devices.values()))
         return jax.make_array_from_single_device_arrays(self._abstract.shape, self._abstract.sharding, shares)
+
+
+def _zeros_on(device: jax.Device, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
+    """Given only `device=`, JAX fills the array on the default device, and then copies it."""
+    with jax.default_device(device):
+        return jnp.zeros(shape, dtype, device=device)
 
 
 @partial(jax.jit, donate_argnums=0)
