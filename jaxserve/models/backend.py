@@ -47,7 +47,7 @@ CPU = DeviceDefaults(
     tokens_per_weight_read=6,
     parallel_compiles=8,
     attention_blocking=CPU_BLOCKING,
-    delta_rule=XlaDeltaRule(decodes_per_turn=1, tiles_per_turn=1),
+    delta_rule=XlaDeltaRule(has_fixed_loops=False),
 )
 GPU = DeviceDefaults(
     has_host_memory=False,
@@ -59,11 +59,11 @@ GPU = DeviceDefaults(
     halves_from=128,
     tolerated_padding=64,
     tokens_per_weight_read=256,
-    # XLA times candidate kernels as it compiles, in whatever memory the weights have left.
+    # Fewer if their operands would not fit: XLA times candidate kernels as it compiles.
     parallel_compiles=4,
     # It pays for every turn of a loop with kernel launches, so it takes few and large ones.
     attention_blocking=GPU_BLOCKING,
-    delta_rule=XlaDeltaRule(decodes_per_turn=64, tiles_per_turn=8),
+    delta_rule=XlaDeltaRule(has_fixed_loops=True),
 )
 
 

@@ -4,11 +4,13 @@ Each head of each sequence has a matrix S, which a token with a query, a key and
 
     S <- decay * S        S <- S + key (x) strength * (value - key @ S)        output = query @ S
 
-Decodes take that one step. Longer runs take a tile of tokens at a time, by matrix products. A slot may hold anything,
+Tokens are taken a tile at a time, by matrix products. On a CPU, a decode takes that one step. A slot may hold anything,
 NaN included, until a sequence writes to it: what lies before position 0 is masked by selection.
 """
 
+import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,11 +19,14 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxserve.pallas_kernels.attention.batch import RaggedBatch
+from jaxserve.pallas_kernels.delta_rule.tiles import Tile, Tokens
 
 type _Matrices = Float[Array, "layers slots heads key_dim value_dim"]
 type _Recent = Float[Array, "layers slots width-1 channels"]
+type _Carried = tuple[Float[Array, "tokens heads value_dim"], _Matrices]
 
 _TILE = 64
+_SHORT_TILE = 8
 
 
 class RecurrentState(NamedTuple):
@@ -30,34 +35,24 @@ class RecurrentState(NamedTuple):
     """The convolution's last inputs. Position p is kept at p modulo their number."""
 
 
-class _Tokens(NamedTuple):
-    queries: Array
-    keys: Array
-    values: Array
-    log_decays: Array
-    strengths: Array
+class _Tiling(NamedTuple):
+    """The tiles that one loop takes. Each sequence has `counts` of them, end to end, from its row in `starts` on."""
 
-    def take(self, rows: Array, live: Array) -> "_Tokens":
-        """Rows that are not live become tokens that change nothing. Each value head gets its own query and key."""
-
-        def take_one(array: Array) -> Array:
-            taken = array.at[rows].get(mode="clip")
-            taken = jnp.where(jnp.expand_dims(live, range(live.ndim, taken.ndim)), taken, 0)
-            return jnp.repeat(taken, self.values.shape[1] // array.shape[1], rows.ndim)
-
-        return _Tokens(*map(take_one, self))
+    starts: Int[Array, " sequences"]
+    counts: Int[Array, " sequences"]
+    height: int
+    in_order: bool
+    """A sequence may have several, of which each needs the state that the last one left."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class XlaDeltaRule:
-    """How much one turn of each loop takes on."""
-
-    decodes_per_turn: int
-    tiles_per_turn: int
+    has_fixed_loops: bool
+    """Every loop is as long as any batch in the bucket could need, so that a GPU never waits for the host."""
 
     def for_step(self, batch: RaggedBatch, positions: Int[Array, " tokens"]) -> "Recurrence":
         owners = (jnp.arange(len(positions))[:, None] >= batch.query_starts[1:]).sum(-1)
-        return Recurrence(batch=batch, positions=positions, owners=owners, turns=self)
+        return Recurrence(batch=batch, positions=positions, owners=owners, rule=self)
 
 
 @jax.tree_util.register_dataclass
@@ -69,7 +64,7 @@ class Recurrence:
     positions: Int[Array, " tokens"]
     owners: Int[Array, " tokens"]
     """Each token's sequence. Padding names one past the last that the batch has room for."""
-    turns: XlaDeltaRule = field(metadata={"static": True})
+    rule: XlaDeltaRule = field(metadata={"static": True})
 
     def convolve(
         self,
@@ -108,60 +103,89 @@ class Recurrence:
         layer: Int[Array, ""],
     ) -> tuple[Float[Array, "tokens heads value_dim"], _Matrices]:
         """Padding rows come out as zeros."""
-        tokens = _Tokens(queries, keys, values, log_decays, strengths)
-        carried = self._decode(tokens, layer, (jnp.zeros_like(values), matrices))
-        return self._prefill(tokens, layer, carried) if len(values) > 1 else carried
+        tokens = Tokens(queries, keys, values, log_decays, strengths)
+        carried = jnp.zeros_like(values), matrices
+        if self.rule.has_fixed_loops:
+            return self._in_fixed_loops(tokens, layer, carried)
+        return self._in_open_loops(tokens, layer, carried)
 
-    def _decode(self, tokens: _Tokens, layer: Array, carried: tuple[Array, _Matrices]) -> tuple[Array, _Matrices]:
-        batch = self.batch
-        per_turn = min(len(batch.slots), self.turns.decodes_per_turn)
-
-        def turn(index: Array | int, carried: tuple[Array, _Matrices]) -> tuple[Array, _Matrices]:
-            outputs, matrices = carried
-            rows = index * per_turn + jnp.arange(per_turn)
-            live = rows < batch.num_decodes
-            query, key, value, log_decay, strength = tokens.take(rows, live)
-            slots = jnp.where(live, batch.slots.at[rows].get(mode="clip"), matrices.shape[1])
-            has_past = live & (self.positions.at[rows].get(mode="clip") > 0)
-            state = jnp.where(has_past[:, None, None, None], matrices.at[layer, slots].get(mode="clip"), 0)
-            state *= jnp.exp(log_decay)[..., None, None]
-            change = strength[..., None] * (value - (state * key[..., None]).sum(-2))
-            state += key[..., None] * change[..., None, :]
-            outputs = outputs.at[rows].set((state * query[..., None]).sum(-2), mode="drop")
-            return outputs, matrices.at[layer, slots].set(state, mode="drop")
-
-        if per_turn == len(batch.slots):
-            return turn(0, carried)
-        return lax.fori_loop(0, -(-batch.num_decodes // per_turn), turn, carried)
-
-    def _prefill(self, tokens: _Tokens, layer: Array, carried: tuple[Array, _Matrices]) -> tuple[Array, _Matrices]:
+    def _in_open_loops(self, tokens: Tokens, layer: Array, carried: _Carried) -> _Carried:
+        """A turn for each decode and for each tile that the batch has."""
         batch, size = self.batch, len(self.positions)
+        decode = partial(self._decode, tokens, layer)
+        carried = decode(0, carried) if len(batch.slots) == 1 else lax.fori_loop(0, batch.num_decodes, decode, carried)
+        if size == 1:
+            return carried
         height = min(_TILE, size)
-        per_turn = min(-(-size // height), self.turns.tiles_per_turn)
-        sequences = jnp.arange(len(batch.slots))
-        counts = jnp.where(sequences >= batch.num_decodes, -(-jnp.diff(batch.query_starts) // height), 0)
-        ends = jnp.cumsum(counts)
+        is_prefill = jnp.arange(len(batch.slots)) >= batch.num_decodes
+        counts = jnp.where(is_prefill, -(-jnp.diff(batch.query_starts) // height), 0)
+        tiling = _Tiling(batch.query_starts[:-1], counts, height, in_order=True)
+        return lax.fori_loop(0, counts.sum(), partial(self._take_tiles, tokens, layer, tiling, 1), carried)
 
-        def turn(index: Array, carried: tuple[Array, _Matrices]) -> tuple[Array, _Matrices]:
-            outputs, matrices = carried
-            tiles = index * per_turn + jnp.arange(per_turn)
-            owners = jnp.minimum((tiles[:, None] >= ends).sum(-1), len(ends) - 1)
-            firsts = batch.query_starts[owners] + (tiles - (ends - counts)[owners]) * height
-            rows = firsts[:, None] + jnp.arange(height)
-            live = (tiles < ends[-1])[:, None] & (rows < batch.query_starts[owners + 1, None])
-            slots = jnp.where(live[:, 0], batch.slots[owners], matrices.shape[1])
-            has_past = live[:, 0] & (self.positions.at[firsts].get(mode="clip") > 0)
+    def _in_fixed_loops(self, tokens: Tokens, layer: Array, carried: _Carried) -> _Carried:
+        """Whole tiles go in order, and the bucket holds few of those. Then each sequence has one tile left.
 
-            def advance(matrices: _Matrices, each: tuple[_Tile, Array, Array]) -> tuple[_Matrices, Array]:
-                tile, slot, has_past = each
-                output, state = tile.apply(jnp.where(has_past, matrices.at[layer, slot].get(mode="clip"), 0))
-                return matrices.at[layer, slot].set(state, mode="drop"), output
+        Those go side by side. They are as many as the sequences, so short ones, such as decodes, get a lower tile.
+        """
+        size, sequences = len(self.positions), len(self.batch.slots)
+        starts, ends = self.batch.query_starts[:-1], self.batch.query_starts[1:]
+        whole = jnp.maximum(ends - starts - 1, 0) // _TILE
+        last_starts = starts + whole * _TILE
+        is_long = ends - last_starts > _SHORT_TILE
+        is_short = (ends > starts) & ~is_long
+        leading = _Tiling(starts, whole, _TILE, in_order=True)
+        long = _Tiling(last_starts, is_long.astype(jnp.int32), min(_TILE, size), in_order=False)
+        short = _Tiling(last_starts, is_short.astype(jnp.int32), min(_SHORT_TILE, size), in_order=False)
+        # The most tiles that there can be, and the most that a turn takes, which bounds its memory.
+        for tiling, most, most_per_turn in (
+            (leading, (size - 1) // _TILE, 32),
+            (long, min(size // (_SHORT_TILE + 1), sequences), 32),
+            (short, sequences, 64),
+        ):
+            if most:
+                turns = math.ceil(most / most_per_turn)
+                turn = partial(self._take_tiles, tokens, layer, tiling, math.ceil(most / turns))
+                carried = lax.fori_loop(0, turns, turn, carried)
+        return carried
 
-            solved = _Tile.solve(_Tokens(*(part.swapaxes(1, 2) for part in tokens.take(rows, live))))
-            matrices, results = lax.scan(advance, matrices, (solved, slots, has_past))
-            return outputs.at[jnp.where(live, rows, size)].set(results.swapaxes(1, 2), mode="drop"), matrices
+    def _decode(self, tokens: Tokens, layer: Array, row: Array | int, carried: _Carried) -> _Carried:
+        outputs, matrices = carried
+        rows = row + jnp.arange(1)
+        live = rows < self.batch.num_decodes
+        query, key, value, log_decay, strength = tokens.take(rows, live)
+        slots = jnp.where(live, self.batch.slots.at[rows].get(mode="clip"), matrices.shape[1])
+        has_past = live & (self.positions.at[rows].get(mode="clip") > 0)
+        state = jnp.where(has_past[:, None, None, None], matrices.at[layer, slots].get(mode="clip"), 0)
+        state *= jnp.exp(log_decay)[..., None, None]
+        change = strength[..., None] * (value - (state * key[..., None]).sum(-2))
+        state += key[..., None] * change[..., None, :]
+        outputs = outputs.at[rows].set((state * query[..., None]).sum(-2), mode="drop")
+        return outputs, matrices.at[layer, slots].set(state, mode="drop")
 
-        return lax.fori_loop(0, -(-ends[-1] // per_turn), turn, carried)
+    def _take_tiles(
+        self, tokens: Tokens, layer: Array, tiling: _Tiling, per_turn: int, turn: Array, carried: _Carried
+    ) -> _Carried:
+        outputs, matrices = carried
+        ends = jnp.cumsum(tiling.counts)
+        tiles = turn * per_turn + jnp.arange(per_turn)
+        owners = jnp.minimum((tiles[:, None] >= ends).sum(-1), len(ends) - 1)
+        firsts = tiling.starts[owners] + (tiles - (ends - tiling.counts)[owners]) * tiling.height
+        rows = firsts[:, None] + jnp.arange(tiling.height)
+        live = (tiles < ends[-1])[:, None] & (rows < self.batch.query_starts[owners + 1, None])
+        slots = jnp.where(live[:, 0], self.batch.slots[owners], matrices.shape[1])
+        has_past = live[:, 0] & (self.positions.at[firsts].get(mode="clip") > 0)
+
+        def advance(matrices: _Matrices, each: tuple[Tile, Array, Array]) -> tuple[_Matrices, Array]:
+            """By one tile, or by several of different sequences."""
+            tile, slot, has_past = each
+            stored = matrices.at[layer, slot].get(mode="clip")
+            output, state = tile.apply(jnp.where(has_past[..., None, None, None], stored, 0))
+            return matrices.at[layer, slot].set(state, mode="drop"), output
+
+        solved = Tile.solve(Tokens(*(part.swapaxes(1, 2) for part in tokens.take(rows, live))))
+        advance_by_all = partial(lax.scan, advance) if tiling.in_order else advance
+        matrices, results = advance_by_all(matrices, (solved, slots, has_past))
+        return outputs.at[jnp.where(live, rows, len(outputs))].set(results.swapaxes(1, 2), mode="drop"), matrices
 
 
 @jax.tree_util.register_static
@@ -189,59 +213,9 @@ class PlainRecurrence:
         height, batch = min(_TILE, self.length), len(values) // self.length
         places = jnp.arange(self.length + -self.length % height).reshape(-1, 1, height)
         rows = places + self.length * jnp.arange(batch)[:, None]  # [tiles, batch, height]
-        tokens = _Tokens(queries, keys, values, log_decays, strengths).take(rows, places < self.length)
-        solved = _Tile.solve(_Tokens(*(part.swapaxes(2, 3) for part in tokens)))
+        tokens = Tokens(queries, keys, values, log_decays, strengths).take(rows, places < self.length)
+        solved = Tile.solve(Tokens(*(part.swapaxes(2, 3) for part in tokens)))
         empty = jnp.zeros((batch, values.shape[1], keys.shape[-1], values.shape[-1]))
         _, outputs = lax.scan(lambda state, tile: tile.apply(state)[::-1], empty, solved)
         outputs = outputs.transpose(1, 0, 3, 2, 4).reshape(batch, -1, *values.shape[1:])
         return outputs[:, : self.length].reshape(values.shape), matrices
-
-
-class _Tile(NamedTuple):
-    """All that can be worked out of a tile without the state before it. Arrays are [..., heads, tokens, ...].
-
-    With S that state, the tile's tokens add `key (x) change`, where `changes = fresh - overlaps @ S`.
-    """
-
-    fresh: Array
-    overlaps: Array
-    queries: Array
-    """Decayed from the tile's start."""
-    scores: Array
-    keys: Array
-    """Decayed to the tile's end."""
-    decay: Array
-
-    @classmethod
-    def solve(cls, tokens: _Tokens) -> "_Tile":
-        queries, keys, values, log_decays, strengths = tokens
-        places = jnp.arange(keys.shape[-2])
-        elapsed = jnp.cumsum(log_decays, -1)[..., None]
-        decays = jnp.exp(jnp.where(places[:, None] >= places, elapsed - elapsed.mT, -jnp.inf))
-        inverse = _invert_unit_lower(strengths[..., None] * decays * (keys @ keys.mT)) * strengths[..., None, :]
-        return cls(
-            fresh=inverse @ values,
-            overlaps=inverse @ (keys * jnp.exp(elapsed)),
-            queries=queries * jnp.exp(elapsed),
-            scores=decays * (queries @ keys.mT),
-            keys=keys * jnp.exp(elapsed[..., -1:, :] - elapsed),
-            decay=jnp.exp(elapsed[..., -1:, :]),
-        )
-
-    def apply(self, state: Array) -> tuple[Array, Array]:
-        """The tile's outputs, and the state after it."""
-        changes = self.fresh - self.overlaps @ state
-        return self.queries @ state + self.scores @ changes, self.decay * state + self.keys.mT @ changes
-
-
-def _invert_unit_lower(matrix: Float[Array, "... size size"]) -> Float[Array, "... size size"]:
-    """Invert the identity plus the part of `matrix` below its diagonal, doubling the inverted blocks each turn."""
-    rows = jnp.arange(matrix.shape[-1])[:, None]
-
-    def corners(level: Array | int) -> Array:
-        return jnp.where((rows > rows.T) & ((rows ^ rows.T) >> level == 1), matrix, 0)
-
-    def double(level: Array, inverse: Array) -> Array:
-        return inverse - inverse @ corners(level) @ inverse
-
-    return lax.fori_loop(1, (len(rows) - 1).bit_length(), double, jnp.eye(len(rows)) - corners(0))

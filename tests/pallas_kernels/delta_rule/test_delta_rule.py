@@ -8,11 +8,15 @@ import pytest
 from jaxserve.models.backend import CPU, GPU
 from jaxserve.pallas_kernels.attention.batch import RaggedBatch
 
-TOKENS, SLOTS, HEADS, SIZE, WIDTH = 256, 70, 2, 4, 4
+TOKENS, SLOTS, HEADS, SIZE, WIDTH = 320, 70, 2, 4, 4
 # Each sequence's tokens in the step, and those before them.
 STEPS = {
     "decodes": [(1, past % 5) for past in range(67)],
     "mixed": [(1, 0), (1, 7), (130, 0), (1, 2), (2, 1), (64, 9), (3, 0), *[(5, 4)] * 6],
+    "the most whole tiles": [(TOKENS, 3)],
+    "the most long tiles": [(9, 2)] * (TOKENS // 9),
+    "every slot": [(1 + past % 3, past % 5) for past in range(SLOTS)],
+    "edges of tiles": [(65, 1), (72, 0), (73, 2), (8, 0), (9, 0), (63, 5)],
 }
 
 
@@ -39,7 +43,7 @@ def run(batch, positions, tokens, taps, matrices, recent, rule):
     return *recurrence.delta_rule(*tokens, matrices, 1), *recurrence.convolve(tokens[2][:, 0], taps, recent, 1)
 
 
-@pytest.mark.parametrize("rule", [CPU.delta_rule, GPU.delta_rule], ids=["small turns", "large turns"])
+@pytest.mark.parametrize("rule", [CPU.delta_rule, GPU.delta_rule], ids=["open loops", "fixed loops"])
 @pytest.mark.parametrize("step", STEPS)
 def test_a_ragged_step_carries_each_sequence_on_from_its_own_slot_whatever_the_rest_hold(step, rule):
     rng, (counts, pasts) = np.random.default_rng(0), np.array(STEPS[step]).T
