@@ -15,7 +15,8 @@ from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers.linear import Matrices
 from jaxserve.models.weights import Vector, find_modules
 
-_LARGEST_CODE = {"int4": 8, "fp4": 6, "int8": 128, "fp8": 240}
+_LARGEST_CODE = {"int4": 8, "fp4": 6, "int8": 128, "fp8": 240, "nvfp4": 6}
+_E4M3_ONE = 0x38
 
 
 def randomise_weights(model: Decoder) -> None:
@@ -38,9 +39,15 @@ def _ranges(matrices: Matrices) -> dict[str, tuple[float, float]]:
     size, code = matrices.num_inputs**-0.5, matrices.form.code
     if code is None:
         return {"values": (-size, size)}
-    scale = 127 + math.log2(size / _LARGEST_CODE[code]) if code == "fp4" else size / _LARGEST_CODE[code]
-    zero = 8 if code == "int4" else 0
-    return {"values": (-128, 127) if code == "int8" else (0, 255), "scales": (scale, scale), "zeros": (zero, zero)}
+    step = size / _LARGEST_CODE[code]
+    constants = {
+        "scales": {"fp4": 127 + math.log2(step), "nvfp4": _E4M3_ONE}.get(code, step),
+        "zeros": 8 if code == "int4" else 0,
+        "output_scales": step,
+        "input_scale": 8 / _LARGEST_CODE[code],
+    }
+    values = (-128, 127) if code == "int8" else (0, 255)
+    return {"values": values} | {part: (value, value) for part, value in constants.items()}
 
 
 @cache

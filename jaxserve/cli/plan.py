@@ -34,6 +34,7 @@ def run(parsed: argparse.Namespace) -> int:
     from jaxserve.files.model_files import ModelFiles
     from jaxserve.runtime.startup.blueprint import Blueprint
     from jaxserve.runtime.startup.budget import Budget, Machine, advise
+    from jaxserve.runtime.startup.compiling import compiles_at_once
 
     files = ModelFiles.find(args.model, revision=args.revision, download_dir=args.download_dir)
     blueprint, machine = Blueprint.read(args, files), Machine(memory=parsed.gpu)
@@ -42,6 +43,7 @@ def run(parsed: argparse.Namespace) -> int:
     limits, context = budget.shapes.limits, budget.shapes.max_model_len
     stored = blueprint.quantisation.method or blueprint.dtype.dtype.name
     gpus = f"{args.tensor_parallel_size} x {parsed.gpu / 2**30:.1f} GiB"
+    at_once = compiles_at_once(budget.usable, budget.compiling, machine.defaults.parallel_compiles)
     rows = {
         f"Usable, at a utilization of {args.gpu_memory_utilization:g}": budget.usable,
         f"Weights, in {stored}": budget.weights,
@@ -49,6 +51,7 @@ def run(parsed: argparse.Namespace) -> int:
         "Working memory, estimated": budget.working,
         "KV cache": limits.num_pages * budget.page_bytes,
         f"  one context of {context:,} tokens takes": limits.pages_for(context) * budget.page_bytes,
+        f"Compiling, {at_once} at a time, before all that": at_once * budget.compiling,
     }
     print(f"{blueprint.family.ARCHITECTURES[0]} on {gpus}. Each GPU:\n")
     for title, size in rows.items():

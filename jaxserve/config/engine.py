@@ -15,6 +15,8 @@ logger = logging.getLogger(__name__)
 
 AS_MUCH_AS_FITS = -1
 """The max_model_len that is spelt `auto`."""
+MAY_GIVE_WAY = ("auto", "pallas-mma", False)
+"""The values of the kernels' options, and of enforce_eager, that are given up if they fail their check."""
 
 
 @takes_vllm_keywords
@@ -38,7 +40,20 @@ class EngineArgs:
         "auto", "The type of the weights and the cache. auto keeps a 16-bit checkpoint's, else bfloat16.", group="Model"
     )
     quantization: (
-        Literal["int8", "fp8", "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "mxfp4"] | None
+        Literal[
+            "int8",
+            "fp8",
+            "awq",
+            "awq_marlin",
+            "gptq",
+            "gptq_marlin",
+            "compressed-tensors",
+            "mxfp4",
+            "modelopt",
+            "modelopt_fp4",
+            "modelopt_mixed",
+        ]
+        | None
     ) = option(
         None,
         "int8 and fp8 quantise a plain checkpoint as it loads. A quantised one is detected, and need not be named.",
@@ -88,18 +103,21 @@ class EngineArgs:
         "auto", "auto takes NVIDIA GPUs if the machine has any, and otherwise the CPU.", group="Devices and memory"
     )
     block_size: Literal[16, 32, 64] = option(16, "Tokens in a page.", group="Devices and memory")
-    attention_backend: Literal["auto", "pallas", "native", "xla"] = option(
+    attention_backend: Literal["auto", "pallas", "pallas-mma", "native", "xla"] = option(
         "auto",
-        "auto uses Pallas on a GPU and the native kernel on a CPU, if it passes its check.",
+        "auto uses Pallas on a GPU and the native kernel on a CPU, if it passes its check. pallas-mma avoids wgmma.",
         group="Devices and memory",
     )
-    matmul_backend: Literal["auto", "pallas", "native", "xla"] = option(
+    matmul_backend: Literal["auto", "pallas", "pallas-mma", "native", "xla"] = option(
         "auto", "The same for matmuls. Pallas takes only quantised weights and experts.", group="Devices and memory"
     )
     cpu_kernels: Literal["auto", "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon", "xla"] = option(
         "auto",
         "The native kernels' instruction set. auto takes the fastest, and xla turns them all off.",
         group="Devices and memory",
+    )
+    enforce_eager: bool = option(
+        False, "Launch a GPU's kernels one by one, and not as a CUDA graph for each step.", group="Devices and memory"
     )
 
     data_parallel_size: int = option(

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 IGNORED = {
     "Every program is compiled ahead of time, by XLA.": """
-        enforce_eager compilation_config= optimization_level= performance_mode= max_seq_len_to_capture=
+        compilation_config= optimization_level= performance_mode= max_seq_len_to_capture=
         cuda_graph_sizes+ cudagraph_capture_sizes+ max_cudagraph_capture_size= jit_monitor_mode= jit_monitor_verbose""",
     "No checkpoint's code is ever run.": "trust_remote_code code_revision= model_impl=",
     "jaxserve starts its own processes, without Ray. For several hosts, see --nnodes.": """

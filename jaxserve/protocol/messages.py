@@ -3,7 +3,7 @@
 import asyncio
 import enum
 import struct
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -153,6 +153,12 @@ class CheckingKernel(_Message, frozen=True):
 
     option: str
     """The one that chooses this kernel."""
+    instead: str | bool = "xla"
+    """That option's value for the next core."""
+
+
+type CudaGraphs = Literal["step", "default", "none"]
+"""One for a whole step; XLA's own choice, which leaves loops and collectives out; or none at all."""
 
 
 class CoreInfo(Struct, frozen=True, kw_only=True):
@@ -173,6 +179,7 @@ class CoreInfo(Struct, frozen=True, kw_only=True):
     flops_per_row: int
     flops_per_pair: int
     """For a query that meets a key, in all layers."""
+    cuda_graphs: CudaGraphs = "none"
     hidden_size: int = 0
     has_head: bool = True
     """A checkpoint without one can only embed."""

@@ -97,7 +97,7 @@ def test_vllms_spellings_become_ours_without_a_notice_and_pass_on_unchanged(line
 @pytest.mark.parametrize(
     "line",
     [
-        "--enforce-eager",
+        "--max-seq-len-to-capture 8192",
         "--no-enable-chunked-prefill",
         "--distributed-executor-backend ray",
         "--distributed_executor_backend=mp",

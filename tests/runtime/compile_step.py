@@ -13,6 +13,7 @@ import shutil
 import sys
 import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 
@@ -26,7 +27,7 @@ from jaxserve.models.sharding import make_mesh
 from jaxserve.pallas_kernels.attention.kernel import PallasAttention
 from jaxserve.pallas_kernels.matmul.kernel import PallasMatmul
 from jaxserve.runtime.execution.sampler import XLA_VARIANTS
-from jaxserve.runtime.startup import sizing
+from jaxserve.runtime.startup import compiling, sizing
 from jaxserve.runtime.startup.blueprint import Blueprint
 from jaxserve.runtime.startup.budget import Budget, Machine
 from jaxserve.runtime.startup.served_models import LoadedModel, ServedModels
@@ -55,23 +56,44 @@ def main(args, sm, memory, bucket, names):
         "context_bytes": budget.wanted_pool,
         "pool_bytes": sizing.bytes_per_device(programs.cache.pool),
         "estimated_working_bytes": budget.working,
+        "estimated_compile_bytes": budget.compiling,
     }
     rows, executables = min(bucket, budget.shapes.limits.row_buckets.sizes[-1]), []
     with compiling_for(sm):
         for name in names:
             own, program = (drafting[0], "forward") if name == "draft" else (programs, name)
             full_name = {"forward": f"forward_{bucket}"}.get(program, program)
-            compiled = own.lowerings()[f"sample_{name}_{rows}" if name in XLA_VARIANTS else full_name].lower().compile()
+            lowered = own.lowerings()[f"sample_{name}_{rows}" if name in XLA_VARIANTS else full_name].lower()
+            options = compiling.compiler_options("none" if args.enforce_eager else "step")
+            compiled, launches = compile_with_launches(lowered, options)
             executables.append(compiled)
-            report[name] = _describe(compiled, weight_sizes)
+            report[name] = _describe(compiled, weight_sizes) | {"launches": launches}
     print(json.dumps(report | {"working_bytes": sizing.working_bytes(executables)}))
+
+
+def compile_with_launches(lowered, options):
+    """Also returns the kinds of what the host launches, such as kCommandBuffer for a CUDA graph, or kWhile."""
+    with tempfile.TemporaryDirectory() as folder:
+        compiled = lowered.compile(options | {"xla_dump_to": folder, "xla_dump_emitter_re": "none"})
+        # There is a second listing only if XLA has made some graph.
+        listing = max(Path(folder).glob("*.thunk_sequence*.txt"), key=lambda path: len(path.name))
+        return compiled, re.findall(r"(?m)^\d+: (k\w+)", listing.read_text())
+
+
+def _bytes_of(text):
+    arrays = re.findall(r"\b(?:[fsu]|bf)(\d+)\w*\[([\d,]+)\]", text)
+    return sum(int(bits) * math.prod(map(int, shape.split(","))) // 8 for bits, shape in arrays)
 
 
 def _describe(compiled, weight_sizes):
     text, memory = compiled.as_text(), compiled.memory_analysis()
     outside_fusions = re.sub(r"(?ms)^%(fused|wrapped|gemm_fusion)\S* .*?^}", "", text)
     made = re.findall(r"= (?:bf16|f16|u8|s8)\[([\d,]+)\]\S* (?:copy|transpose|fusion|dynamic-slice)\(", outside_fusions)
+    matmul_signatures = re.findall(r"(?m)^%\S+ (\(.*)\{\n(?:  .*\n)*?  .* dot\(", text)
+    sorted_shapes = re.findall(r'= \(?\w+\[([\d,]+)\].*(?: sort\(|custom_call_target="[^"]*(?i:sort))', text)
     return {
+        "largest_matmul_bytes": max(map(_bytes_of, matmul_signatures), default=0),
+        "largest_sort": max((math.prod(map(int, shape.split(","))) for shape in sorted_shapes), default=0),
         "argument_bytes": memory.argument_size_in_bytes,
         "temporary_bytes": memory.temp_size_in_bytes,
         "aliased_bytes": memory.alias_size_in_bytes,

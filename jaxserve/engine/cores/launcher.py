@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from jaxserve.config.engine import MAY_GIVE_WAY
 from jaxserve.engine.cores.link import CoreLink
 from jaxserve.engine.cores.placement import Placement
 from jaxserve.engine.cores.process import CoreProcess
@@ -50,6 +51,14 @@ class Recipe:
             "attention_backend": info.attention_backend,
             "matmul_backend": info.matmul_backend,
         }
+
+    def give_way(self, check: CheckingKernel) -> bool:
+        """Do without what a core was checking as it died. Returns False if the options insist on it."""
+        value = self.options[check.option]
+        if value not in MAY_GIVE_WAY or value == check.instead:
+            return False
+        self.options[check.option] = check.instead
+        return True
 
     def objection_to(self, info: CoreInfo) -> str | None:
         """Why a core would not give the answers that the first one did."""
@@ -167,11 +176,11 @@ class Launcher:
                 trace_file=recipe.trace_file,
             )
         )
-        in_check: str | None = None
+        check: CheckingKernel | None = None
         while message := await self.core.receive():
             self._watchdog.saw_progress()
-            in_check = message.option if isinstance(message, CheckingKernel) else None
-            self.silence_limit = _KERNEL_CHECK_SECONDS if in_check else usual_limit
+            check = message if isinstance(message, CheckingKernel) else None
+            self.silence_limit = _KERNEL_CHECK_SECONDS if check else usual_limit
             if isinstance(message, Refused):
                 await self.bury()
                 raise StartupError(message.reason)
@@ -184,9 +193,8 @@ class Launcher:
                 self.silence_limit, self.adaptable = None, message.adaptable
                 return message.info
         cause, details = await self.bury(grace=1.0)
-        if in_check and recipe.options[in_check] == "auto":
-            logger.warning("A kernel took the core down, so %s is now xla.\n%s", in_check, details)
-            recipe.options[in_check] = "xla"
+        if check and recipe.give_way(check):
+            logger.warning("A check took the core down, so %s is now %s.\n%s", check.option, check.instead, details)
             return await self._boot(is_first=is_first, recipe=recipe)
         if cause is Cause.HANG:
             advice = "If it was only slow, pass a longer step_timeout."

@@ -114,4 +114,5 @@ def scratch_file(name: str) -> BinaryIO:
 def import_path() -> str:
     """Lets the child find the very packages that this process did, without searching the working directory."""
     package_root = str(Path(__file__).parents[3])
-    return os.pathsep.join([*(entry for entry in sys.path[1:] if os.path.isabs(entry)), package_root])
+    entries = sys.path if sys.flags.safe_path else sys.path[1:]  # Python puts the script's folder first, unless -P.
+    return os.pathsep.join([*(entry for entry in entries if os.path.isabs(entry)), package_root])

@@ -1,5 +1,6 @@
 """Compile programs ahead of time, keep the executables on disk, and count any compilation that comes later."""
 
+import importlib
 import logging
 import os
 import pickle
@@ -18,7 +19,6 @@ from jax.experimental import serialize_executable
 from jaxserve.cpu_kernels.targets import processor_features
 from jaxserve.files.disk_cache import DiskCache
 from jaxserve.files.identity import CODE
-from jaxserve.models.backend import defaults_for
 from jaxserve.runtime.execution.programs import Lowering
 
 logger = logging.getLogger(__name__)
@@ -27,10 +27,14 @@ logger = logging.getLogger(__name__)
 class Executables:
     """Loads whole executables, which skips tracing and lowering too; JAX's own cache would repeat both."""
 
-    def __init__(self, devices: Sequence[jax.Device]) -> None:
+    def __init__(self, devices: Sequence[jax.Device], compiler_options: dict[str, Any], *, at_once: int) -> None:
         self._devices = list(devices)
+        self._options = compiler_options
+        self._at_once = at_once
         self._cache = DiskCache("programs")
-        self._environment = describe_environment(self._devices)
+        self._environment = describe_environment(self._devices) + repr(compiler_options)
+        if self._devices[0].platform == "gpu":
+            prepare_to_link_kernels()
 
     def get(
         self, lowerings: Mapping[str, Lowering], on_each: Callable[[], None], *, in_a_hurry: bool
@@ -43,7 +47,8 @@ class Executables:
                 return compiled
             with tracing:
                 lowered = lowerings[name].lower()
-            self._store(key, compiled := lowered.compile())
+            compiled = lowered.compile(self._options)
+            self._store(key, compiled)
             return compiled
 
         def get_one(name: str) -> Callable[..., Any]:
@@ -52,8 +57,7 @@ class Executables:
             program = cache(partial(link_or_compile, name, key, stored))
             return (lambda *arguments: program()(*arguments)) if stored and in_a_hurry else program()
 
-        most = defaults_for(self._devices[0]).parallel_compiles
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, most)) as pool:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, self._at_once)) as pool:
             executables = {}
             for name, compiled in zip(lowerings, pool.map(get_one, lowerings), strict=True):
                 executables[name] = compiled
@@ -91,6 +95,11 @@ class CompileCounter:
     def _on_event(self, event: str, duration_secs: float, **_: Any) -> None:
         if self._thread in (None, threading.current_thread()):
             self._count += event == "/jax/core/compile/backend_compile_duration"
+
+
+def prepare_to_link_kernels() -> None:
+    """A stored Mosaic kernel needs its runtime library, and only this import tells XLA where that is."""
+    importlib.import_module("jax.experimental.mosaic.gpu")
 
 
 def describe_environment(devices: list[jax.Device]) -> str:

@@ -1,6 +1,7 @@
 """Host 0's view of the others: it admits them, hears from them, and ends this process when one of them fails."""
 
 import contextlib
+import json
 import logging
 import math
 import socket
@@ -16,6 +17,7 @@ from typing import NoReturn
 from msgspec import structs
 
 from jaxserve.config import EngineArgs
+from jaxserve.config.engine import MAY_GIVE_WAY
 from jaxserve.config.vllm import as_flag
 from jaxserve.errors import StartupError
 from jaxserve.files.heartbeat import beating
@@ -44,7 +46,7 @@ _SILENCE_SECONDS = 5.0
 _REJOIN_SECONDS, _REMINDER_SECONDS = 100.0, 30.0
 _MOST_HANDSHAKES = 64
 _STATUSES = {cause: status for status, cause in EXIT_CAUSES.items()}
-_KERNELS = "attention_backend", "matmul_backend", "cpu_kernels"
+_KERNELS = "attention_backend", "matmul_backend", "cpu_kernels", "enforce_eager"
 _PINNED = (
     *_KERNELS,
     "load_format",
@@ -199,8 +201,9 @@ class Group:
                 channel.receive()
 
     def _admit(self, join: Join, channel: Channel[FromAgent, ToAgent]) -> Rejected | None:
-        fallen_back = [name for name in _KERNELS if join.identity.get(as_flag(name)) == '"auto"']
-        fallen_back = [name for name in fallen_back if getattr(self._args, name) == "xla"]
+        may_give_way = [json.dumps(value) for value in MAY_GIVE_WAY]
+        fallen_back = [name for name in _KERNELS if join.identity.get(as_flag(name)) in may_give_way]
+        fallen_back = [name for name in fallen_back if getattr(self._args, name) in ("xla", "pallas-mma", True)]
         settled = [as_flag(name) for name in (fallen_back if self._start.is_first else _PINNED)]
         if found := differences(self._identity, join.identity, join.rank, apart_from=settled):
             # A host whose files lag behind a reload stays, since the front may go back to the weights that it had.

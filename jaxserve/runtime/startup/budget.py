@@ -4,13 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 from jax.sharding import AbstractMesh
 
 from jaxserve.config.engine import AS_MUCH_AS_FITS
 from jaxserve.errors import StartupError
 from jaxserve.files.model_files import ModelFiles
 from jaxserve.models.backend import GPU, Backend, DeviceDefaults
+from jaxserve.models.flops import weights_of
+from jaxserve.models.layers.linear import Matrices
 from jaxserve.models.sharding import TENSOR
+from jaxserve.models.weights import find_modules
 from jaxserve.pallas_kernels.attention.kernel import PallasAttention
 from jaxserve.runtime.execution.programs import Shapes
 from jaxserve.runtime.startup import sizing
@@ -43,6 +47,8 @@ class Budget:
     """Recurrent state and its snapshots, page tables, and the sampler's counts."""
     working: int
     """An estimate. At start-up, the compiler's own figure takes its place."""
+    compiling: int
+    """For each program that is being compiled, before any of the above is taken."""
     page_bytes: int
     wanted_pool: int
     shapes: Shapes
@@ -73,6 +79,7 @@ class Budget:
             weights=weights,
             state=state,
             working=working,
+            compiling=estimate_compile_bytes(served, shapes),
             page_bytes=page_bytes,
             wanted_pool=(pages or shapes.limits.pages_for(context)) * page_bytes,
             shapes=replace(shapes, limits=replace(shapes.limits, num_pages=pages or spare // page_bytes)),
@@ -100,6 +107,15 @@ def _estimate_working_bytes(blueprint: Blueprint, shapes: Shapes) -> int:
         per_token = experts.active * (8 * experts.intermediate_size // devices + 5 * config.hidden_size)
     logits = limits.row_buckets.sizes[-1] * config.vocab_size
     return 2 * (tokens * per_token + logits * sizing.sampler_bytes_per_logit(devices)) + GIB // 4
+
+
+def estimate_compile_bytes(served: ServedModels, shapes: Shapes) -> int:
+    """XLA times each matmul on operands of its own making, and one may be the whole stack that a layer is cut from."""
+    stacks: list[Any] = list(served.weights)
+    for member, programs in zip(served.models, served.programs(shapes), strict=True):
+        stacks += map(weights_of, find_modules(member.model, Matrices))  # With their scales.
+        stacks += jax.tree.leaves(programs.cache.recurrent)
+    return max(map(sizing.bytes_per_device, stacks)) + _estimate_working_bytes(served.target.blueprint, shapes)
 
 
 def refuse_unless_it_fits(blueprint: Blueprint, files: ModelFiles, machine: Machine) -> None:

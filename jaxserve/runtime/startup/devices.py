@@ -4,6 +4,7 @@ import importlib.metadata
 import logging
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -11,25 +12,47 @@ import jax
 from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError
 from jaxserve.runtime.multihost.distributed import connect_hosts, of_every_host
+from jaxserve.runtime.startup import cuda_driver
+
+logger = logging.getLogger(__name__)
 
 OLDEST_DRIVER = {"cuda12": 525, "cuda13": 580}
+_FIRST_WAIT_SECONDS = 5
+_RECOVERY_WAIT_SECONDS = 45
+_PATIENCE = (
+    "--xla_gpu_executable_terminate_timeout=3600",
+    "--xla_gpu_first_collective_call_terminate_timeout_seconds=3600",
+)
+"""XLA would abort the process if one GPU lagged 30 or 40 s behind another. It is for the watchdog to judge that."""
 
 
-def open_devices(args: EngineArgs) -> list[jax.Device]:
+def open_devices(
+    args: EngineArgs, graph_flags: list[str], on_progress: Callable[[], None], *, is_first: bool
+) -> list[jax.Device]:
     """Start JAX's backend, and list every host's devices. Until this is called, the process holds no device memory."""
     count, driver = args.tensor_parallel_size // args.nnodes, nvidia_driver()
     if args.device == "cpu" or (driver is None and not os.environ.get("JAX_PLATFORMS")):
         jax.config.update("jax_platforms", "cpu")
     if driver is None:  # An installed CUDA plugin would log a traceback about the missing driver.
         logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)
-    os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)  # JAX refuses to see both spellings.
-    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(args.gpu_memory_utilization)
     jax.config.update("jax_num_cpu_devices", count)
+    seeks_gpus = jax.config.jax_platforms != "cpu" and bool(installed_cuda_plugins())
+    if jax.config.jax_platforms != "cpu":
+        _set_up_xla(args, graph_flags)
+    if seeks_gpus:
+        present = cuda_driver.count_gpus()
+        if present > count:  # JAX would make a context, of some hundred megabytes, on each.
+            jax.config.update("jax_cuda_visible_devices", ",".join(map(str, range(count))))
+        seconds = _FIRST_WAIT_SECONDS if is_first else _RECOVERY_WAIT_SECONDS
+        cuda_driver.wait_for_memory(min(count, present), args.gpu_memory_utilization, seconds, on_progress)
     if args.nnodes > 1:
         connect_hosts(args)
         # One host that looks for GPUs would wait minutes for another that does not.
-        seeks_gpus = jax.config.jax_platforms != "cpu" and bool(installed_cuda_plugins())
         _refuse_unless_alike(args, "platform", "GPUs" if seeks_gpus else "a CPU")
+        if seeks_gpus:  # NCCL needs every rank to record a collective, if one does.
+            _refuse_unless_alike(
+                args, "graphs", "a driver that can record a step" if graph_flags else "one that cannot"
+            )
     try:
         devices = jax.devices()
     except RuntimeError as error:
@@ -41,6 +64,17 @@ def open_devices(args: EngineArgs) -> list[jax.Device]:
     if len(devices) < count:
         raise StartupError(f"tensor_parallel_size is {count}, and JAX sees {len(devices)} devices. Lower it.")
     return devices[:count]
+
+
+def _set_up_xla(args: EngineArgs, graph_flags: list[str]) -> None:
+    """Its allocator takes our share at once and in one piece, since the pool is a few very large arrays."""
+    for name in "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR":
+        if os.environ.pop(name, None):
+            logger.warning("%s is not used, since gpu_memory_utilization says what memory to take.", name)
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(args.gpu_memory_utilization)
+    # Of two flags with one name, the later counts.
+    flags = [*_PATIENCE, os.environ.get("XLA_FLAGS", ""), *graph_flags]
+    os.environ["XLA_FLAGS"] = " ".join(filter(None, flags))
 
 
 def check_kind(device: jax.Device, args: EngineArgs) -> None:
@@ -68,6 +102,12 @@ def least_memory(args: EngineArgs, devices: list[jax.Device]) -> int | None:
     """The bytes that JAX may use on every GPU of every host."""
     own = min(filter(None, map(memory_limit, own_devices(devices))), default=None)
     return min(filter(None, of_every_host(args, "memory", own)), default=None)
+
+
+def unused_memory(devices: list[jax.Device]) -> int:
+    """What is left of that on the fullest of this host's GPUs. A trainer's arrays may take some."""
+    statistics = [device.memory_stats() for device in own_devices(devices)]
+    return min(each["bytes_limit"] - each["bytes_in_use"] for each in statistics)
 
 
 def _from_each_host(args: EngineArgs, devices: list[jax.Device], count: int) -> list[jax.Device]:

@@ -67,7 +67,7 @@ def find_matmul_problem(kernel: XlaMatmul, fallback: XlaMatmul, stacks: list[Mat
         ):
             if isinstance(kernel, PallasMatmul) and (reason := kernel.unsupported(dtype=dtype)):
                 return reason
-            matrix = random_stack(form, 2)
+            matrix = random_stack(kernel.form_in_use(form), 2)
             for rows in _CHECKED_ROWS:
                 shape = (2, kernel.tile_height(rows), matrix.num_inputs) if is_grouped else (rows, matrix.num_inputs)
                 inputs = np.random.default_rng(0).standard_normal(shape, np.float32).astype(dtype)

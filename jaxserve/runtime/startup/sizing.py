@@ -52,7 +52,9 @@ def initial_shapes(args: EngineArgs, model: Decoder, memory: int | None = None) 
         windows=model.cache_layout.windows,
         num_snapshots=_snapshots_for(slots) if model.cache_layout.num_recurrent_layers else 0,
         num_adapter_slots=model.layout.adapter_slots,
-        speculation=Speculation.of(args.speculative_config, room=2 * defaults.tolerated_padding),
+        speculation=Speculation.of(
+            args.speculative_config, room=2 * defaults.tolerated_padding, waits_when_alone=defaults.has_host_memory
+        ),
     )
     max_model_len = args.asked_context or config.context_length
     return Shapes(

@@ -1,0 +1,60 @@
+"""Steps that prove the device before any request does, so that its failure is never laid on one."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from jaxserve.protocol.messages import Add, Sampling, SequenceState
+from jaxserve.protocol.prompt_parts import Tokens
+from jaxserve.runtime.core import PlanRunner, StepCost
+from jaxserve.runtime.execution.programs import Shapes
+from jaxserve.runtime.scheduling.limits import Limits
+from jaxserve.runtime.scheduling.plan import Plan
+from jaxserve.runtime.scheduling.scheduler import Scheduler
+
+GPU_RUNS = 3
+"""XLA runs a program kernel by kernel the first time, records its CUDA graph the second, and then reuses that."""
+
+_PLAIN = Sampling(max_tokens=1)
+_ONE_FOR_EACH_SAMPLER = _PLAIN, Sampling(max_tokens=1, top_k=2), Sampling(max_tokens=1, logprobs=0)
+
+
+def time_a_step(runner: PlanRunner, limits: Limits, cost: StepCost, *, runs: int) -> float:
+    """Seconds for a unit of work, in the last run. A GPU's first also loads kernels, and connects NCCL."""
+    plan = _plan(limits, [1], _PLAIN)
+    for _ in range(runs):
+        started = time.monotonic()
+        _run(runner, plan)
+    return (time.monotonic() - started) / cost.of(plan, limits.token_buckets.fit(1))
+
+
+def try_every_bucket(runner: PlanRunner, shapes: Shapes, before_each: Callable[[], None]) -> None:
+    """As far as the options let a step fill them. A graph takes memory outside XLA's share, and may not fit."""
+    for lengths, sampling in _steps(shapes):
+        before_each()
+        plan = _plan(shapes.limits, lengths, sampling)
+        for _ in range(GPU_RUNS):
+            _run(runner, plan)
+
+
+def _steps(shapes: Shapes) -> Iterator[tuple[list[int], Sampling]]:
+    longest = shapes.max_model_len
+    for bucket in shapes.limits.token_buckets.sizes:
+        yield [min(longest, bucket - start) for start in range(0, bucket, longest)], _PLAIN
+    for rows in shapes.limits.row_buckets.sizes:
+        for sampling in _ONE_FOR_EACH_SAMPLER:
+            yield [1] * rows, sampling
+
+
+def _plan(limits: Limits, lengths: list[int], sampling: Sampling) -> Plan:
+    scheduler = Scheduler(replace(limits, prefix_caching=False))
+    for number, length in enumerate(lengths):
+        scheduler.add(Add([Tokens([0] * length)], sampling, [SequenceState(id=number, noise_key=0)]))
+    step = scheduler.plan()
+    assert step is not None
+    return step.plan
+
+
+def _run(runner: PlanRunner, plan: Plan) -> None:
+    fetch = runner.forward(plan).sample(None)
+    fetch()
