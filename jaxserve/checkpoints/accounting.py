@@ -13,9 +13,9 @@ from jaxserve.models.weights import Source, Vector, find_modules
 
 # For activations in fewer bits, for an FP8 cache, which cache_scales.py reads, and a shape that is known anyway.
 _SPARE = frozenset(
-    [f"{what}_scale" for what in ("input", "output", "activation", "q", "k", "v", "kv", "prob")]
+    [f"{what}_scale" for what in ("input", "input_global", "output", "activation", "q", "k", "v", "kv", "prob")]
     + [f"{what}_zero_point" for what in ("input", "output", "k", "v")]
-    + ["weight_shape"]
+    + ["k_bias", "v_bias", "weight_shape"]
 )
 
 
@@ -59,7 +59,7 @@ def _names(source: Source) -> Iterator[tuple[str, int]]:
 
 
 def _is_spare(name: str, tensor: Tensor) -> bool:
-    """Some quantisers give every module a bias of zeros. A head that is not wanted is a copy of the embedding."""
+    """Some quantisers give every module a bias of zeros. A head or an embedding that is not wanted is a copy."""
     kind = name.rpartition(".")[2]
     is_idle_bias = kind == "bias" and tensor.type in FLOATS and all(tensor.shape) and not tensor.read().any()
-    return kind in _SPARE or name == "lm_head.weight" or is_idle_bias
+    return kind in _SPARE or name in ("lm_head.weight", "embed_tokens.weight") or is_idle_bias

@@ -15,6 +15,8 @@ _NAME = re.compile(r"\.(\d+)\.\w*attn\.(?:(?:\w+\.)?(k|v|kv)_scale|(k|v)_proj\.o
 
 def read_cache_scales(tensors: Mapping[str, Tensor], num_layers: int) -> tuple[tuple[float, float], ...] | None:
     """Each layer's, for keys and for values. Of several for its heads, the largest lets none saturate."""
+    if any(name.endswith((".k_bias", ".v_bias")) for name in tensors):
+        return None  # ModelOpt's affine cache subtracts these first, and its scales are too small without that.
     scales: dict[tuple[int, str], float] = {}
     for name, tensor in tensors.items():
         if match := _NAME.search(name):

@@ -7,6 +7,10 @@ With N outputs, K inputs and G groups, and narrow values filling int32 words fro
     packed    weight_packed [N, K/8]   weight_zero_point [N/8, G]         weight_scale [N, G]   weight_g_idx [K]
     scaled    weight [N, K]            weight_scale or weight_scale_inv, for the whole, each row, or each block
     mxfp4     blocks [N, G, 16]        scales [N, G]
+    ct_nvfp4  weight_packed [N, K/2]   weight_scale [N, G]                weight_global_scale, which is divided by
+    mo_nvfp4  weight [N, K/2]          weight_scale [N, G]                weight_scale_2, which is multiplied by
+
+The last two are compressed-tensors' and ModelOpt's. Static activations have an input_scale, or an activation_scale.
 """
 
 from collections.abc import Callable, Mapping
@@ -18,11 +22,14 @@ import numpy as np
 from jaxserve.checkpoints.tensor_files import Tensor
 from jaxserve.errors import StartupError
 from jaxserve.models.weights import Scheme
+from jaxserve.pallas_kernels.attention.pool_types import FP8_NAN
 from jaxserve.pallas_kernels.matmul.matrix import CODES_PER_BYTE
 
 FLOATS = ("BF16", "F16", "F32", "F64")
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 _PIECE = 1 << 20
+_ONE_NUMBER = (), (1,), (1, 1)
+_NVFP4_NAMES = {"ct_nvfp4": ("weight_packed", "weight_global_scale"), "mo_nvfp4": ("weight", "weight_scale_2")}
 
 
 class Expected(NamedTuple):
@@ -39,6 +46,10 @@ class Stored(NamedTuple):
     zeros: np.ndarray | None = None
     order: np.ndarray | None = None
     """The input that each column multiplies, if the matrix is permuted."""
+    output_scales: np.ndarray | None = None
+    """[outputs, 1]"""
+    input_scale: float = 0.0
+    """0 if there is none to be used."""
 
 
 class StoredModule:
@@ -67,8 +78,12 @@ class StoredModule:
             "packed": self._read_packed,
             "scaled": self._read_scaled,
             "mxfp4": lambda _: Stored(self._read("blocks").reshape(self._outputs, -1), self._read("scales")),
+            "ct_nvfp4": self._read_nvfp4,
+            "mo_nvfp4": self._read_nvfp4,
         }
         stored = readers[scheme.format](scheme)
+        if scheme.activations == "static":
+            stored = stored._replace(input_scale=self._input_scale())
         if stored.zeros is not None and not scheme.has_zeros:
             if (stored.zeros != (8 if scheme.code == "int4" else 0)).any():
                 raise StartupError(f"quantization_config calls {self._name} symmetric, and its zero points are not.")
@@ -87,6 +102,13 @@ class StoredModule:
                 "blocks": Expected(("U8",), ((outputs, groups, 16),)),
                 "scales": Expected(("U8",), ((outputs, groups),)),
             }
+        if self._format in _NVFP4_NAMES:
+            values_name, scale_name = _NVFP4_NAMES[self._format]
+            return {
+                values_name: Expected(("U8",), ((outputs, inputs // 2),)),
+                "weight_scale": Expected(("F8_E4M3",), ((outputs, groups),)),
+                scale_name: Expected(FLOATS, _ONE_NUMBER),
+            }
         if self._format in ("awq", "gptq", "gptq_v2"):
             return {
                 "qweight": Expected(
@@ -96,7 +118,10 @@ class StoredModule:
                 "scales": Expected(FLOATS, ((groups, outputs),)),
                 "g_idx": indices,
             }
-        grids = ((-(-outputs // scheme.block_height), groups), *([(outputs,), (1, 1), (1,), ()] if groups == 1 else []))
+        blocks = -(-outputs // scheme.block_height)
+        grids: tuple[tuple[int, ...], ...] = (blocks, groups), (blocks, 1, groups, 1)  # The second is ModelOpt's.
+        if groups == 1:
+            grids += (outputs,), *_ONE_NUMBER
         values = {"weight": Expected(("F8_E4M3" if scheme.code == "fp8" else "I8",), ((outputs, inputs),))}
         if self._format == "packed":
             values = {"weight_packed": Expected(words, ((outputs, input_words),))}
@@ -149,6 +174,29 @@ class StoredModule:
 
     def _read_scaled(self, scheme: Scheme) -> Stored:
         return Stored(self._read("weight"), *self._scales_and_zeros(scheme))
+
+    def _read_nvfp4(self, scheme: Scheme) -> Stored:
+        values_name, scale_name = _NVFP4_NAMES[scheme.format]
+        scales = self._read("weight_scale")
+        if scales.max() >= FP8_NAN:
+            raise StartupError(f"{self._name}.weight_scale holds NaN or a negative number, which is no scale.")
+        stored_scale = self._read(scale_name).astype(np.float32).reshape(1, 1)
+        with np.errstate(divide="ignore", over="ignore"):
+            scale = 1 / stored_scale if scheme.format == "ct_nvfp4" else stored_scale
+        if not np.isfinite(scale).all():
+            raise StartupError(f"{self._name}.{scale_name} is {stored_scale.item()}, which is no scale.")
+        return Stored(self._read(values_name), scales, output_scales=scale.repeat(self._outputs, 0))
+
+    def _input_scale(self) -> float:
+        """An expert that calibration never chose may have none, or nonsense."""
+        kind = next(filter(self._has, ("input_scale", "activation_scale")), None)
+        if kind is None:
+            return 0.0
+        tensor = self._tensors[f"{self._name}.{kind}"]
+        if tensor.type not in FLOATS or tensor.shape not in _ONE_NUMBER:
+            return 0.0
+        scale = tensor.read().astype(np.float32).item()
+        return scale if 0 < scale < np.inf else 0.0
 
     def _scales_and_zeros(self, scheme: Scheme) -> tuple[np.ndarray, np.ndarray | None]:
         def for_each_output(grid: np.ndarray) -> np.ndarray:

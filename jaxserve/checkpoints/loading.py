@@ -117,15 +117,26 @@ def _fill_matrices(matrices: Any, tensors: Mapping[str, Tensor], sinks: dict[int
         with plain_piece("values", device) as piece:
             for target, parts in zip(piece, stored, strict=True):
                 _copy_parts(source, [part.values for part in parts], device, held[::per_byte] // per_byte, target)
-        for name in form.parts().keys() - {"values"}:
+        for name in form.parts().keys() - {"values", "input_scale"}:
             groups = held[:: len(held) // form.groups] // (scheme.group_size or matrices.num_inputs)
+            if name == "output_scales":
+                groups = np.zeros(1, int)
             with plain_piece(name, device) as piece:
                 for target, parts in zip(piece, stored, strict=True):
                     _copy_parts(source, [getattr(part, name) for part in parts], device, groups, target.T)
+        if matrices.input_scale is not None:
+            with plain_piece("input_scale", device) as piece:
+                piece[...] = [_shared_input_scale(parts) for parts in stored]
         if matrices.permutation is not None:
             places = np.argsort(columns.given.ravel())[-matrices.num_inputs :]  # Where each input is, once gathered.
             with sinks[id(matrices.permutation)].piece(device, task.region) as piece:
                 piece[...] = [places[parts[0].order][held] for parts in stored]
+
+
+def _shared_input_scale(parts: list[Stored]) -> float:
+    """Fused modules quantise their inputs once. The largest scale saturates nothing that another would not."""
+    scales = [part.input_scale for part in parts]
+    return max(scales) if all(scales) else 0.0
 
 
 def _copy_parts(source: Source, stored: list[np.ndarray], device: int, columns: np.ndarray, target: np.ndarray) -> None:

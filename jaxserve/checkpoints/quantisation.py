@@ -1,21 +1,34 @@
 """Which modules are quantised, and how, from a checkpoint's `quantization_config` or the `quantization` option."""
 
+import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, NamedTuple
 
+import jax.numpy as jnp
 import msgspec
 
+from jaxserve.checkpoints.modelopt import ModelOpt
 from jaxserve.errors import StartupError, brief
 from jaxserve.models.config import Fields
-from jaxserve.models.weights import Scheme
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.layers.linear import Matrices
+from jaxserve.models.weights import Scheme, find_modules
+from jaxserve.pallas_kernels.matmul.matrix import Activations
+
+logger = logging.getLogger(__name__)
 
 _SIGNS_OF_PACKING = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv", "blocks")
 _SIZE = Annotated[int, msgspec.Meta(gt=0)]
 _BLOCK = tuple[_SIZE, _SIZE]
-_METHODS_BY_OTHER_NAMES = {"awq_marlin": "awq", "gptq_marlin": "gptq"}
+_METHODS_BY_OTHER_NAMES = {
+    "awq_marlin": "awq",
+    "gptq_marlin": "gptq",
+    "modelopt_fp4": "modelopt",
+    "modelopt_mixed": "modelopt",
+}
 
 
 class _Rule(NamedTuple):
@@ -23,13 +36,13 @@ class _Rule(NamedTuple):
 
     scheme: Callable[[str], Scheme | None]
     is_left_plain: Callable[[str], bool]
+    quantises_activations: bool = False
+    """Whether the checkpoint was made for activations in fewer bits."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Quantisation:
     method: str | None = None
-    quantises_activations: bool = False
-    """Whether the checkpoint was made for activations in fewer bits. Ours keep all theirs."""
     rule: _Rule | None = field(default=None, repr=False)
     at_load: Scheme | None = None
     packed: Mapping[str, str] | None = field(default=None, repr=False)
@@ -56,9 +69,24 @@ class Quantisation:
             )
         if wanted not in (None, method):
             raise StartupError(f"quantization is {wanted}, and this checkpoint is in {method} already. Leave it out.")
-        rule, groups = _RULES[method](fields), fields.get("config_groups", dict[str, dict[str, Any]], {})
-        activations = any(group.get("input_activations") for group in groups.values())
-        return cls(method=method, quantises_activations=method == "fp8" or activations, rule=rule)
+        return cls(method=method, rule=_RULES[method](fields))
+
+    def log_activations(self, model: Decoder) -> None:
+        """Say how far a model, with its kernels chosen, follows a checkpoint that quantises activations."""
+        if not (self.rule and self.rule.quantises_activations):
+            return
+        forms = [stack.form_in_use for stack in find_modules(model, Matrices) if stack.scheme]
+        quantised = sorted({str(form.code) for form in forms if form.activations})
+        weight_only = sorted({str(form.code) for form in forms if not form.activations})
+        if quantised:
+            logger.info("Products in %s quantise their activations too (W8A8).", " and ".join(quantised))
+        if weight_only:
+            logger.info(
+                "%s in %s keep their activations in %s, which is more exact than the checkpoint asks for.",
+                "Other products" if quantised else "Products",
+                " and ".join(weight_only),
+                jnp.dtype(model.layout.dtype).name,
+            )
 
     def knowing(self, tensors: Iterable[tuple[str, str]]) -> "Quantisation":
         """Configs' lists of exceptions are often wrong, so the tensors decide. Each comes as our name and its own."""
@@ -135,13 +163,20 @@ def _compressed_tensors(fields: Fields) -> _Rule:
 
     def read(group: Fields) -> Scheme:
         weights = Fields(group.get("weights", dict[str, Any]))
-        layouts = Literal["pack-quantized", "int-quantized", "float-quantized", "naive-quantized"]
-        is_packed = (group.get("format", layouts, None) or fields.get("format", layouts)) == "pack-quantized"
+        layouts = Literal[
+            "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized"
+        ]
+        layout = group.get("format", layouts, None) or fields.get("format", layouts)
+        if layout == "nvfp4-pack-quantized":
+            weights.get("num_bits", Literal[4], 4)
+            weights.get("symmetric", Literal[True], True)
+            return Scheme(format="ct_nvfp4", code="nvfp4", group_size=weights.get("group_size", Literal[16], 16))
+        is_packed = layout == "pack-quantized"
         is_float = weights.get("type", Literal["int", "float"], "int") == "float"
         bits = weights.get("num_bits", Literal[8] if is_float else Literal[4, 8], 8)
         strategy = weights.get("strategy", Literal["tensor", "channel", "group", "block"], "group")
         height, width = weights.get("block_structure", _BLOCK) if strategy == "block" else (1, None)
-        return Scheme(
+        scheme = Scheme(
             format="packed" if is_packed else "scaled",
             code="fp8" if is_float else "int4" if is_packed and bits == 4 else "int8",
             group_size=_group_size(weights) if strategy == "group" else width,
@@ -149,6 +184,8 @@ def _compressed_tensors(fields: Fields) -> _Rule:
             is_permuted=strategy == "group" and weights.values.get("actorder") in (True, "group", "dynamic"),
             block_height=height,
         )
+        inputs = group.get("input_activations", dict[str, Any], {})
+        return replace(scheme, activations=_activations(Fields(inputs), scheme)) if inputs else scheme
 
     if fields.get("sparsity_config", dict[str, Any], {}).get("format", "dense") != "dense":
         raise StartupError("This checkpoint stores sparse weights (sparsity_config), which is not supported.")
@@ -161,14 +198,35 @@ def _compressed_tensors(fields: Fields) -> _Rule:
     return _Rule(
         lambda module: next((scheme for matches, scheme in named if matches(module)), usual),
         matcher(fields.get("ignore", list[str], [])),
+        any(group.values.get("input_activations") for group in groups),
     )
+
+
+def _activations(inputs: Fields, weights: Scheme) -> Activations | None:
+    """None unless W8A8 can round them at least as finely as compressed-tensors' settings do."""
+    code = "fp8" if inputs.get("type", str, "int") == "float" else "int8"
+    is_symmetric = inputs.get("symmetric", bool, True) and not weights.has_zeros
+    if code != weights.code or inputs.get("num_bits", int, 8) != 8 or not is_symmetric or weights.is_permuted:
+        return None
+    strategy = inputs.get("strategy", str, "tensor")
+    if not inputs.values.get("dynamic"):
+        return "static" if strategy == "tensor" else None
+    has_same_groups = strategy == "group" and inputs.values.get("group_size") == weights.group_size
+    return "dynamic" if strategy in ("tensor", "token") or has_same_groups else None
 
 
 def _fp8(fields: Fields) -> _Rule:
     fields.get("fmt", Literal["e4m3"], "e4m3")
     height, width = fields.get("weight_block_size", _BLOCK, (1, None))
-    scheme = Scheme(format="scaled", code="fp8", group_size=width, block_height=height)
-    return _Rule(lambda _: scheme, _mentioned_in(fields, "ignored_layers", "modules_to_not_convert"))
+    activations = fields.get("activation_scheme", Activations, "dynamic")
+    scheme = Scheme(format="scaled", code="fp8", group_size=width, block_height=height, activations=activations)
+    is_left_plain = _mentioned_in(fields, "ignored_layers", "modules_to_not_convert")
+    return _Rule(lambda _: scheme, is_left_plain, quantises_activations=True)
+
+
+def _modelopt(fields: Fields) -> _Rule:
+    settings = ModelOpt(fields.values)
+    return _Rule(settings.scheme, settings.excludes, settings.quantises_activations)
 
 
 def _mxfp4(fields: Fields) -> _Rule:
@@ -176,4 +234,11 @@ def _mxfp4(fields: Fields) -> _Rule:
     return _Rule(lambda _: scheme, lambda module: ".experts." not in module)
 
 
-_RULES = {"awq": _awq, "gptq": _gptq, "compressed-tensors": _compressed_tensors, "fp8": _fp8, "mxfp4": _mxfp4}
+_RULES = {
+    "awq": _awq,
+    "gptq": _gptq,
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+    "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
+}

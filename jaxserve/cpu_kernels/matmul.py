@@ -3,7 +3,7 @@
 A panel is read in a straight line, a *step* at a time. A step holds a *run* of neighbouring inputs for each output:
 
     values[panel, step]    | output 0: inputs 0 1 | output 1: inputs 0 1 | ... | output 15: inputs 0 1 |
-    scales[panel, group]   | output 0 | output 1 | ... | output 15 |                 and likewise zeros
+    scales[panel, group]   | output 0 | output 1 | ... | output 15 |     and likewise zeros and output_scales
 
 A run fills 32 bits, except in float16, which processors widen a whole vector at a time. Zeros pad the outputs to sets
 of four panels, and groups to whole turns of the kernel's loop. A panel of bfloat16 or FP8 ends with one more step, for
@@ -24,9 +24,9 @@ from jaxserve.pallas_kernels.matmul.xla import XlaMatmul
 
 PANEL = 16
 _PANELS_AT_ONCE = 4
-_RUN_BYTES = {"float32": 4, "bfloat16": 4, "float16": 2, "fp8": 4, "int8": 4, "int4": 4, "fp4": 4}
+_RUN_BYTES = {"float32": 4, "bfloat16": 4, "float16": 2, "fp8": 4, "int8": 4, "int4": 4, "fp4": 4, "nvfp4": 4}
 _WITH_UNITS = "bfloat16", "fp8"
-_INPUTS_AT_ONCE = {"bfloat16": 32}  # One of AMX's tiles. The others take 8.
+_INPUTS_AT_ONCE = {"bfloat16": 32, "nvfp4": 16}  # One of AMX's tiles, and one group. The others take 8.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,17 +39,22 @@ class NativeMatmul(XlaMatmul):
 
     def declare(self, form: MatrixForm) -> dict[str, Declared]:
         panels = _PANELS_AT_ONCE * -(-form.outputs // (_PANELS_AT_ONCE * PANEL))
-        declared = {}
-        for part, plain in form.parts().items():
-            shape = panels, form.groups, PANEL
+        declared = form.parts()
+        for part, plain in declared.items():
             if part == "values":
                 steps = form.groups * _steps_per_group(form) + (_kind(form) in _WITH_UNITS)
                 shape = panels, steps, PANEL * _run_elements(form)
-            declared[part] = Declared(shape, plain.dtype, ("outputs", "inputs", None))
+                declared[part] = Declared(shape, plain.dtype, ("outputs", "inputs", None))
+            elif part != "input_scale":
+                shape = panels, plain.shape[0], PANEL
+                declared[part] = Declared(shape, plain.dtype, ("outputs", plain.axes[0], None))
         return declared
 
     def pack(self, form: MatrixForm, part: str, plain: np.ndarray, packed: np.ndarray) -> None:
         """Fills `packed`, which holds zeros. Both have the same leading axes."""
+        if part == "input_scale":
+            packed[...] = plain
+            return
         for entry in np.ndindex(plain.shape[:-2]):
             if part == "values":
                 runs = _in_runs(form, plain[entry])
@@ -79,7 +84,11 @@ class NativeMatmul(XlaMatmul):
     ) -> Float[Array, "rows outputs"]:
         assert matrix.unpadded_outputs
         absent = jnp.zeros(0)
-        groups = 1 if matrix.scales is None else matrix.scales.shape[-2]
+        scales, group_scales = matrix.scales, None
+        if matrix.code == "nvfp4":
+            scales, group_scales = matrix.output_scales, matrix.scales
+            inputs = _in_whole_groups(inputs, matrix)
+        groups = 1 if scales is None else scales.shape[-2]
         outputs = self.library.call(
             "matmul",
             jax.ShapeDtypeStruct((len(inputs), matrix.unpadded_outputs), jnp.float32),
@@ -87,8 +96,7 @@ class NativeMatmul(XlaMatmul):
             jnp.asarray(index, jnp.int32),
             jnp.int32(len(inputs) if num_rows is None else num_rows),
             matrix.values,
-            absent if matrix.scales is None else matrix.scales,
-            absent if matrix.zeros is None else matrix.zeros,
+            *(absent if part is None else part for part in (scales, matrix.zeros, group_scales)),
             code=matrix.code or matrix.values.dtype.name,
             group_size=inputs.shape[1] // groups,
             is_precise=int(self.is_precise),
@@ -103,6 +111,14 @@ class NativeMatmul(XlaMatmul):
         rows = inputs.reshape(-1, size)
         outputs = self(rows, matrix, indices, result_dtype=result_dtype, num_rows=tiles.num_used * height)
         return outputs.reshape(count, height, -1)
+
+
+def _in_whole_groups(inputs: Float[Array, "rows inputs"], matrix: Matrix) -> Float[Array, "rows padded"]:
+    """Sharing NVFP4 between devices may cut its groups short. `pack` pads them, and this pads the inputs alike."""
+    assert matrix.scales is not None
+    groups = inputs.reshape(len(inputs), matrix.scales.shape[-2], -1)
+    padding = _INPUTS_AT_ONCE["nvfp4"] - groups.shape[-1]
+    return jnp.pad(groups, ((0, 0), (0, 0), (0, padding))).reshape(len(inputs), -1) if padding else inputs
 
 
 def _kind(form: MatrixForm) -> str:

@@ -17,6 +17,7 @@ _SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "quantize_config.json",
+    "hf_quant_config.json",
     _INDEX,
     "tokenizer.json",
     "tokenizer.model",
@@ -92,13 +93,23 @@ class ModelFiles(msgspec.Struct, frozen=True):
         config = self.read_json("config.json", required=True)
         if "quantization_config" not in config and (beside := self.read_json("quantize_config.json")):
             config["quantization_config"] = {"quant_method": "gptq"} | beside  # As early GPTQ folders have it.
-        config = _patched(config, overrides or {})
+        config = _patched(self._with_modelopt_settings(config), overrides or {})
         if config.get("model_type") == "chatglm":
             raise StartupError(
                 "This is an old chatglm folder, which needs code of its own, and no checkpoint's code is ever run. "
                 "Use its -hf version, such as zai-org/glm-4-9b-chat-hf for glm-4-9b-chat."
             )
         return config
+
+    def _with_modelopt_settings(self, config: dict[str, Any]) -> dict[str, Any]:
+        """ModelOpt writes hf_quant_config.json. Later releases repeat it in config.json, which wins, as in vLLM."""
+        own = config.get("quantization_config") or {}
+        if not isinstance(own, dict) or not str(own.get("quant_method") or "modelopt").lower().startswith("modelopt"):
+            return config
+        settings = _flattened(self.read_json("hf_quant_config.json")) | _flattened(own)
+        if "quant_algo" not in settings and not Path(self.folder, "hf_quant_config.json").exists():
+            return config
+        return config | {"quantization_config": settings | {"quant_method": "modelopt"}}
 
     def read_json(self, filename: str, *, required: bool = False) -> dict[str, Any]:
         path = Path(self.folder, filename)
@@ -113,6 +124,11 @@ class ModelFiles(msgspec.Struct, frozen=True):
         if not isinstance(content, dict):
             raise StartupError(f"{path} must hold a JSON object.")
         return content
+
+
+def _flattened(settings: dict[str, Any]) -> dict[str, Any]:
+    inner = settings.get("quantization")
+    return inner if isinstance(inner, dict) else settings
 
 
 def _patched(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

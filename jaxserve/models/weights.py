@@ -15,7 +15,7 @@ from jaxtyping import Array, Int
 
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.sharding import Layout
-from jaxserve.pallas_kernels.matmul.matrix import Code
+from jaxserve.pallas_kernels.matmul.matrix import Activations, Code
 
 type Entry = Int[Array, ""] | int
 """An index into a stack."""
@@ -35,6 +35,8 @@ class Scheme:
     """Its groups are scattered over the inputs, as after GPTQ's act-order."""
     block_height: int = 1
     """Outputs that share a scale in the checkpoint."""
+    activations: Activations | None = None
+    """Set if the checkpoint was made for W8A8, in a way that a kernel could follow."""
 
 
 class Schemes(Protocol):

@@ -1,5 +1,6 @@
 """Each CPU kernel against its XLA fallback, over awkward shapes. test_builds.py runs these on other builds too."""
 
+import math
 import os
 from dataclasses import replace
 from functools import partial
@@ -38,6 +39,7 @@ KINDS = {
     "int4": MatrixForm(code="int4", outputs=1, inputs=1, dtype=jnp.bfloat16, has_zeros=True),
     "fp8": MatrixForm(code="fp8", outputs=1, inputs=1, dtype=jnp.float16),
     "fp4": MatrixForm(code="fp4", outputs=1, inputs=1, dtype=jnp.uint8),
+    "nvfp4": MatrixForm(code="nvfp4", outputs=1, inputs=1, dtype=jnp.uint8),
 }
 # Hypothesis starts from the first of each list, so that is an awkward one.
 STEPS = st.sampled_from(
@@ -76,6 +78,8 @@ def product(kernel, form, plain, inputs):
     is_precise=st.booleans(),
 )
 def test_a_product_matches(library, kind, outputs, group_size, groups, runs, is_symmetric, is_precise):
+    if kind == "nvfp4":  # Its groups have 16 inputs, or fewer if devices share them.
+        groups, group_size = groups * group_size // 14 + 1, 16 if is_symmetric else math.gcd(group_size, 8)
     form = replace(KINDS[kind], outputs=outputs, inputs=groups * group_size, groups=groups)
     form = replace(form, has_zeros=form.has_zeros and not is_symmetric)
     if not form.code:
@@ -86,7 +90,8 @@ def test_a_product_matches(library, kind, outputs, group_size, groups, runs, is_
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_rows_product_has_the_same_bits_beside_any_other_rows_and_a_nan_stays_in_its_row(library, kind):
-    form, kernel = replace(KINDS[kind], outputs=40, inputs=600), NativeMatmul(library=library)
+    form = replace(KINDS[kind], outputs=40, inputs=600, groups=75 if kind == "nvfp4" else 1)
+    kernel = NativeMatmul(library=library)
     inputs = np.random.default_rng(0).standard_normal((120, form.inputs), np.float32)
     inputs[3, 599], inputs[5, 0] = np.nan, np.inf
     matrix = cpu_checks.packed(kernel, form, random_stack(form, 1))
@@ -99,9 +104,11 @@ def test_a_rows_product_has_the_same_bits_beside_any_other_rows_and_a_nan_stays_
         )
 
 
-@pytest.mark.parametrize(("code", "zeros"), [("int4", True), ("int8", True), ("fp8", False), ("fp4", False)])
+@pytest.mark.parametrize(
+    ("code", "zeros"), [("int4", True), ("int8", True), ("fp8", False), ("fp4", False), ("nvfp4", False)]
+)
 def test_every_code_is_read_as_its_number(library, code, zeros):
-    plain = every_code(code, zeros=zeros)
+    plain = every_code(code, zeros=zeros, groups=4 if code == "nvfp4" else 2)
     [expected, *_] = decode(plain)
     sizes = {"outputs": len(expected), "inputs": plain.num_inputs, "groups": plain.scales.shape[1]}
     form = MatrixForm(code=code, dtype=plain.scales.dtype, has_zeros=zeros, **sizes)

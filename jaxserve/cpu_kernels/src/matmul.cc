@@ -19,7 +19,9 @@ constexpr int kPrefetchDistance = Panels == 2 ? 1024 : 256;
 struct Operands {
   Array inputs, matrices;  // Either one index for all rows, or one for each.
   int64_t rows;            // Later rows are padding, and get zeros.
-  Array values, scales, zeros, outputs;
+  Array values, scales, zeros;
+  Array group_scales;  // NVFP4's. Its other scales are for whole outputs, so all else takes it for one group.
+  Array outputs;
   int64_t group_size, usual_zero;
   bool is_precise;
 };
@@ -61,7 +63,8 @@ float quantise(float* inputs, int64_t words, uint32_t* target) {
 template <class F>
 class Product : Operands {
   using Math = typename F::Math;
-  static constexpr bool kIsInteger = std::is_same_v<Math, IntegerMath>;
+  static constexpr bool kIsInteger = std::is_base_of_v<IntegerMath, Math>;
+  static constexpr bool kIsGrouped = std::is_same_v<Math, GroupedMath>;
   static constexpr int kTurnBytes = kTurnWords / F::kParts * F::kStepBytes;
   static constexpr bool kIsOnTiles = kHasAmx && std::is_same_v<F, BFloat16Weights>;
   static constexpr int kBlockSteps = Math::kBlockWords / F::kParts;
@@ -169,16 +172,22 @@ class Product : Operands {
     tile.stride = stride_;
     tile.row_scales = scale_of(plane, run.first, number);
     tile.sums = sums;
+    if constexpr (kIsGrouped) {
+      int64_t groups = group_scales.dim(2), first_group = block.first_step * F::kParts / Math::kGroupWords;
+      tile.group_scales = group_scales.as<uint8_t>() + (panel * groups + first_group) * kPanel;
+      tile.group_scales_gap = panels_ / Panels * groups * kPanel;
+    }
     UNROLL for (int v = 0; v < Tile<Panels>::kVectors; v++) {
       int64_t own_panel = panel + v / kPanelVectors * (panels_ / Panels);
       int64_t at = (own_panel * groups_ + block.group) * kPanel + v % kPanelVectors * kLanes;
-      if constexpr (std::is_same_v<F, Float4Weights>) {
+      if constexpr (std::is_same_v<F, MxFloat4Weights>) {
         tile.weight_scales[v] = bit_cast<Floats>(convert<Words>(load<Vector<uint8_t>>(scales_ + at)) << 23);
       } else if constexpr (F::kHasScales) {
         tile.weight_scales[v] = with_float_type(scale_type_, [&]<class T>() { return widen((const T*)scales_ + at); });
       } else {
         tile.weight_scales[v] = 1;
       }
+      if constexpr (kIsGrouped) tile.weight_scales[v] *= Math::kScaleUnit;
       if constexpr (F::kIsRounded) {
         const char* last_step = values.as<char>() + (own_panel + 1) * panel_bytes_ - F::kStepBytes;
         __builtin_prefetch(last_step + panel_bytes_);
@@ -288,11 +297,17 @@ class Product : Operands {
 
 Problem matmul(Call call) {
   std::string_view code = call.text("code");
-  Operands operands = {call.argument(),        call.argument(),
-                       call.scalar_argument(), call.argument(),
-                       call.argument(),        call.argument(),
-                       call.result(),          call.integer("group_size"),
-                       code == "int4" ? 8 : 0, call.integer("is_precise") != 0};
+  Operands operands = {call.argument(),
+                       call.argument(),
+                       call.scalar_argument(),
+                       call.argument(),
+                       call.argument(),
+                       call.argument(),
+                       call.argument(),
+                       call.result(),
+                       call.integer("group_size"),
+                       code == "int4" ? 8 : 0,
+                       call.integer("is_precise") != 0};
   operands.rows = std::clamp<int64_t>(operands.rows, 0, operands.inputs.dim(0));
   if (code == "bfloat16") return Product<BFloat16Weights>(operands).run();
   if (code == "float16") return Product<Float16Weights>(operands).run();
@@ -301,7 +316,8 @@ Problem matmul(Call call) {
   if (code == "fp8") return Product<RoundedFloat8Weights>(operands).run();
   if (code == "int8") return Product<Int8Weights>(operands).run();
   if (code == "int4") return Product<Int4Weights>(operands).run();
-  if (code == "fp4") return Product<Float4Weights>(operands).run();
+  if (code == "fp4") return Product<MxFloat4Weights>(operands).run();
+  if (code == "nvfp4") return Product<NvFloat4Weights>(operands).run();
   return "The CPU matmul kernel does not know this kind of weight.";
 }
 

@@ -28,6 +28,16 @@ struct IntegerMath {
   }
 };
 
+// NVFP4's groups are too short to be blocks. Within a block, each group's exact sum is scaled and added to a float.
+struct GroupedMath : IntegerMath {
+  static constexpr int kGroupWords = 8;
+  static constexpr float kScaleUnit = 256;
+  // An E4M3 float's fields, moved to where a float16 has them. The loader refuses signs and NaN.
+  static INLINE Floats read_scales(const uint8_t* scales) {
+    return convert<Floats>(bit_cast<Vector<Float16>>(convert<Vector<uint16_t>>(load<Vector<uint8_t>>(scales)) << 7));
+  }
+};
+
 template <class MathType, int Run, int Bits>
 struct Format {
   using Math = MathType;
@@ -133,7 +143,8 @@ struct Int4Weights : Format<IntegerMath, 8, 4> {
 };
 
 // Twice an E2M1 float is an integer.
-struct Float4Weights : Format<IntegerMath, 8, 4> {
+template <class Math>
+struct E2M1Weights : Format<Math, 8, 4> {
   static constexpr float kUnit = 0.5;
   static constexpr int8_t kDoubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
   static INLINE Words read(const char* step, int vector, int part, Shorts) {
@@ -141,3 +152,5 @@ struct Float4Weights : Format<IntegerMath, 8, 4> {
     return bit_cast<Words>(signed_byte(bit_cast<Shorts>(look_up(kDoubled, bit_cast<Bytes>(codes))), part / 2));
   }
 };
+using MxFloat4Weights = E2M1Weights<IntegerMath>;
+using NvFloat4Weights = E2M1Weights<GroupedMath>;

@@ -15,6 +15,8 @@ struct Tile {
   int64_t steps;
   Shorts offsets[kVectors];  // Zero points, or FP8's rounders.
   Floats weight_scales[kVectors];
+  const uint8_t* group_scales;  // Only for GroupedMath.
+  int64_t group_scales_gap;
   const uint32_t* words;
   int64_t stride;
   const float* row_scales;
@@ -59,10 +61,31 @@ INLINE void multiply_tile(const Tile<Panels>& tile, int64_t row, int first_vecto
     weights += F::kStepBytes;
     words += F::kParts;
   };
-#pragma clang loop unroll(disable)
-  for (int64_t step = 0; step < tile.steps; step += kStepsPerTurn) {
+  auto take_turn = [&]() __attribute__((always_inline)) {
     prefetcher.advance(Panels, PrefetchBytes);
-    UNROLL for (int turn = 0; turn < kStepsPerTurn; turn++) take_step();
+    UNROLL for (int step = 0; step < kStepsPerTurn; step++) take_step();
+  };
+  Floats totals[Height][Vectors] = {};
+  if constexpr (std::is_same_v<typename F::Math, GroupedMath>) {
+    const uint8_t* scales = tile.group_scales + first_vector / kPanelVectors * tile.group_scales_gap;
+#pragma clang loop unroll(disable)
+    for (int64_t step = 0; step < tile.steps; step += GroupedMath::kGroupWords / F::kParts, scales += kPanel) {
+      UNROLL for (int turn = 0; turn < GroupedMath::kGroupWords / kTurnWords; turn++) take_turn();
+      UNROLL for (int v = 0; v < Vectors; v++) {
+        const uint8_t* of_panel = scales + v / kPanelVectors * tile.group_scales_gap;
+        Floats scale = GroupedMath::read_scales(of_panel + v % kPanelVectors * kLanes);
+        UNROLL for (int r = 0; r < Height; r++) {
+          totals[r][v] = multiply_add(convert<Floats>(sums[r][v]), scale, totals[r][v]);
+          sums[r][v] = 0;
+        }
+      }
+    }
+  } else {
+#pragma clang loop unroll(disable)
+    for (int64_t step = 0; step < tile.steps; step += kStepsPerTurn) take_turn();
+    UNROLL for (int r = 0; r < Height; r++) {
+      UNROLL for (int v = 0; v < Vectors; v++) totals[r][v] = convert<Floats>(sums[r][v]);
+    }
   }
   auto targets = tile.sums + row;
   const float* row_scales = tile.row_scales + row;
@@ -70,7 +93,7 @@ INLINE void multiply_tile(const Tile<Panels>& tile, int64_t row, int first_vecto
     UNROLL for (int v = 0; v < Vectors; v++) {
       float* target = targets[r] + (first_vector + v) * kLanes;
       Floats scale = tile.weight_scales[first_vector + v] * row_scales[r];
-      store(target, multiply_add(convert<Floats>(sums[r][v]), scale, load<Floats>(target)));
+      store(target, multiply_add(totals[r][v], scale, load<Floats>(target)));
     }
   }
 }

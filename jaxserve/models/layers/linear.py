@@ -110,6 +110,12 @@ class Matrices(nnx.Module):
         self.values = stacks["values"]
         self.scales = stacks.get("scales")
         self.zeros = stacks.get("zeros")
+        self.output_scales = stacks.get("output_scales")
+        self.input_scale = stacks.get("input_scale")
+
+    @property
+    def form_in_use(self) -> MatrixForm:
+        return self.layout.backend.matmul.form_in_use(self.form)
 
     def declare(self, kernel: XlaMatmul) -> dict[str, nnx.Param[Any]]:
         """Abstract stacks for all the devices, in this kernel's layout."""
@@ -156,17 +162,13 @@ class Matrices(nnx.Module):
             dtype=_scale_dtype(scheme, self.layout.dtype),
             groups=inputs // group_size,
             has_zeros=scheme.has_zeros,
+            activations=scheme.activations,
         )
 
     def _matrix(self) -> Matrix:
-        scope = self.source.scope
-        return Matrix(
-            values=_flatten(self.values, scope),
-            scales=None if self.scales is None else _flatten(self.scales, scope),
-            zeros=None if self.zeros is None else _flatten(self.zeros, scope),
-            code=self.form.code,
-            unpadded_outputs=self.form.outputs,
-        )
+        form = self.form_in_use
+        parts: dict[str, Any] = {name: _flatten(getattr(self, name), self.source.scope) for name in form.parts()}
+        return Matrix(**parts, code=form.code, activations=form.activations, unpadded_outputs=form.outputs)
 
 
 class _Columns:
@@ -184,8 +186,8 @@ class _Columns:
 
 
 def _scale_dtype(scheme: Scheme, model_dtype: Any) -> Any:
-    if scheme.code == "fp4":
-        return jnp.uint8  # Its scales are exponents.
+    if scheme.code in ("fp4", "nvfp4"):
+        return jnp.uint8  # The bits of 8-bit floats.
     if scheme.code.startswith("int") and scheme.group_size:
         return model_dtype
     return jnp.float32  # The others' scales are few, or too small for float16.

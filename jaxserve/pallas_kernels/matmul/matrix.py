@@ -95,7 +95,7 @@ class Matrix:
     output_scales: Float[Array, "stack 1 outputs"] | None = None
     """float32, and only for nvfp4. The checkpoint has one for each module, and a matrix may fuse several modules."""
     input_scale: Float[Array, " stack"] | None = None
-    """float32. What a 1 stands for in static activations."""
+    """float32. What a 1 stands for in static activations. Where it is 0, for want of calibration, they are dynamic."""
     code: Code | None = field(default=None, metadata={"static": True})
     """None for plain floats, which have no scales."""
     activations: Activations | None = field(default=None, metadata={"static": True})

@@ -108,10 +108,10 @@ def quantise_activations(
     is_integer = matrix.code == "int8"
     groups = inputs.astype(jnp.float32).reshape(*inputs.shape[:-1], matrix.scales.shape[1], -1)
     largest = jnp.where(jnp.isfinite(groups), jnp.abs(groups), jnp.inf).max(-1)
+    scales = jnp.maximum(largest / (_INT8_MAX if is_integer else FP8_MAX), _SMALLEST_SCALE)
     if matrix.activations == "static":
-        scales = jnp.asarray(matrix.input_scale).at[index].get(mode="clip", wrap_negative_indices=False)[..., None]
-    else:
-        scales = jnp.maximum(largest / (_INT8_MAX if is_integer else FP8_MAX), _SMALLEST_SCALE)
+        stored = jnp.asarray(matrix.input_scale).at[index].get(mode="clip", wrap_negative_indices=False)[..., None]
+        scales = jnp.where(stored > 0, stored, scales)
     scales = jnp.where(jnp.isfinite(largest), scales, jnp.nan)
     numbers = (groups / scales[..., None]).reshape(inputs.shape)
     if is_integer:

@@ -80,7 +80,9 @@ def check_matmul(
 
 def small_form(form: MatrixForm) -> MatrixForm:
     """The same kind of matrix, with a panel and a block that are not full."""
-    return replace(form, outputs=45, inputs=330, groups=3 if form.groups > 1 else 1)
+    if form.code == "nvfp4":
+        return replace(form, outputs=45, inputs=21 * form.inputs // form.groups, groups=21)
+    return replace(form, outputs=45, inputs=330, groups=3 if form.groups > 1 else 1, activations=None)
 
 
 def example_batches(steps: Steps, page_size: int) -> list[tuple[RaggedBatch, np.ndarray, np.ndarray]]:

@@ -8,7 +8,7 @@ import torch
 import transformers
 from compressed_tensors.compressors import BaseCompressor, ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -18,6 +18,13 @@ INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
 INT8 = {"num_bits": 8, "type": "int"}
 FP8 = {"num_bits": 8, "type": "float"}
 FP8_PER_TENSOR = FP8 | {"strategy": "tensor"}
+NVFP4 = {
+    "num_bits": 4,
+    "type": "float",
+    "strategy": "tensor_group",
+    "group_size": 16,
+    "scale_dtype": torch.float8_e4m3fn,
+}
 
 
 def ct_int4(written):
@@ -60,10 +67,27 @@ def ct_fp8_block(written):
     return round_trip(written, config, weights, inputs=inputs)
 
 
+def ct_nvfp4(written):
+    """Each of q, k and v has a global scale of its own."""
+    return round_trip(written, plain.llama(), NVFP4, inputs=NVFP4 | {"dynamic": "local"})
+
+
+def ct_nvfp4a16_qwen3_moe(written):
+    config = plain.qwen3_moe()
+    write(written, with_separate_experts(config), NVFP4, ignore=["lm_head", "re:.*mlp.gate$"])
+    return config, read(written)
+
+
 def ct_int4_qwen3_next(written):
     config = plain.qwen3_next()
+    ignore = ["lm_head", "re:.*mlp.gate$", "re:.*mlp.shared_expert_gate$", "re:.*linear_attn.*"]
+    write(written, with_separate_experts(config), INT4, ignore=ignore)
+    return config, read(written)
+
+
+def with_separate_experts(config):
+    """transformers fuses the experts in memory. Published checkpoints were made from one Linear for each matrix."""
     model = plain.random_model(config, torch.bfloat16)
-    # transformers fuses the experts in memory. Published checkpoints were made from one Linear for each matrix.
     for layer in model.model.layers:
         fused, router = layer.mlp.experts, layer.mlp.gate
         layer.mlp.gate = torch.nn.Linear(config.hidden_size, config.num_experts, bias=False)
@@ -74,9 +98,7 @@ def ct_int4_qwen3_next(written):
             expert.gate_proj.weight.data, expert.up_proj.weight.data = (half.clone() for half in gate_up.chunk(2))
             expert.down_proj.weight.data = down.clone()
             layer.mlp.experts.append(expert)
-    ignore = ["lm_head", "re:.*mlp.gate$", "re:.*mlp.shared_expert_gate$", "re:.*linear_attn.*"]
-    write(written, model, INT4, ignore=ignore)
-    return config, read(written)
+    return model
 
 
 def fp8_tensor(written):
@@ -156,7 +178,7 @@ def write(written, model, weights, *, inputs=None, cache=None, ignore=("lm_head"
             module.weight_g_idx.data.copy_(orders.setdefault((parent, matrix in ("o_proj", "down_proj")), shuffled))
         if hasattr(module, "weight_scale"):
             choose_scales(module)
-        for scale in ("input_scale", "k_scale", "v_scale"):
+        for scale in ("input_scale", "input_global_scale", "k_scale", "v_scale"):
             if hasattr(module, scale):
                 getattr(module, scale).data.uniform_(0.02, 0.06)
 
@@ -181,13 +203,17 @@ def choose_scales(module):
         "tensor": weight.shape,
         "channel": (1, weight.shape[1]),
         "group": (1, settings.group_size),
+        "tensor_group": (1, settings.group_size),
         "block": settings.block_structure,
     }[settings.strategy]
     low, high = (
         sign * torch.nn.functional.max_pool2d(sign * weight[None], (rows, columns), ceil_mode=True)[0]
         for sign in (-1, 1)
     )
-    scale, zero_point = calculate_qparams(low, high, settings)
+    global_scale = None
+    if hasattr(module, "weight_global_scale"):
+        global_scale = module.weight_global_scale.data.copy_(generate_gparam(low.min().float(), high.max().float()))
+    scale, zero_point = calculate_qparams(low, high, settings, global_scale)
     module.weight_scale.data.copy_(scale.view_as(module.weight_scale))
     if not settings.symmetric:
         module.weight_zero_point.data.copy_(zero_point)
@@ -205,6 +231,15 @@ def read(written):
         stored["weight_scale"] = stored["weight_scale"].float()
         if compressed_tensors.__version__.startswith("0.13."):
             weight = BaseCompressor.load_from_registry(config.format).decompress_weight(stored, scheme.weights)
+        elif "weight_global_scale" in stored:  # For these, `decompress` would round to bfloat16.
+            rows, columns = stored["weight_packed"].shape
+            weight = compressed_tensors.quantization.dequantize(
+                compressed_tensors.compressors.unpack_fp4_from_uint8(stored["weight_packed"], rows, 2 * columns),
+                stored["weight_scale"],
+                args=scheme.weights,
+                global_scale=stored["weight_global_scale"],
+                dtype=torch.float32,
+            )
         else:
             weight = BaseCompressor.get_value_from_registry(config.format).decompress(stored, scheme)["weight"]
         assert weight.dtype == torch.float32

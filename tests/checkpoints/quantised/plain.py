@@ -103,7 +103,7 @@ def publish(name, written, config, weights):
     """Copy a checkpoint into the fixture's folder, and record what the dequantised `weights` compute."""
     folder = HERE / name
     folder.mkdir(exist_ok=True)
-    for file in ("config.json", "quantize_config.json", "model.safetensors"):
+    for file in ("config.json", "quantize_config.json", "hf_quant_config.json", "model.safetensors"):
         if (written / file).exists():
             shutil.copyfile(written / file, folder / file)
 
