@@ -68,7 +68,11 @@ def test_a_converted_model_chats_as_the_original(tiny_model, tiny_reference, tmp
 
 @pytest.mark.parametrize(
     "name",
-    ["fp8-tensor", *(pytest.param(n, marks=pytest.mark.exhaustive) for n in ("mxfp4-gpt-oss", "gptq-int4-actorder"))],
+    [
+        "fp8-tensor",
+        "modelopt-nvfp4",
+        *(pytest.param(n, marks=pytest.mark.exhaustive) for n in ("mxfp4-gpt-oss", "gptq-int4-actorder")),
+    ],
 )
 def test_a_quantised_checkpoint_loads_the_same_onto_any_mesh(name, tmp_path):
     assert convert(QUANTISED / name, tmp_path) == 0

@@ -12,6 +12,10 @@ from safetensors.torch import load_file as load_torch
 from safetensors.torch import save_file as save_torch
 
 from jaxserve import LLM, StartupError
+from jaxserve.checkpoints.cache_scales import read_cache_scales
+from jaxserve.checkpoints.tensor_files import open_tensors
+from jaxserve.files.model_files import ModelFiles
+from jaxserve.models.decoder import Decoder
 from tests.engines import TINY, greedy, random_prompts
 from tests.models.tiny_families import CONFIGS, save_family
 from tests.reference import Reference
@@ -25,9 +29,19 @@ SHARDED = [
     ("gptq-int4-actorder", 4, False),
     ("gptq-qwen3-moe", 2, True),
     ("fp8-block", 4, False),
+    ("ct-nvfp4a16-qwen3-moe", 2, True),
     *(
         pytest.param(name, devices, False, marks=pytest.mark.exhaustive)
-        for name, devices in [("awq", 4), ("gptq-v2", 2), ("ct-int4-qwen3-next", 4), ("mxfp4-gpt-oss", 2)]
+        for name, devices in [
+            ("awq", 4),
+            ("gptq-v2", 2),
+            ("ct-int4-qwen3-next", 4),
+            ("mxfp4-gpt-oss", 2),
+            ("modelopt-nvfp4", 2),
+            ("modelopt-fp8", 2),
+            ("modelopt-mixed-qwen3-moe", 2),
+            ("ct-nvfp4", 4),
+        ]
     ),
 ]
 
@@ -51,6 +65,37 @@ def edited(name, tmp_path, change):
 @pytest.mark.parametrize(("name", "devices", "whole_experts"), [(name, 1, False) for name in NAMES] + SHARDED)
 def test_a_format_gives_the_logprobs_that_its_library_does(name, devices, whole_experts):
     assert largest_error(FIXTURES / name, tensor_parallel_size=devices, enable_expert_parallel=whole_experts) < 1e-3
+
+
+def test_an_early_modelopt_folder_serves_on_the_native_kernel_with_its_settings_beside(tmp_path):
+    folder = shutil.copytree(FIXTURES / "modelopt-nvfp4", tmp_path / "early")
+    config = json.loads((folder / "config.json").read_text())
+    del config["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(config))
+    assert largest_error(folder, quantization="modelopt_fp4", matmul_backend="native") < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "value"),
+    [
+        ("ct-nvfp4", "weight_global_scale", 0),
+        ("modelopt-nvfp4", "weight_scale_2", np.nan),
+        ("ct-nvfp4", "weight_scale", -1),
+    ],
+)
+def test_an_nvfp4_scale_that_is_none_is_refused(name, kind, value, tmp_path):
+    tensor = f"model.layers.1.mlp.up_proj.{kind}"
+    with pytest.raises(StartupError, match=f"{tensor} .* no scale"):
+        LLM(edited(name, tmp_path, lambda tensors: tensors[tensor].fill_(value)), **OPTIONS)
+
+
+def test_modelopts_cache_scales_are_read_unless_they_need_its_biases():
+    tensors = open_tensors(ModelFiles(str(FIXTURES / "modelopt-fp8")), Decoder)
+    stored = load_torch(FIXTURES / "modelopt-fp8/model.safetensors")
+    scales = tuple(stored[f"model.layers.1.self_attn.{kind}_proj.{kind}_scale"].item() for kind in "kv")
+    assert read_cache_scales(tensors, 2)[1] == scales != (1, 1)
+    bias = {"model.layers.1.self_attn.k_proj.k_bias": tensors["model.layers.1.self_attn.k_proj.bias"]}
+    assert read_cache_scales(tensors | bias, 2) is None
 
 
 def test_an_early_gptq_folder_loads_with_its_config_beside_and_biases_of_zeros(tmp_path):
@@ -77,6 +122,7 @@ def test_an_early_gptq_folder_loads_with_its_config_beside_and_biases_of_zeros(t
         ("awq", {"quant_method": "bitsandbytes"}, "bitsandbytes.*Supported: awq"),
         ("ct-int4", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse"),
         ("ct-int4", {"transform_config": {"config_groups": {"u": {}}}}, "rotates"),
+        ("ct-int4", {"config_groups": {"mx": {"format": "mxfp4-pack-quantized", "weights": {"num_bits": 4}}}}, "mxfp4"),
         ("fp8-tensor", {"fmt": "e5m2"}, "e5m2"),
     ],
 )
@@ -131,7 +177,9 @@ def test_an_fp8_cache_is_a_quarter_of_float32_and_rounds_as_torch_does(tmp_path,
     assert np.abs(rounded[rows] - got).max() < 1e-3 < np.abs(Reference(model).logprobs(prompt)[rows] - got).max()
 
 
-@pytest.mark.parametrize("name", ["gptq-int4-actorder", "mxfp4-gpt-oss", "ct-int4-qwen3-next", "fp8-block"])
+@pytest.mark.parametrize(
+    "name", ["gptq-int4-actorder", "mxfp4-gpt-oss", "ct-int4-qwen3-next", "fp8-block", "ct-nvfp4", "modelopt-fp8"]
+)
 def test_random_weights_stay_finite_in_each_packed_form(name):
     with LLM(FIXTURES / name, **OPTIONS, load_format="dummy") as llm:
         assert llm.generate([5, 6], greedy(3))[0].error is None
