@@ -59,7 +59,7 @@ class ModelOpt:
 
     def __init__(self, given: dict[str, Any]) -> None:
         try:
-            settings = msgspec.convert(given, _Settings)
+            settings = msgspec.convert(given, _Settings, strict=False)  # vLLM takes a group_size of "16".
         except msgspec.ValidationError as error:
             raise StartupError(
                 f"ModelOpt's settings, in hf_quant_config.json or config.json, cannot be used: {error}."

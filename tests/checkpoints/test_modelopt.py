@@ -80,7 +80,7 @@ def test_a_checkpoint_that_calibrates_only_its_cache_has_plain_weights(tmp_path)
     [
         ({"quant_algo": "W4A16_AWQ"}, "ModelOpt's 'W4A16_AWQ'. Supported: FP8"),
         ({"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
-        ({"quant_algo": "NVFP4", "group_size": 32}, "group_size of 32"),
+        ({"quant_algo": "NVFP4", "group_size": "32"}, "group_size of 32"),
         ({"quant_algo": "MIXED_PRECISION"}, "needs quantized_layers"),
         ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"model": {"quant_algo": "MXFP8"}}}, "MXFP8"),
         ({"quant_algo": "FP8", "exclude_modules": "lm_head"}, "hf_quant_config.json.*exclude_modules"),

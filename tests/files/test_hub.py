@@ -86,6 +86,12 @@ def test_the_small_files_that_exist_are_fetched_without_a_listing_and_serve_offl
     assert ModelFiles.find(name) == files
 
 
+def test_modelopts_settings_are_known_before_any_weights_come(monkeypatch):
+    monkeypatch.setitem(FILES, "hf_quant_config.json", b'{"quantization": {"quant_algo": "FP8"}}')
+    config = ModelFiles.find("owner/model").read_config(None)
+    assert config["quantization_config"] == {"quant_method": "modelopt", "quant_algo": "FP8"}
+
+
 def test_a_file_that_failed_to_come_is_never_taken_for_one_that_does_not_exist(monkeypatch):
     assert "Bad request" in problem("owner/flaky")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
