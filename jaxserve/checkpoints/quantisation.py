@@ -21,6 +21,10 @@ from jaxserve.pallas_kernels.matmul.matrix import Activations
 logger = logging.getLogger(__name__)
 
 _SIGNS_OF_PACKING = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv", "blocks")
+_UNSUPPORTED_TENSORS = {
+    "embed_tokens.weight_scale": "its embedding",
+    "experts.down_proj_weight_scale": "a layer's experts as one tensor",
+}
 _SIZE = Annotated[int, msgspec.Meta(gt=0)]
 _BLOCK = tuple[_SIZE, _SIZE]
 _METHODS_BY_OTHER_NAMES = {
@@ -90,12 +94,14 @@ class Quantisation:
 
     def knowing(self, tensors: Iterable[tuple[str, str]]) -> "Quantisation":
         """Configs' lists of exceptions are often wrong, so the tensors decide. Each comes as our name and its own."""
-        packed = {
-            module: original.rpartition(".")[0]
-            for name, original in tensors
-            for module, _, kind in [name.rpartition(".")]
-            if kind in _SIGNS_OF_PACKING
-        }
+        packed = {}
+        for name, original in tensors:
+            for ending, what in _UNSUPPORTED_TENSORS.items():
+                if name.endswith(ending):
+                    raise StartupError(f"This checkpoint quantises {what} ({brief(original)}), which is not supported.")
+            module, _, kind = name.rpartition(".")
+            if kind in _SIGNS_OF_PACKING:
+                packed[module] = original.rpartition(".")[0]
         return replace(self, packed=packed)
 
     def __call__(self, module: str, *, keep_unquantised: bool) -> Scheme | None:

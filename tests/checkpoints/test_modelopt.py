@@ -1,13 +1,16 @@
 """ModelOpt's settings, wherever and however they are spelt. These need no weights."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 from jaxserve.checkpoints.quantisation import Quantisation
+from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError
 from jaxserve.files.model_files import ModelFiles
+from jaxserve.runtime.startup.blueprint import Blueprint
 
 FIXTURES = Path(__file__).parent / "quantised"
 Q_PROJ = "model.layers.{}.self_attn.q_proj"
@@ -90,3 +93,17 @@ def test_a_checkpoint_that_calibrates_only_its_cache_has_plain_weights(tmp_path)
 def test_what_cannot_be_served_is_refused_by_name(tmp_path, settings, message):
     with pytest.raises(StartupError, match=message):
         codes(read(tmp_path, {"quantization": settings}), Q_PROJ.format(0))
+
+
+@pytest.mark.parametrize(
+    ("tensor", "message"),
+    [
+        ("model.embed_tokens.weight_scale", "its embedding"),
+        ("model.layers.0.mlp.experts.down_proj_weight_scale", "one"),
+    ],
+)
+def test_the_index_shows_modules_that_cannot_be_served_quantised(tmp_path, tensor, message):
+    shutil.copy(FIXTURES / "modelopt-nvfp4/config.json", tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {tensor: "absent.safetensors"}}))
+    with pytest.raises(StartupError, match=f"quantises .*{message}"):
+        Blueprint.read(EngineArgs(str(tmp_path)), ModelFiles(str(tmp_path)))
