@@ -68,6 +68,8 @@ def start(
 
     opened = _open_models(blueprint, devices, message, send, kernel)
     served = ServedModels(*(each.member for each in opened))
+    if message.is_first:
+        served.target.blueprint.quantisation.log_activations(served.target.model)
     shapes = served.initial_shapes(memory)
     at_once = defaults.parallel_compiles
     if memory:
