@@ -1,12 +1,12 @@
-"""The Mosaic GPU kernel that multiplies tiles of rows by packed or plain matrices. See docs/internals/gpu-kernels.md.
+"""The Mosaic GPU kernel that multiplies tiles of rows by packed or plain matrices. See docs/internals/gpu-matmul.md.
 
-A block computes the transposed product, weights @ rows.T. As `mma`'s left operand, each weight is unpacked by one
-thread only, and as its right operand, a tile may have as few as 8 rows.
+A block computes the transposed product, weights @ rows.T. As the left operand, each weight is unpacked by one thread
+only, and as the right operand, a tile may have as few as 8 rows.
 """
 
-import math
-from dataclasses import dataclass
-from functools import partial
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -16,197 +16,188 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from jaxserve.pallas_kernels.matmul.gpu_plan import BAND, Blocking
-from jaxserve.pallas_kernels.matmul.gpu_unpack import PER_OUTPUT, SUMS, Unpacker, integer_base, shuffle_inputs, widen
-from jaxserve.pallas_kernels.matmul.matrix import Matrix, RowTiles
+from jaxserve.pallas_kernels.matmul import gpu_mma, gpu_wgmma
+from jaxserve.pallas_kernels.matmul.gpu_loads import BY_GROUP, Block, Ref, Ring, tiled_stages
+from jaxserve.pallas_kernels.matmul.gpu_plan import BAND, LONGEST_CHUNK, Blocking
+from jaxserve.pallas_kernels.matmul.gpu_sums import per_output, per_row, scaled, store, zeros
+from jaxserve.pallas_kernels.matmul.gpu_unpack import Unpacker, integer_base, shuffle_inputs
+from jaxserve.pallas_kernels.matmul.matrix import Matrix, MatrixForm, RowTiles
+from jaxserve.pallas_kernels.matmul.xla import quantise_activations
 
-type Ref = Any
 
-
-@partial(jax.jit, static_argnames=("blocking", "result_dtype", "tma", "interpret"))
+@partial(jax.jit, static_argnames=("form", "blocking", "result_dtype", "tma", "interpret"))
 def multiply_tiles(
     inputs: Float[Array, "tiles height inputs"],
     matrix: Matrix,
     tiles: RowTiles,
     *,
+    form: MatrixForm,
     blocking: Blocking,
     result_dtype: Any,
     tma: bool,
     interpret: Any,
 ) -> Float[Array, "tiles height outputs"]:
     """Multiply each used tile by its own matrix, transposed. The results of the others are uninitialised."""
-    (num_tiles, height, num_inputs), (stack, outputs, columns) = inputs.shape, matrix.values.shape
-    width, splits, abreast = blocking.width, blocking.splits, blocking.abreast
-    num_chunks, across = pl.cdiv(num_inputs, blocking.chunk), pl.cdiv(outputs, width)
+    num_tiles, height, _ = inputs.shape
+    splits = blocking.segments if blocking.is_split else 1
+    across = pl.cdiv(form.outputs, blocking.width)
 
-    def multiply(operands: dict[str, Ref], results_ref: Ref, **buffers: Ref) -> None:
-        rest, tile = _divmod(lax.axis_index("matmul_block"), abreast)
+    def multiply(operands: dict[str, Ref], results_ref: Ref, **buffers: Any) -> None:
+        rest, tile = _divmod(lax.axis_index("matmul_block"), blocking.abreast)
         rest, split = _divmod(rest, splits)
         rest, column = _divmod(rest, across)
-        tile += rest * abreast
+        tile += rest * blocking.abreast
         index = operands["matrices"][jnp.minimum(tile, num_tiles - 1)]
-        index = jnp.minimum(jnp.maximum(index, 0), stack - 1)  # As XLA does. A stray read would poison the process.
+        last_index = len(matrix.values) - 1
+        block = Block(
+            operands=operands,
+            form=form,
+            blocking=blocking,
+            height=height,
+            tile=tile,
+            matrix=jnp.minimum(jnp.maximum(index, 0), last_index),  # As in XLA. A stray read would poison the process.
+            first_output=jnp.minimum(column * blocking.width, form.outputs - blocking.width),
+        )
 
         @pl.when(tile < jnp.minimum(operands["num_used"][0], num_tiles))
         def _() -> None:
-            first_output = jnp.minimum(column * width, outputs - width)  # The last block may overlap its neighbour.
-            first_chunk, stop_chunk = (lax.div(edge * num_chunks, splits) for edge in (split, split + 1))
-            ring = _Ring(
-                inputs=operands["inputs"],
-                values=operands["values"],
-                first_row=tile * height,
-                first_weight_row=index * outputs + first_output,
-                first_chunk=first_chunk,
-                num_chunks=stop_chunk - first_chunk,
-                **buffers,
-            )
-            own = (index, slice(None), pl.ds(first_output, width))
-            scaling = {name: ref.at[own] for name, ref in operands.items() if name in ("scales", "zeros")}
-            unpack = Unpacker(matrix.code, inputs.dtype, operands["base"][0]) if matrix.code else None
-            sums = _sum_chunks(ring, scaling, unpack, blocking, num_inputs)
-            for band in range(0, width, BAND):
-                target = results_ref.at[split, tile, :, pl.ds(first_output + band, BAND)]
-                pl.when(first_output + band >= column * width)(partial(_store, target, sums[band : band + BAND]))
+            stop = _first_chunk(block, split + blocking.segments // splits)
+            ring = Ring(block=block, first=_first_chunk(block, split), stop=stop, **buffers)
+            _run_block(ring, split, partial(_store_new, results_ref.at[split, tile], block, column))
 
-    operands: dict[str, Any] = {
-        "inputs": _arrange(inputs.reshape(-1, num_inputs), matrix, blocking.chunk),
-        "values": matrix.values.reshape(-1, columns),
-        "scales": matrix.scales,
-        "zeros": matrix.zeros,
-        "base": jnp.asarray([integer_base(matrix.code, inputs.dtype)]),
-        "matrices": tiles.matrices.astype(jnp.int32),
-        "num_used": tiles.num_used.astype(jnp.int32).reshape(1),
-    }
-    operands = {name: array for name, array in operands.items() if array is not None}
-    chunk_columns = blocking.chunk * columns // num_inputs
-    scratch = {
-        "input_stages": _stages(operands["inputs"], (blocking.stages, height, blocking.chunk), blocking.strip),
-        "value_stages": _stages(operands["values"], (blocking.stages, width, chunk_columns), chunk_columns),
-    }
-    if tma:
-        scratch["barriers"] = plgpu.Barrier(num_arrivals=2, num_barriers=blocking.stages)
+    operands = _operands(inputs, matrix, tiles, blocking.chunk)
+    results_dtype = jnp.float32 if blocking.is_split else result_dtype
     results = plgpu.kernel(
         multiply,
-        out_type=jax.ShapeDtypeStruct(
-            (splits, num_tiles, height, outputs), jnp.float32 if splits > 1 else result_dtype
-        ),
-        scratch_types=scratch,
-        grid=(pl.cdiv(num_tiles, abreast) * across * splits * abreast,),
+        out_type=jax.ShapeDtypeStruct((splits, num_tiles, height, form.outputs), results_dtype),
+        scratch_types=_buffers(operands, form, blocking, height, tma=tma),
+        grid=(pl.cdiv(num_tiles, blocking.abreast) * across * splits * blocking.abreast,),
         grid_names=("matmul_block",),
+        num_threads=gpu_wgmma.CONSUMERS + 1 if blocking.wgmma else None,
+        thread_name="warpgroup" if blocking.wgmma else None,
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=0
         ),
         interpret=interpret,
     )(operands)
-    return results.sum(0).astype(result_dtype) if splits > 1 else results[0]
+    if not blocking.is_split:
+        return results[0]
+    return _rounded(reduce(operator.add, results), result_dtype)  # In a block's order, which `sum` need not keep.
 
 
-def _arrange(inputs: Float[Array, "rows inputs"], matrix: Matrix, chunk: int) -> Float[Array, "rows padded"]:
-    """Line the activations up with the weights, whose last chunk reaches back so as to end where their rows do."""
-    if overlap := -inputs.shape[1] % chunk:
-        whole, rest = jnp.split(inputs, [inputs.shape[1] + overlap - chunk], axis=1)
-        inputs = jnp.concatenate([whole, jnp.zeros((len(inputs), overlap), inputs.dtype), rest], axis=1)
-    return shuffle_inputs(inputs, matrix.code) if matrix.code else inputs
-
-
-def _stages(source: Array, shape: tuple[int, int, int], strip: int) -> Any:
-    """Shared memory in pieces of 8 rows, which are read `strip` columns at a time without bank conflicts."""
-    (_, rows, columns), size = shape, source.dtype.itemsize
-    per_warp = rows // 8 * columns // 4  # cp.async shares the pieces equally between four warps.
-    width = math.gcd(128 // size, source.shape[1], strip, per_warp)
-    transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(width * size)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, source.dtype, transforms=transforms)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Ring:
-    """Streams one block's activations and weights. Chunk `i` of its split lands in stage `i % stages`."""
-
-    inputs: Ref
-    values: Ref
-    """The whole stack, as [rows, columns]. Row numbers fit 32 bits, and Mosaic scales them to addresses in 64."""
-    first_row: Array
-    first_weight_row: Array
-    first_chunk: Array
-    num_chunks: Array
-    input_stages: Ref
-    value_stages: Ref
-    barriers: Ref | None = None
-    """TMA signals these. cp.async has none."""
-
-    def fetch(self, chunk: Array) -> None:
-        """Start to copy a chunk into its stage, which must no longer be in use."""
-        stage = lax.rem(chunk, self.input_stages.shape[0])
-        if self.barriers is None:
-            copy = partial(plgpu.copy_gmem_to_smem, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
-        else:
-            plgpu.commit_smem()  # Orders the reads of the stage's last chunk before TMA's writes.
-            copy = partial(plgpu.copy_gmem_to_smem, barrier=self.barriers.at[stage])
-        for source, row, stages in (
-            (self.values, self.first_weight_row, self.value_stages),
-            (self.inputs, self.first_row, self.input_stages),
-        ):
-            _, rows, columns = stages.shape
-            column = jnp.minimum((self.first_chunk + chunk) * columns, source.shape[1] - columns)
-            column = pl.multiple_of(column, math.gcd(columns, source.shape[1]))
-            copy(source.at[pl.ds(pl.multiple_of(row, 8), rows), pl.ds(column, columns)], stages.at[stage])
-
-    def wait(self, chunk: Array) -> tuple[Ref, Ref]:
-        """A chunk's activations and weights. The chunks for the other stages must have been fetched."""
-        stages = self.input_stages.shape[0]
-        stage = lax.rem(chunk, stages)
-        if self.barriers is not None:
-            plgpu.barrier_wait(self.barriers.at[stage])
-        else:  # cp.async waits until only so many copies are in flight. Near the end, fewer follow this chunk's.
-            is_full = chunk + stages <= self.num_chunks
-            lax.cond(is_full, lambda: plgpu.wait_gmem_to_smem(2 * (stages - 1)), lambda: plgpu.wait_gmem_to_smem(0))
-        return self.input_stages.at[stage], self.value_stages.at[stage]
-
-
-def _sum_chunks(
-    ring: _Ring, scaling: dict[str, Ref], unpack: Unpacker | None, blocking: Blocking, num_inputs: int
-) -> Float[Array, "width height"]:
-    height, dtype = ring.input_stages.shape[1], ring.input_stages.dtype
-    num_groups = scaling["scales"].shape[0] if scaling else 1
-    pl.loop(0, jnp.minimum(blocking.stages, ring.num_chunks))(ring.fetch)
-
-    def read(group: Array | int) -> dict[str, Array]:
-        return {name: plgpu.load(ref.at[group], layout=PER_OUTPUT, optimized=False) for name, ref in scaling.items()}
-
-    def read_spans(chunk: Array) -> list[dict[str, Array]]:
-        """Too few for cp.async, these go straight to registers, a chunk before they are needed."""
-        first = jnp.minimum((ring.first_chunk + chunk) * blocking.chunk, num_inputs - blocking.chunk)
-        starts = range(0, blocking.chunk, blocking.span)
-        return [read(lax.div(first + start, num_inputs // num_groups)) for start in starts]
-
-    def add_chunk(chunk: Array, carry: tuple[Array, list[dict[str, Array]]]) -> tuple[Array, list[dict[str, Array]]]:
-        sums, spans = carry
-        next_spans = read_spans(chunk + 1) if num_groups > 1 else spans
-        inputs_ref, values_ref = ring.wait(chunk)
-        weights = plgpu.load(values_ref, layout=plgpu.Layout.MMA_LHS(values_ref.dtype))
-        if unpack:
-            scales = [span["scales"] for span in spans if num_groups > 1]
-            weights = unpack(weights, scales, [span["zeros"] for span in spans if "zeros" in span])
-        for strip in (slice(start, start + blocking.strip) for start in range(0, blocking.chunk, blocking.strip)):
-            rows = plgpu.load(inputs_ref.at[:, strip].transpose((1, 0)), layout=plgpu.Layout.MMA_RHS(dtype))
-            sums = plgpu.mma(sums, weights[:, strip], rows)
-        pl.when(chunk + blocking.stages < ring.num_chunks)(lambda: ring.fetch(chunk + blocking.stages))
-        return sums, next_spans
-
-    nothing = plgpu.layout_cast(jnp.zeros((blocking.width, height), jnp.float32), SUMS)
-    sums, spans = lax.fori_loop(0, ring.num_chunks, add_chunk, (nothing, read_spans(jnp.int32(0))))
-    if unpack and num_groups == 1:
-        sums *= widen(unpack.scale(spans[0]["scales"]), height)
-    return sums
-
-
-def _store(ref: Ref, sums: Float[Array, "outputs height"]) -> None:
-    """Write registers straight to global memory, transposed."""
-    sums = plgpu.layout_cast(sums.astype(ref.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
-    if hasattr(plgpu, "store"):  # From jax 0.12, which refuses the plain assignment.
-        plgpu.store(ref.transpose((1, 0)), sums, optimized=False)
+def _operands(inputs: Array, matrix: Matrix, tiles: RowTiles, chunk: int) -> dict[str, Array]:
+    """Scales that whole rows share are *final*: they multiply a segment's sums."""
+    has_groups = matrix.scales is not None and matrix.scales.shape[1] > 1
+    operands = {
+        "values": matrix.values.reshape(-1, matrix.values.shape[-1]),
+        "scales": matrix.scales if has_groups else None,
+        "final_scales": matrix.output_scales if has_groups else matrix.scales,
+        "zeros": matrix.zeros,
+        "matrices": tiles.matrices.astype(jnp.int32),
+        "num_used": tiles.num_used.astype(jnp.int32).reshape(1),
+    }
+    if matrix.activations:
+        codes, row_scales = quantise_activations(_rounded(inputs, inputs.dtype), matrix, tiles.matrices[:, None])
+        padding = (0, 0), (0, 0), (0, -inputs.shape[1] % 32)  # TMA copies multiples of 128 bytes.
+        operands["row_scales" if has_groups else "final_row_scales"] = jnp.pad(row_scales.swapaxes(1, 2), padding)
+        operands["inputs"] = _in_chunks(codes, chunk).view(jnp.float8_e4m3fn if matrix.code == "fp8" else jnp.int8)
+    elif matrix.code:
+        operands["inputs"] = shuffle_inputs(_in_chunks(inputs, chunk), matrix.code)
+        operands["base"] = jnp.asarray([integer_base(matrix.code, inputs.dtype)])
     else:
-        ref.transpose((1, 0))[...] = sums
+        operands["inputs"] = _in_chunks(inputs, chunk)
+    return {name: array for name, array in operands.items() if array is not None}
+
+
+def _in_chunks(tiles: Array, chunk: int) -> Array:
+    """The tiles' rows, with zeros where the last chunk of the weights overlaps the one before."""
+    rows = tiles.reshape(-1, tiles.shape[-1])
+    overlap = -rows.shape[1] % chunk
+    if not overlap:
+        return rows
+    whole, rest = jnp.split(rows, [rows.shape[1] + overlap - chunk], axis=1)
+    return jnp.concatenate([whole, jnp.zeros((len(rows), overlap), rows.dtype), rest], axis=1)
+
+
+def _rounded(array: Array, dtype: Any) -> Array:
+    """`array.astype(dtype)`, which XLA would skip for some shapes if a later conversion undid it."""
+    if dtype == jnp.float16:  # `reduce_precision` would lose its subnormals.
+        return lax.optimization_barrier(array.astype(dtype))
+    return lax.reduce_precision(array.astype(jnp.float32), 8, jnp.finfo(dtype).nmant).astype(dtype)
+
+
+def _buffers(operands: dict[str, Array], form: MatrixForm, blocking: Blocking, height: int, *, tma: bool) -> Any:
+    """A ring's shared memory and barriers."""
+    length = blocking.stages
+    columns = blocking.chunk * operands["values"].shape[1] // form.inputs
+    stages = {
+        "values": tiled_stages(operands["values"], (length, blocking.width, columns), columns, tma=tma),
+        "inputs": tiled_stages(operands["inputs"], (length, height, blocking.chunk), blocking.strip, tma=tma),
+    }
+    buffers: dict[str, Any] = {"stages": stages}
+    if blocking.wgmma:
+        for name in filter(operands.__contains__, BY_GROUP):
+            size = operands[name].shape[-1] if name == "row_scales" else blocking.width
+            stages[name] = plgpu.SMEM((length, blocking.chunk // blocking.span, size), operands[name].dtype)
+        buffers["emptied"] = plgpu.Barrier(num_arrivals=gpu_wgmma.CONSUMERS, num_barriers=length)
+    if tma:
+        buffers["filled"] = plgpu.Barrier(num_arrivals=len(stages), num_barriers=length)
+    return buffers
+
+
+def _first_chunk(block: Block, segment: Array) -> Array:
+    """Where a segment starts. It is the same input for every length of chunk."""
+    chunk = block.blocking.chunk
+    longest_chunks = lax.div(segment * pl.cdiv(block.form.inputs, LONGEST_CHUNK), block.blocking.segments)
+    return jnp.minimum(longest_chunks * (LONGEST_CHUNK // chunk), pl.cdiv(block.form.inputs, chunk))
+
+
+def _run_block(ring: Ring, first_segment: Array, finish: Callable[[Array, pl.Slice], None]) -> None:
+    block = ring.block
+    unpack = None
+    if block.form.code and not block.form.activations:
+        unpack = Unpacker(block.form.code, ring.stages["inputs"].dtype, block.operands["base"][0])
+    if block.blocking.wgmma:
+        warpgroup = lax.axis_index("warpgroup")
+        size = block.blocking.width // gpu_wgmma.CONSUMERS
+        own = pl.ds(warpgroup * size, size)
+        sum_chunks = partial(gpu_wgmma.sum_chunks, ring, unpack=unpack, own=own)
+        gpu_wgmma.specialise(ring, warpgroup, lambda: finish(_sum_segments(block, first_segment, sum_chunks, own), own))
+    else:
+        own = pl.ds(0, block.blocking.width)
+        gpu_mma.start(ring)
+        finish(_sum_segments(block, first_segment, partial(gpu_mma.sum_chunks, ring, unpack=unpack), own), own)
+
+
+def _sum_segments(
+    block: Block, first: Array, sum_chunks: Callable[[Array, Array], Array], own: pl.Slice
+) -> Float[Array, "own height"]:
+    final_scales = None
+    if "final_scales" in block.operands:
+        final_scales = per_output(block.vectors("final_scales").at[0, own])
+
+    def sum_segment(segment: Array) -> Array:
+        sums = sum_chunks(_first_chunk(block, segment), _first_chunk(block, segment + 1))
+        if final_scales is None:
+            return sums
+        row_scales = None
+        if "final_row_scales" in block.operands:
+            row_scales = per_row(block.vectors("final_row_scales").at[0, : block.height])
+        # The zero makes the product round, as it does if it is stored. Else it would fuse with the total's addition.
+        return scaled(sums, final_scales, row_scales) + 0.0
+
+    if block.blocking.is_split or block.blocking.segments == 1:
+        return sum_segment(first)
+    nothing = zeros((own.size, block.height), jnp.float32)
+    return lax.fori_loop(0, block.blocking.segments, lambda segment, total: total + sum_segment(segment), nothing)
+
+
+def _store_new(results_ref: Ref, block: Block, column: Array, sums: Array, own: pl.Slice) -> None:
+    """The last block of a row overlaps its neighbour, if the outputs do not divide evenly, and skips those bands."""
+    for band in range(0, own.size, BAND):
+        first = block.first_output + own.start + band
+        is_new = first >= column * block.blocking.width
+        pl.when(is_new)(partial(store, results_ref.at[:, pl.ds(first, BAND)], sums[band : band + BAND]))
 
 
 def _divmod(number: Array, divisor: int) -> tuple[Array, Array]:

@@ -10,6 +10,7 @@ bytes). Nothing puts those back in order: `shuffle_inputs` gives the activations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import batched
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,19 +21,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Float, Shaped
 
+from jaxserve.pallas_kernels.matmul.gpu_sums import SUMS, widen
 from jaxserve.pallas_kernels.matmul.matrix import CODES_PER_BYTE, Code
 
 PIECE = 32
-"""The inputs that are unpacked together. They are in one group."""
-SUMS = plgpu.Layout.WGMMA
-"""The layout of `mma`'s sums, and of weights on their way to being its left operand."""
-PER_OUTPUT = SUMS.reduce(1)
+"""The inputs that are unpacked together. They are in one group, or in two of nvfp4's."""
 WORDS = plgpu.Layout.TILED(
     plgpu.Tiling(((64, 4), (16, 4), (8, 4), (1,))), warp_dims=(-7,), lane_dims=(-3, -2), vector_dim=-1
 )
 """`SUMS`, with a word in place of each pair of floats."""
 
-_EXPONENT_AND_MANTISSA_BITS = {"fp4": (2, 1), "fp8": (4, 3)}
+_EXPONENT_AND_MANTISSA_BITS = {"fp4": (2, 1), "nvfp4": (2, 1), "fp8": (4, 3)}
 
 
 def shuffle_inputs(inputs: Float[Array, "... inputs"], code: Code) -> Float[Array, "... inputs"]:
@@ -65,10 +64,6 @@ def view(array: Array, layout: Any, new_dtype: DTypeLike, new_layout: Any) -> Ar
     return view_registers(array)
 
 
-def widen(column: Shaped[Array, " outputs"], width: int) -> Shaped[Array, "outputs width"]:
-    return plgpu.layout_cast(lax.broadcast_in_dim(column, (len(column), width), (0,)), SUMS)
-
-
 @dataclass(frozen=True)
 class Unpacker:
     code: Code
@@ -78,9 +73,9 @@ class Unpacker:
     """`integer_base`, read from memory. An instruction holds one constant, so a second would split it in two."""
 
     def __call__(
-        self, codes: Shaped[Array, "outputs columns"], scales: list[Array], zeros: list[Array]
+        self, codes: Shaped[Array, "outputs columns"], scales: list[Array], zeros: list[Array], layout: Any
     ) -> Float[Array, "outputs inputs"]:
-        """From and to the layout of `mma`'s left operand. Only the product with a scale rounds.
+        """From the layout of `mma`'s left operand to `layout`. Only the product with a scale rounds.
 
         Each list has a vector for each of some equal spans of the inputs, or is empty.
         """
@@ -93,26 +88,31 @@ class Unpacker:
             return jnp.concatenate([widen(vector, numbers.shape[1] // count) for vector in vectors], axis=1)
 
         if self.code in _EXPONENT_AND_MANTISSA_BITS:
-            if self.code == "fp4" or not scales:
-                numbers *= self._exponent_correction
+            if self.code != "fp8" or not scales:
+                numbers *= self._exponent_correction(self.code)
         elif zeros:
             numbers -= spread(map(self._offset, zeros), len(zeros))
         elif usual_offset := self._integer_excess + (8 if self.code == "int4" else 0):
             numbers -= usual_offset
-        if scales:
+        if self.code == "nvfp4":
+            numbers *= jnp.concatenate([self._factors_of_piece(*pair) for pair in batched(scales, 2)], axis=1)
+        elif scales:
             numbers *= spread(map(self._factor, scales), len(scales))
-        return view(numbers, SUMS, self.dtype, plgpu.Layout.MMA_LHS(self.dtype))
-
-    def scale(self, stored: Shaped[Array, " outputs"]) -> Float[Array, " outputs"]:
-        """A scale in float32."""
-        if self.code == "fp4":
-            return lax.bitcast_convert_type(stored.astype(jnp.uint32) << 23, jnp.float32)
-        return stored.astype(jnp.float32)
+        return view(numbers, SUMS, self.dtype, layout)
 
     def _factor(self, stored_scale: Array) -> Array:
         if self.code == "fp8":  # One product then both scales a code and corrects its exponent.
-            return (self.scale(stored_scale) * self._exponent_correction).astype(self.dtype)
-        return (self.scale(stored_scale) if self.code == "fp4" else stored_scale).astype(self.dtype)
+            return (stored_scale.astype(jnp.float32) * self._exponent_correction("fp8")).astype(self.dtype)
+        if self.code == "fp4":
+            return lax.bitcast_convert_type(stored_scale.astype(jnp.uint32) << 23, jnp.float32).astype(self.dtype)
+        return stored_scale.astype(self.dtype)
+
+    def _factors_of_piece(self, first: Array, second: Array) -> Float[Array, "outputs piece"]:
+        """From two E4M3 scales. Of each part's 8 columns, the first 4 are in the first group."""
+        columns = plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, (len(first), 8), 1), SUMS)
+        bits = jnp.where(columns < 4, widen(first.astype(jnp.uint16), 8), widen(second.astype(jnp.uint16), 8))
+        small = lax.bitcast_convert_type(bits << jnp.finfo(self.dtype).nmant - 3, self.dtype)
+        return jnp.concatenate([small * self._exponent_correction("fp8")] * (PIECE // 8), axis=1)
 
     def _offset(self, zero: Array) -> Array:
         return (zero.astype(jnp.int32) + self._integer_excess).astype(jnp.float32).astype(self.dtype)
@@ -138,10 +138,9 @@ class Unpacker:
         # bfloat16's mantissa has room for seven bits. The eighth, worth -128, turns a second 128 into 256.
         return self._floats(words & _twice(0x7F) ^ self.base) - self._floats(words & _twice(0x80) ^ self.base)
 
-    @property
-    def _exponent_correction(self) -> float:
+    def _exponent_correction(self, code: Code) -> float:
         """How many times smaller than the codes' numbers `_small_floats` are."""
-        exponent_bits, _ = _EXPONENT_AND_MANTISSA_BITS[self.code]
+        exponent_bits, _ = _EXPONENT_AND_MANTISSA_BITS[code]
         return 2.0 ** (jnp.finfo(self.dtype).maxexp - 2 ** (exponent_bits - 1))
 
     def _small_floats(self, words: Array, low: int) -> Array:

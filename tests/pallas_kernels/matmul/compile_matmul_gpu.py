@@ -21,6 +21,9 @@ from jaxserve.pallas_kernels.matmul.kernel import PallasMatmul
 from jaxserve.pallas_kernels.matmul.matrix import RowTiles
 from tests.gpu_support import absent_gpus, compile_with_log, compiling_for
 
+INSTRUCTION = r"\b(wgmma|mma)\S*\.sync\.aligned\.m\S*?\.[fs]32\.(\w+)"
+"""Its name, and its operands' type."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Variant:
@@ -32,6 +35,8 @@ class Variant:
     group_size: int = 128
     """0 for whole rows."""
     zeros: int = 0
+    activations: str | None = None
+    wgmma: int = 1
     rows: int = 1
     tiles: int = 0
     """Makes the product a grouped one, with `rows` in each tile."""
@@ -46,11 +51,13 @@ def lower(sm, variant):
     def array(*shape, dtype=jnp.int32):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
-    sizes = {name: getattr(variant, name) for name in ("stack", "outputs", "inputs", "group_size", "zeros")}
+    names = "stack", "outputs", "inputs", "group_size", "zeros", "activations"
+    sizes = {name: getattr(variant, name) for name in names}
     code = None if variant.code == "plain" else variant.code
     matrix = jax.eval_shape(partial(random_matrix, code, **sizes, dtype=variant.scales or variant.dtype))
     matrix = jax.tree.map(lambda part: array(*part.shape, dtype=part.dtype), matrix)
-    multiply, rows, index = PallasMatmul(compute_capability=sm), (variant.rows,), array()
+    multiply = PallasMatmul(compute_capability=sm, dense=True, wgmma=bool(variant.wgmma))
+    rows, index = (variant.rows,), array()
     if variant.tiles:
         multiply, rows = multiply.grouped, (variant.tiles, variant.rows)
         index = RowTiles(matrices=array(variant.tiles), num_used=array())
@@ -67,6 +74,9 @@ def measure(sm, variant):
         "registers": [int(count) for count in re.findall(r"Used (\d+) registers", log)],
         "spilled_bytes": [int(count) for count in re.findall(r"stack frame, (\d+) bytes spill stores", log)],
         "loads": sorted(set(re.findall(r"cp\.async\.(?:ca|cg|bulk\.tensor)", log))),
+        "instructions": sorted({" ".join(found) for found in re.findall(INSTRUCTION, log)}),
+        "asked_registers": [int(count) for count in re.findall(r"setmaxnreg\S+ (\d+)", log)],
+        "warnings": re.findall(r"ptxas warning.*|Potential Performance Loss.*", log),
         "argument_bytes": compiled.memory_analysis().argument_size_in_bytes,
         "wide_row_offsets": bool(
             re.search(rf"(mul|mad)\.(wide\.[su]32|lo\.s64)\s.*, ({row_bytes}|{8 * row_bytes})[,;]", log)

@@ -20,7 +20,7 @@ from tests.pallas_kernels.matmul.matmul_cases import decode, every_code, random_
 # A signal cannot interrupt an interpreter that waits on a barrier for ever.
 pytestmark = pytest.mark.timeout(120, method="thread")
 
-CP_ASYNC, TMA = 86, 90
+CP_ASYNC, TMA = 86, 120
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 FALLBACK = XlaMatmul()
 COMPILE_QUICKLY = {"xla_backend_optimization_level": 0}

@@ -1,0 +1,87 @@
+"""Sums chunks with `mma`, which every card has. A block is one warpgroup, which both loads and multiplies."""
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from jaxserve.pallas_kernels.matmul.gpu_loads import Ref, Ring
+from jaxserve.pallas_kernels.matmul.gpu_sums import add_chunk_sums, per_output, per_row, sum_dtype, zeros
+from jaxserve.pallas_kernels.matmul.gpu_unpack import Unpacker, view
+
+type Vectors = dict[str, list[Array]]
+"""A chunk's scales and zeros: a vector for each span."""
+
+_SLAB = 16
+
+
+def start(ring: Ring) -> None:
+    pl.loop(ring.first, jnp.minimum(ring.first + ring.length, ring.stop))(ring.fetch)
+
+
+def sum_chunks(ring: Ring, first: Array, stop: Array, unpack: Unpacker | None) -> Float[Array, "width height"]:
+    block = ring.block
+    blocking = block.blocking
+    shape = blocking.width, block.height
+    dtype = ring.stages["inputs"].dtype
+    operand_layout = plgpu.Layout.MMA_LHS(dtype)
+
+    def read_vectors(chunk: Array) -> Vectors:
+        """Too few for cp.async, these go straight to registers, a chunk before they are needed."""
+        groups = [block.group(chunk, place) for place in range(0, blocking.chunk, blocking.span)]
+        names = [name for name in ("scales", "zeros") if name in block.operands]
+        return {name: [per_output(block.vectors(name).at[group]) for group in groups] for name in names}
+
+    def read_weights(ref: Ref, vectors: Vectors) -> Array:
+        layout = plgpu.Layout.MMA_LHS(ref.dtype)
+        values = plgpu.load(ref, layout=layout)
+        if unpack:
+            return unpack(values, vectors.get("scales", []), vectors.get("zeros", []), operand_layout)
+        return values if values.dtype == dtype else view(values, layout, dtype, operand_layout)
+
+    def multiply(sums: Array, weights: Array, inputs_ref: Ref) -> Array:
+        for place in range(0, blocking.chunk, blocking.strip):
+            strip = slice(place, place + blocking.strip)
+            rows = plgpu.load(inputs_ref.at[:, strip].transpose((1, 0)), layout=plgpu.Layout.MMA_RHS(dtype))
+            sums = plgpu.mma(sums, weights[:, strip], rows)
+        return sums
+
+    def add_apart(sums: Array, chunk: Array, vectors: Vectors) -> Array:
+        """A few rows at a time, since registers cannot hold a whole second set of sums."""
+        slabs = [slice(row, min(row + _SLAB, block.height)) for row in range(0, block.height, _SLAB)]
+        scales: list[tuple[Array, Array] | None] = [None] * len(slabs)
+        if "row_scales" in block.operands:
+            of_rows = block.vectors("row_scales").at[block.group(chunk)]
+            scales = [(vectors["scales"][0], per_row(of_rows.at[slab])) for slab in slabs]
+        stage = ring.wait(chunk)
+        weights = read_weights(stage["values"], vectors)
+        parts = []
+        for slab, own_scales in zip(slabs, scales, strict=True):
+            nothing = zeros(sums[:, slab].shape, sum_dtype(dtype))
+            of_chunk = multiply(nothing, weights, stage["inputs"].at[slab])
+            parts.append(add_chunk_sums(sums[:, slab], of_chunk, own_scales))
+        return jnp.concatenate(parts, axis=1)
+
+    def add_chunk(chunk: Array, carry: tuple[Array, Vectors]) -> tuple[Array, Vectors]:
+        sums, vectors = carry
+        next_vectors = read_vectors(chunk + 1)
+        if blocking.sums_each_chunk:
+            sums = add_apart(sums, chunk, vectors)
+        else:
+            stage = ring.wait(chunk)
+            sums = multiply(sums, read_weights(stage["values"], vectors), stage["inputs"])
+        _refill(ring, chunk)
+        return sums, next_vectors
+
+    nothing = zeros(shape, jnp.float32 if blocking.sums_each_chunk else sum_dtype(dtype))
+    sums, _ = lax.fori_loop(first, stop, add_chunk, (nothing, read_vectors(first)))
+    return sums.astype(jnp.float32)
+
+
+def _refill(ring: Ring, chunk: Array) -> None:
+    @pl.when(ring.is_refilled_after(chunk))
+    def _() -> None:
+        if ring.filled is not None:
+            plgpu.commit_smem()  # Orders the reads of this chunk before TMA's writes.
+        ring.fetch(chunk + ring.length)
