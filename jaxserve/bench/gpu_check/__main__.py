@@ -1,5 +1,5 @@
 import sys
 
-from jaxserve.bench.gpu_check.parts import main
+from jaxserve.bench.gpu_check.driver.command import main
 
 sys.exit(main())

@@ -21,5 +21,7 @@ class Case:
 class Context:
     is_rehearsal: bool
     """On a CPU, at small sizes."""
+    device: Finding = field(default_factory=dict)
+    """Its `kind`, `compute_capability` and `memory_bytes`, and the peaks that were measured."""
     findings: dict[str, Finding] = field(default_factory=dict)
     """This part's so far, by case, with those of earlier runs. It grows as the cases are run."""

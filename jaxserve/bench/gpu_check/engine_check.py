@@ -1,77 +1,153 @@
-"""Times the whole engine with random weights, against the roofline. Each finding is printed as a line of JSON."""
+"""Times the whole engine with random weights, against the roofline."""
 
-import asyncio
-import json
-import sys
+import os
+import random
 import tempfile
 import time
-from pathlib import Path
+from bisect import bisect_left
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from jaxserve.bench.load import engine_target
-from jaxserve.bench.measure import core_info, measure
-from jaxserve.bench.workloads import random_jobs
+from prometheus_client import generate_latest
+
+from jaxserve.api.metrics import build_registry
+from jaxserve.bench.gpu_check import engines
+from jaxserve.bench.gpu_check.cases import Case, Context, Finding
+from jaxserve.bench.gpu_check.engines import LLAMA_8B, Config, on_one_engine, open_engine, random_prompts, scaled
+from jaxserve.bench.report import DeviceUse
+from jaxserve.bench.server_process import Metrics
+from jaxserve.bench.stream import Stream
+from jaxserve.bench.workloads import SHAREGPT_LONGEST
 from jaxserve.config import EngineArgs
-from jaxserve.engine.async_engine import AsyncLLMEngine
+from jaxserve.engine.llm import LLM
+from jaxserve.files.model_files import ModelFiles
 
-LLAMA_8B: dict[str, Any] = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
+QWEN_32B: Config = {
+    "architectures": ["Qwen2ForCausalLM"],
+    "model_type": "qwen2",
+    "vocab_size": 152064,
+    "hidden_size": 5120,
+    "intermediate_size": 27648,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 40,
     "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "rope_theta": 5e5,
+    "rope_theta": 1e6,
 }
-_REHEARSAL = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
-# Requests, how many at once, and tokens in and out.
-_WORKLOADS = {
-    "one stream": (2, 1, 32, 256),
-    "offline": (1024, None, 128, 128),
-    "prefill": (16, 4, 4096, 1),
-    "long contexts": (8, None, 6000, 256),
+# Each one's options, and its flags for XLA.
+_VARIANTS: dict[str, tuple[dict[str, Any], str]] = {
+    "defaults": ({}, ""),
+    "no graphs": ({"enforce_eager": True}, ""),
+    "a graph for each layer": ({}, "--xla_gpu_command_buffer_unroll_loops=false"),
+    "our dense matmul": ({"dense_matmul": "pallas"}, ""),
+    "XLA's dense matmul": ({"dense_matmul": "xla"}, ""),
 }
+_SHAREGPT_OUTPUT = 198
+_REHEARSED_MEMORY = 1 << 30
 
 
-async def _check(folder: str, *, is_rehearsal: bool) -> None:
-    Path(folder, "config.json").write_text(json.dumps(LLAMA_8B | (_REHEARSAL if is_rehearsal else {})))  # noqa: ASYNC240
-    args = EngineArgs(folder, load_format="dummy", skip_tokenizer_init=True, max_model_len=8192, disable_log_stats=True)
-    if is_rehearsal:
-        args.max_num_batched_tokens, args.max_num_seqs, args.standby_core = 2, 2, False
+def speed(context: Context) -> Iterator[Case]:
+    chats = [scaled(context, length) for length in sharegpt_lengths(scaled(context, 1000))]
+    replies = scaled(context, _SHAREGPT_OUTPUT)
+    cases = {
+        "one stream": _uniform(context, 1, 32, 512),
+        "offline": partial(timed, lengths=chats, tokens=replies),
+        "offline, sampled": partial(timed, lengths=chats, tokens=replies, temperature=0.8, top_p=0.95),
+        "offline, prompts cached": partial(timed, lengths=chats, tokens=replies, is_cached=True),
+        "32 streams": _uniform(context, 32, 32, 256),
+        "prefill": _uniform(context, 16, 4096, 1),
+        "long contexts": _uniform(context, 8, 6000, 256),
+    }
+    yield from on_one_engine(context, partial(open_engine, context, LLAMA_8B), cases)
+
+
+def sharegpt_lengths(count: int) -> list[int]:
+    """Stands in for ShareGPT's prompts, as vLLM's benchmark picks them: most are short, and the mean is about 215."""
+    lengths = random.Random(0)
+    return [min(4 + round(lengths.lognormvariate(4.66, 1.3)), SHAREGPT_LONGEST) for _ in range(count)]
+
+
+def options(context: Context) -> Iterator[Case]:
+    """Small steps, under the options that decide their cost. One bucket keeps the compiling short."""
+
+    usual_flags = os.environ.get("XLA_FLAGS", "")
+
+    def run(variant: dict[str, Any], flags: str) -> Finding:
+        os.environ["XLA_FLAGS"] = f"{usual_flags} {flags}".strip()
+        with open_engine(context, LLAMA_8B, max_num_batched_tokens=8, max_num_seqs=8, **variant) as llm:
+            started = engines.describe(context, llm)
+            finding = _uniform(context, 1, 8, 512)(llm)
+        return started | finding | {"problem": started["problem"] or finding["problem"]}
+
+    for name, (variant, flags) in _VARIANTS.items():
+        if context.is_rehearsal and "pallas" in variant.values():
+            continue
+        yield Case(name, partial(run, variant, flags), engines.START_SECONDS)
+
+
+def full_card(context: Context) -> Iterator[Case]:
+    """A cold start of as many layers as `jaxserve plan` says fit, and then the steps that need most memory."""
+    memory = _REHEARSED_MEMORY if context.is_rehearsal else context.device["memory_bytes"]
+    config = QWEN_32B | {"num_hidden_layers": most_layers(context, memory)}
+    cases = {
+        "largest steps": _uniform(context, 2, 4000, 2, prompt_logprobs=20),
+        "most rows": _uniform(context, 256, 8, 8, temperature=1, top_p=0.9, logprobs=20, presence_penalty=0.1),
+        "one stream": _uniform(context, 1, 32, 64),
+    }
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["JAXSERVE_CACHE_DIR"] = empty
+        # The plan was for a context twice as long, which allows for the error in its estimates.
+        yield from on_one_engine(context, partial(open_engine, context, config, max_model_len=4096), cases)
+
+
+def most_layers(context: Context, memory: int) -> int:
+    import jax  # Planning needs no device, and the engine's core needs all of the card.
+
+    from jaxserve.runtime.startup.blueprint import Blueprint
+    from jaxserve.runtime.startup.budget import Budget, Machine
+
+    jax.config.update("jax_platforms", "cpu")
+    with engines.model_folder(context, QWEN_32B) as folder:
+        files = ModelFiles.find(folder)
+
+        def is_too_large(layers: int) -> bool:
+            args = EngineArgs(folder, hf_overrides={"num_hidden_layers": layers}, **engines.OPTIONS)
+            return not Budget.of(Blueprint.read(args, files), Machine(memory=memory)).fits
+
+        return bisect_left(range(1, 512), True, key=is_too_large)
+
+
+def _uniform(context: Context, requests: int, length: int, tokens: int, **sampling: Any) -> partial[Finding]:
+    lengths = [scaled(context, length)] * scaled(context, requests)
+    return partial(timed, lengths=lengths, tokens=scaled(context, tokens), **sampling)
+
+
+def timed(llm: LLM, *, lengths: list[int], tokens: int, is_cached: bool = False, **sampling: Any) -> Finding:
+    prompts = random_prompts(llm, lengths)
+    # A program's first call is slow, since it loads its kernels and records its graph.
+    engines.generate(llm, prompts if is_cached else random_prompts(llm, lengths[:256]), min(tokens, 4), **sampling)
+    before = _metrics(llm)
     started = time.monotonic()
-    target = engine_target(AsyncLLMEngine(args))
-    info, shrink = await core_info(target), 64 if is_rehearsal else 1
-    _say(workload="start-up", seconds=time.monotonic() - started, attention=info["attention_backend"])
-    for name, (count, concurrency, *lengths) in _WORKLOADS.items():
-        count, input_len, output_len = (max(size // shrink, 1) for size in (count, *lengths))
-        jobs = random_jobs(count, input_len, output_len, vocab_size=int(info["vocab_size"]))
-        report, metrics = await measure(target, jobs, concurrency=concurrency), await target.metrics()
-        assert metrics
-        counts = {
-            "failed requests": report.failed,
-            "restarts": metrics["jaxserve:core_restarts_total"],
-            "compilations": metrics["jaxserve:compiles_while_serving_total"],
-        }
-        finding: dict[str, Any] = {
-            "workload": f"{name}: {count} x ({input_len}, {output_len})",
-            "seconds": report.seconds,
-            "output_per_s": report.output_tokens_per_second,
-            "prompt_per_s": report.prompt_tokens_per_second,
-            "problem": ", ".join(f"{number:.0f} {what}" for what, number in counts.items() if number) or None,
-        }
-        if use := report.device_use:
-            finding |= {"gb_per_s": use.bytes_per_second / 1e9, "tflop_per_s": use.flops_per_second / 1e12}
-            finding |= {"padding": use.padding_share, "idle": use.idle_seconds / report.seconds}
-        _say(**finding)
+    outputs = engines.generate(llm, prompts, tokens, **sampling)
+    seconds = time.monotonic() - started
+    streams = [
+        Stream(prompt_tokens=length, cached_tokens=output.num_cached_tokens, output_tokens=tokens)
+        for length, output in zip(lengths, outputs, strict=True)
+    ]
+    use = DeviceUse.between(before, _metrics(llm), streams, seconds)
+    assert use
+    return {
+        "output_per_s": sum(len(output.outputs[0].token_ids) for output in outputs) / seconds,
+        "prompt_per_s": sum(lengths) / seconds,
+        "seconds": seconds,
+        "gb_per_s": use.bytes_per_second / 1e9,
+        "tflop_per_s": use.flops_per_second / 1e12,
+        "padding": use.padding_share,
+        "idle": use.idle_seconds / seconds,
+        "buckets": [{"bucket": bucket, "steps": each.steps} for bucket, each in use.buckets.items()],
+        "problem": engines.mishaps(llm),
+    }
 
 
-def _say(**finding: Any) -> None:
-    print(json.dumps(finding), flush=True)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        asyncio.run(_check(scratch, is_rehearsal=sys.argv[1] == "rehearsal"))
+def _metrics(llm: LLM) -> Metrics:
+    return Metrics(generate_latest(build_registry(llm._front, "model")).decode())
