@@ -41,6 +41,7 @@ METHODS = {
     ),
     "draft_model": Method(drafts=4, proposer="jaxserve.runtime.drafting.draft_model:DraftModel", names=_OF_A_MODEL),
     "mtp": Method(drafts=2, proposer="jaxserve.runtime.drafting.mtp_head:MtpHead"),
+    "eagle3": Method(drafts=3, proposer="jaxserve.runtime.drafting.mtp_head:MtpHead", names=_OF_A_MODEL),
 }
 _OTHER_NAMES = {"[ngram]": "ngram", "qwen3_next_mtp": "mtp", "qwen3_5_mtp": "mtp"}
 

@@ -14,6 +14,7 @@ import pytest
 
 from jaxserve import LLM, AsyncLLMEngine, EngineArgs, SamplingParams, StructuredOutputsParams
 from tests.adapters import save_adapter
+from tests.eagle import EagleHead
 from tests.engines import TINY, core_pid, stats_of, wait_until
 from tests.models.tiny_families import CONFIGS, save_family
 from tests.mtp import MtpHead
@@ -69,6 +70,8 @@ def save_models(kind, tiny_model, tmp_path):
     base.save_pretrained(folder)
     if kind == "hybrid":
         MtpHead(base).save_into(folder)
+    head = EagleHead(base, [0, 1, 2], known_ids=list(range(40, 46)))
+    head.save_as_speculators(tmp_path / "eagle3")
     adapters = [save_adapter(base, tmp_path / str(seed), seed, target_modules=ADAPTED[kind])[0] for seed in range(2)]
     base.model.layers[-1].self_attn.o_proj.weight.data *= 0.5
     base.save_pretrained(tmp_path / "draft")
@@ -121,6 +124,8 @@ def assert_same(got, expected):
                 ("experts", "bfloat16", "draft_model"),
                 ("hybrid", "int8", "draft_model"),
                 ("hybrid", "float16-tp4", "ngram"),
+                ("windowed", "bfloat16", "eagle3"),
+                ("hybrid", "fp8", "eagle3"),
             ]
         ),
     ],
@@ -135,7 +140,11 @@ def test_each_request_gets_the_bits_that_it_would_get_alone(kind, storage, metho
     with LLM(folder, **options | in_one_chunk, enable_prefix_caching=False) as llm:
         alone = [[llm.generate(*r[:2], lora_request=r[2], use_tqdm=False)[0] for r in requests] for requests in rounds]
 
-    drafting = {"ngram": {"prompt_lookup_min": 1}, "draft_model": {"model": str(tmp_path / "draft")}}.get(method, {})
+    drafting = {
+        "ngram": {"prompt_lookup_min": 1},
+        "draft_model": {"model": str(tmp_path / "draft")},
+        "eagle3": {"model": str(tmp_path / "eagle3")},
+    }.get(method, {})
     drafting |= {"method": method, "num_speculative_tokens": 2}
     engine = AsyncLLMEngine(EngineArgs(folder, **options, speculative_config=drafting, swap_space=0.001))
     stats = stats_of(engine)
