@@ -34,6 +34,6 @@ class Flops:
         unlimited = [spec for spec in paged if spec.window is None] or paged
         return cls(
             flops_per_token=2 * weights,
-            flops_per_row=2 * config.vocab_size * config.hidden_size,
+            flops_per_row=2 * model.head.size * config.hidden_size,
             flops_per_pair=sum(spec.flops_per_pair for spec in unlimited),
         )

@@ -7,7 +7,7 @@ from flax import nnx
 
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.flops import weights_of
-from jaxserve.runtime.drafting.proposer import proposer_for
+from jaxserve.runtime.drafting.proposer import proposer_for, with_draft_cost
 from jaxserve.runtime.execution.programs import Programs, Shapes
 from jaxserve.runtime.startup import sizing
 from jaxserve.runtime.startup.blueprint import Blueprint
@@ -38,6 +38,7 @@ class ServedModels:
     def initial_shapes(self, memory: int | None) -> Shapes:
         shapes = sizing.initial_shapes(self.target.blueprint.args, self.target.model, memory)
         if self.draft and self.proposer:
+            shapes = with_draft_cost(shapes, self.target.model, self.draft.model)
             return self.proposer.target_shapes(shapes, self.draft.model)
         return shapes
 

@@ -68,6 +68,17 @@ def test_so_are_those_of_its_variants(devices, variant, llama, judged, tmp_path)
     assert_drafts_are_the_references(folder, head, method, judged, tensor_parallel_size=devices)
 
 
+def test_the_targets_own_states_replace_the_heads_once_drafts_are_accepted(llama, judged, tmp_path):
+    folder, target = llama
+    few_ids = [50, 60, 70]
+    head = EagleHead(target, [2, 4, 5], known_ids=few_ids)
+    with LLM(folder, **OPTIONS, speculative_config=head.save_as_specforge(tmp_path)) as llm:
+        llm.generate(random_prompts(3, 20), greedy(50, logit_bias=dict.fromkeys(few_ids, 50.0)))
+        assert 10 < stats_of(llm).accepted_tokens < stats_of(llm).draft_tokens
+    for text, drafts in judged:
+        assert drafts == head.drafts(text, len(drafts))
+
+
 @exhaustive
 @pytest.mark.parametrize("family", CONFIGS)
 def test_every_family_can_be_tapped(family, judged, tmp_path):
