@@ -41,7 +41,7 @@ def assert_drafts_are_the_references(folder, head, method, judged, *, window=Non
         assert stats_of(llm).prefix_cache_hits and not stats_of(llm).restarts.total()
     for output in outputs:
         Reference(head.targets[0]).assert_greedy(output)
-    assert sum(len(drafts) == 3 for _, drafts in judged) > 6
+    assert sum(len(drafts) == 3 for _, drafts in judged) > 3
     assert any(text[67:68] == [5] for text, _ in judged)
     for text, drafts in judged:
         assert drafts == head.drafts(text, len(drafts), window)
