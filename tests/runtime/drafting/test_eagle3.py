@@ -16,13 +16,14 @@ from tests.engines import TINY, greedy, random_prompts, stats_of
 from tests.models.tiny_families import CONFIGS, save_family
 from tests.processes import needs_cuda_plugin, report_of
 from tests.reference import Reference
-from tests.runtime.drafting.test_drafting_models import judged  # noqa: F401
+from tests.runtime.drafting import test_drafting_models
 from tests.runtime.startup.test_deployments import PUBLISHED, folder_for
 
 OPTIONS = TINY | {"skip_tokenizer_init": True, "max_model_len": 256}
 SOME_IDS = [token for token in range(7, 300) if token % 3]
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 exhaustive = pytest.mark.exhaustive
+judged = test_drafting_models.judged
 
 
 @pytest.fixture(scope="module")
