@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -17,9 +17,9 @@ from jax._src.pallas.mosaic_gpu import primitives
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret
 from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import core as mosaic_core
-from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.interpreters import mlir
+
+from jaxserve.bench.gpu_check.lowering import lowering_as
 
 SHARED_MEMORY_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 """The most that one block may have, by compute capability."""
@@ -27,27 +27,23 @@ SHARED_MEMORY_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10,
 
 @cache
 def install_interpreter_shims():
-    """Teach Pallas's GPU interpreter mma, cp.async and register views, and return a kernel's `interpret` argument.
+    """Teach Pallas's GPU interpreter mma, cp.async, late wgmma and register views. Returns a kernel's `interpret`.
 
     A race, or a copy that is never awaited, then raises from the computation. Call `reset_interpreter` after that.
     """
-
-    def mma(accumulator, left, right):
-        return accumulator + jnp.dot(left.astype(accumulator.dtype), right.astype(accumulator.dtype))
-
-    mlir.register_lowering(primitives.mma_p, mlir.lower_fun(mma, multiple_results=False), platform="cpu")
     interpreter = jaxpr_interpret.JaxprInterpreter
     interpret_copy, interpret_jaxpr = interpreter._interpret_copy_gmem_to_smem_p, interpreter.interpret
     finish_block, finish_thread = gpu_callbacks.cluster_finished, gpu_callbacks.kernel_thread_finished
     interpret_arithmetic, copies = interpreter._interpret_arithmetic_primitive, _LateCopies()
+    products = _LateProducts()
 
     def on_host(function, self, token, *arguments):
         location = self.mesh_location, self.thread
         return callback.io_callback(function, gpu_callbacks.TOKEN_SHAPE_DTYPE, token, *location, *arguments), []
 
     def copy_or_wait(self, eqn, token, get_inputs):
-        if "wait_until" in eqn.params:
-            return on_host(copies.wait, self, token, eqn.params["wait_until"])
+        if "wait" in eqn.params:
+            return on_host(eqn.params["wait"], self, token, eqn.params["n"])
         if eqn.params["has_barrier"]:
             return interpret_copy(self, eqn, token, get_inputs)
         source, target, *leaves = get_inputs()
@@ -58,9 +54,10 @@ def install_interpreter_shims():
 
     def interpret(self, jaxpr, token, *arguments):
         # The interpreter has no hook for a new primitive with effects, so a wait travels disguised as a copy.
+        waits = {primitives.wait_gmem_to_smem_p: copies.wait, primitives.wgmma_wait_p: products.wait}
         eqns = [
-            eqn.replace(primitive=primitives.copy_gmem_to_smem_p, params={"wait_until": eqn.params["n"]})
-            if eqn.primitive is primitives.wait_gmem_to_smem_p
+            eqn.replace(primitive=primitives.copy_gmem_to_smem_p, params=eqn.params | {"wait": waits[eqn.primitive]})
+            if eqn.primitive in waits
             else eqn
             for eqn in jaxpr.eqns
         ]
@@ -72,6 +69,11 @@ def install_interpreter_shims():
         (old,), (old_layout,), (new,) = get_inputs(), eqn.params["flat_arg_types"], eqn.params["flat_ret_ty"]
         assert np.array_equal(_bytes_by_thread(old, old_layout), _bytes_by_thread(new, new.layout)), "Bytes would move."
         return token, [old.view(new.dtype)]
+
+    def arithmetic(self, eqn, get_inputs):
+        if eqn.primitive is primitives.mma_p:
+            return jax.pure_callback(_tensor_core, eqn.outvars[0].aval, *get_inputs())
+        return keep_subnormals(self, eqn, get_inputs)
 
     def keep_subnormals(self, eqn, get_inputs):
         """XLA's CPU code reads a subnormal as zero, and a GPU does not."""
@@ -94,7 +96,9 @@ def install_interpreter_shims():
         return finish_thread(thread=thread, **arguments)
 
     interpreter._interpret_copy_gmem_to_smem_p, interpreter.interpret = copy_or_wait, interpret
-    interpreter._interpret_inline_mgpu_p, interpreter._interpret_arithmetic_primitive = view_registers, keep_subnormals
+    interpreter._interpret_inline_mgpu_p, interpreter._interpret_arithmetic_primitive = view_registers, arithmetic
+    gpu_callbacks.wgmma, gpu_callbacks.wgmma_accumulator_deref = products.start, products.read_accumulator
+    gpu_callbacks._get = products.read_after_waiting
     gpu_callbacks.cluster_finished, gpu_callbacks.kernel_thread_finished = check_block, check_thread
     return plgpu.InterpretGPUParams(detect_races=True)
 
@@ -113,6 +117,64 @@ def _bytes_by_thread(array, layout):
     threads = [axis for axis in (*layout.warp_dims, *layout.lane_dims) if axis != plgpu.Replicated(1)]
     offsets = np.moveaxis(offsets, (*threads, layout.vector_dim), (*range(len(threads)), -1))
     return (offsets[..., None] + np.arange(size)).reshape(128, -1)
+
+
+def _tensor_core(sums, left, right):
+    """Add a product one instruction at a time, each rounded once, so that no row or column depends on the others."""
+    sums, depth = np.asarray(sums), 32 // left.dtype.itemsize
+    with np.errstate(all="ignore"):
+        left, right = np.asarray(left).astype(np.float64), np.asarray(right).astype(np.float64)
+        for start in range(0, len(right), depth):
+            sums = (sums + left[:, start : start + depth] @ right[start : start + depth]).astype(sums.dtype)
+    return sums
+
+
+class _LateProducts:
+    """wgmma at its least forgiving: its operands must be committed when it starts, and it reads them when awaited."""
+
+    def __init__(self):
+        self.read = gpu_callbacks._get
+
+    def start(self, *, token, mesh_location, thread, source_info=None, a_is_value=False, **operands):
+        sums, left, right = (
+            (np.array(operands[f"{name}_allocation_key_as_array"]), operands[f"{name}_transforms"])
+            for name in ("acc", "a", "b")
+        )
+        committed = gpu_callbacks._get_shared_memory().get_clock(thread).async_smem_clock
+        for operand in [right] if a_is_value else [left, right]:
+            clock = SimpleNamespace(generic_clock=committed)
+            self.read(token, mesh_location, thread, *operand, clock=clock, source_info=source_info)
+        self._queue(thread).append((sums, left, right, a_is_value))
+        return token
+
+    def wait(self, token, location, thread, allowed):
+        queue, memory = self._queue(thread), gpu_callbacks._get_shared_memory()
+        while len(queue) > int(allowed):
+            sums, left, right, left_is_value = queue.popleft()
+            left = left[0] if left_is_value else self.read(token, location, thread, *left)[1]
+            _, right = self.read(token, location, thread, *right)
+            # Registers cannot race, and the detector would take those of successive blocks for the same ones.
+            _, before = self.read(token, location, None, *sums)
+            key = gpu_callbacks.HostAllocationKey.from_array(sums[0])
+            place = memory.access(key, jax.tree.map(int, sums[1]))
+            memory.store_buffer_content(key, place, _tensor_core(before, left, right), thread)
+            memory.commit_smem(thread)  # These reads need no fence before TMA's writes.
+        return token
+
+    def read_accumulator(self, *, token, mesh_location, thread, acc_allocation_key_as_array, wait_n, source_info=None):
+        if wait_n is not None:
+            self.wait(token, mesh_location, thread, wait_n)
+        return self.read(token, mesh_location, thread, acc_allocation_key_as_array, ())
+
+    def read_after_waiting(self, token, location, thread, key, *arguments, **options):
+        """Only the end of `run_state` reads an accumulator as it would any buffer, and that waits for every product."""
+        if thread is not None and any(np.array_equal(key, sums[0]) for sums, *_ in self._queue(thread)):
+            self.wait(token, location, thread, 0)
+        return self.read(token, location, thread, key, *arguments, **options)
+
+    def _queue(self, thread):
+        """It is kept with the interpreter's memory, so that a failed kernel leaves nothing for the next."""
+        return vars(gpu_callbacks._get_shared_memory()).setdefault("products", defaultdict(deque))[thread]
 
 
 class _LateCopies:
@@ -143,6 +205,9 @@ def absent_gpus(sm, count=1):
     shared = SHARED_MEMORY_BYTES[sm]
     device = {
         "cuda_compute_capability": f"{{ major: {sm // 10} minor: {sm % 10} }}",
+        # Without these, jax 0.11.2 assumes a CUDA too old to put loops into a graph.
+        "driver_version": '"12.9.0"',
+        "runtime_version": '"12.9.0"',
         "core_count": 108,
         "fpus_per_core": 128,
         "clock_rate_ghz": 1.5,
@@ -168,15 +233,8 @@ def absent_gpus(sm, count=1):
 
 @contextmanager
 def compiling_for(sm):
-    """Lower Mosaic GPU kernels for compute capability `sm`, and refuse one that needs too much shared memory.
-
-    Use one architecture in a process: JAX's lowering caches do not know of this override. For an sm_90 card,
-    `compiling_for(80)` selects the cp.async path.
-    """
-    with (
-        mock.patch.object(mosaic_utils, "_infer_arch", lambda: divmod(sm, 10)),
-        mosaic_core.artificial_shared_memory_limit(SHARED_MEMORY_BYTES[sm]),
-    ):
+    """Lower Mosaic GPU kernels for compute capability `sm`, and refuse one that needs too much shared memory."""
+    with lowering_as(sm), mosaic_core.artificial_shared_memory_limit(SHARED_MEMORY_BYTES[sm]):
         yield
 
 

@@ -9,6 +9,6 @@ from jaxserve.runtime.startup import startup
 from tests.gpu_support import install_interpreter_shims
 
 if __name__ == "__main__":
-    tiles = Tiles(decode=Tile(rows=16, keys=32, stages=2, blocks=1), prefill=Tile(rows=64, keys=32, stages=2, blocks=1))
+    tiles = Tiles(keys=32, decode=Tile(rows=16, stages=2, blocks=1), prefill=Tile(rows=64, stages=2, blocks=1))
     kernel = PallasAttention(compute_capability=90, tiles=tiles, interpret=install_interpreter_shims())
     process.main(lambda: partial(startup.start, kernel=kernel))

@@ -1,5 +1,6 @@
 """Made-up steps, for checking and timing attention kernels on the device that will run them."""
 
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -48,7 +49,30 @@ def example_step(
         slots=jnp.asarray(np.arange(len(lengths), dtype=np.int32)),
         page_table=jnp.asarray(table),
         num_sequences=jnp.int32(len(lengths)),
-        num_decodes=jnp.int32(len(list(takewhile(lambda count: count == 1, counts)))),
+        num_decodes=_count_decodes(counts),
     )
     queries, pool = draw(filled)
     return queries, pool, jnp.int32(1), batch
+
+
+def recut(batch: RaggedBatch, pieces: list[tuple[int, int, int]]) -> tuple[np.ndarray, RaggedBatch]:
+    """Another step over the same pool, and which of the old step's tokens it has.
+
+    Each piece is a sequence and a range of its tokens in the old step, and becomes a sequence of the new one.
+    """
+    sequences, starts, stops = np.array(pieces, np.int32).T
+    query_starts, counts = np.asarray(batch.query_starts), stops - starts
+    past_lengths = np.asarray(batch.context_lengths) - np.diff(query_starts)
+    tokens = np.concatenate([query_starts[sequence] + np.arange(start, stop) for sequence, start, stop in pieces])
+    return tokens, replace(
+        batch,
+        query_starts=jnp.asarray(np.cumsum([0, *counts], dtype=np.int32)),
+        context_lengths=jnp.asarray(past_lengths[sequences] + stops),
+        slots=jnp.asarray(np.asarray(batch.slots)[sequences]),
+        num_sequences=jnp.int32(len(pieces)),
+        num_decodes=_count_decodes(counts),
+    )
+
+
+def _count_decodes(counts: np.ndarray) -> Array:
+    return jnp.int32(len(list(takewhile(lambda count: count == 1, counts))))

@@ -1,4 +1,4 @@
-"""Ragged paged attention for NVIDIA GPUs, on Pallas's Mosaic GPU backend. See docs/internals/gpu-kernels.md."""
+"""Ragged paged attention for NVIDIA GPUs, on Pallas's Mosaic GPU backend. See docs/internals/gpu-attention.md."""
 
 import math
 from typing import Any
@@ -8,9 +8,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxserve.pallas_kernels.attention.batch import Pool, RaggedBatch
-from jaxserve.pallas_kernels.attention.gpu_blocks import Scoring, attend_tiles
+from jaxserve.pallas_kernels.attention.gpu_launches import attend_tiles
 from jaxserve.pallas_kernels.attention.gpu_plan import Geometry, Work, plan_launches
-from jaxserve.pallas_kernels.attention.gpu_tiles import HEAD_DIMS, Tiles, default_tiles
+from jaxserve.pallas_kernels.attention.gpu_softmax import LOG2_E, Scoring
+from jaxserve.pallas_kernels.attention.gpu_tiles import HEAD_DIMS, Tiles
 from jaxserve.pallas_kernels.attention.pool_types import FP8
 
 
@@ -46,16 +47,16 @@ def plan_work(
     head_dim: int,
     page_size: int,
     window: int | None = None,
-    compute_capability: int,
-    tiles: Tiles | None = None,
+    tiles: Tiles,
 ) -> Work:
     """Plan a step once, for all the layers that share a window. Head counts are those of one device."""
     if heads % kv_heads:
         raise ValueError(f"{heads} query heads cannot be shared evenly between {kv_heads} KV heads.")
     if window is not None and window < 1:
         raise ValueError(f"A window holds at least 1 token, not {window}. Pass None for full attention.")
-    geometry = Geometry(tokens=tokens, heads=heads, kv_heads=kv_heads, page_size=page_size, window=window)
-    tiles = tiles or default_tiles(compute_capability=compute_capability, head_dim=head_dim)
+    geometry = Geometry(
+        tokens=tokens, heads=heads, kv_heads=kv_heads, head_dim=head_dim, page_size=page_size, window=window
+    )
     return plan_launches(batch, geometry, tiles)
 
 
@@ -71,7 +72,7 @@ def paged_attention(
     sinks: Float[Array, " heads"] | None = None,
     slot_offset: Int[Array, ""] | int = 0,
     compute_capability: int,
-    tiles: Tiles | None = None,
+    tiles: Tiles,
     work: Work | None = None,
     interpret: Any = None,
 ) -> Float[Array, "tokens heads head_dim"]:
@@ -84,9 +85,11 @@ def paged_attention(
     tokens, heads, head_dim = queries.shape
     _, _, _, kv_heads, page_size, _ = pool.shape
     _check(queries, pool, compute_capability)
-    geometry = Geometry(tokens=tokens, heads=heads, kv_heads=kv_heads, page_size=page_size, window=window)
+    geometry = Geometry(
+        tokens=tokens, heads=heads, kv_heads=kv_heads, head_dim=head_dim, page_size=page_size, window=window
+    )
     if work is None:
-        work = plan_work(batch, **vars(geometry), head_dim=head_dim, compute_capability=compute_capability, tiles=tiles)
+        work = plan_work(batch, **vars(geometry), tiles=tiles)
     elif work.geometry != geometry:
         raise ValueError(f"The work was planned for {work.geometry}, and this call has {geometry}. Plan it again.")
 
@@ -94,12 +97,12 @@ def paged_attention(
     rows = queries.reshape(tokens, kv_heads, -1, head_dim).swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
     rows = jnp.pad(rows, ((0, 0), (0, max(launch.tile.rows for launch in work.launches)), (0, 0)))
     layer, slot_offset = jnp.asarray(layer, jnp.int32), jnp.asarray(slot_offset, jnp.int32)
-    sinks = None if sinks is None else sinks.astype(jnp.float32).reshape(kv_heads, geometry.group)
+    sinks = None if sinks is None else sinks.astype(jnp.float32).reshape(kv_heads, geometry.group) * LOG2_E
     scoring = Scoring(scale=scale, softcap=softcap, sinks=sinks)
     target = {"compute_capability": compute_capability, "interpret": interpret}
     result = jnp.zeros_like(queries)
     for launch in work.launches:
-        tiled = attend_tiles(rows, pool, layer, batch.page_table, slot_offset, launch, geometry, scoring, **target)
+        tiled = attend_tiles(rows, pool, layer, batch.page_table, slot_offset, launch, work, scoring, **target)
         kv_head, member = jnp.divmod(jnp.arange(heads), geometry.group)
         picked = tiled.reshape(kv_heads, -1, head_dim)[kv_head, launch.result_rows[:, None] + member]
         result = jnp.where(launch.serves[:, None, None], picked, result)

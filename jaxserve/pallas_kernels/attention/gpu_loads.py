@@ -14,8 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jaxserve.pallas_kernels.attention.gpu_plan import Split
-from jaxserve.pallas_kernels.attention.gpu_tiles import Tile
+from jaxserve.pallas_kernels.attention.gpu_plan import Split, Work
+from jaxserve.pallas_kernels.attention.gpu_tiles import MMA_ROWS, Tile
 from jaxserve.pallas_kernels.attention.pool_types import FP8, from_pool
 
 type Ref = Any
@@ -37,23 +37,26 @@ def _piece_width(head_dim: int, *, tma: bool) -> int:
     return math.gcd(64, head_dim if tma else head_dim // 2)
 
 
-def ring_scratch(
-    tile: Tile, *, page_size: int, head_dim: int, dtype: DTypeLike, pool_dtype: DTypeLike, tma: bool
-) -> dict[str, Any]:
+def ring_scratch(tile: Tile, work: Work, *, dtype: DTypeLike, pool_dtype: DTypeLike, tma: bool) -> dict[str, Any]:
     """The buffers of a `PageRing`."""
-    buffer = swizzled((tile.stages, tile.keys, head_dim), pool_dtype, _piece_width(head_dim, tma=tma))
+    keys, head_dim = work.chunk_keys, work.geometry.head_dim
+    buffer = swizzled((tile.stages, keys, head_dim), pool_dtype, _piece_width(head_dim, tma=tma))
     scratch = {"keys": buffer, "values": buffer}
     if pool_dtype == FP8:
-        scratch["widened"] = swizzled((2, tile.keys, head_dim), dtype, math.gcd(64, head_dim))
+        widened_stages = tile.stages if tile.wgmma else 1  # A warpgroup that only loads works ahead of the others.
+        scratch["widened"] = swizzled((widened_stages, 2, keys, head_dim), dtype, math.gcd(64, head_dim))
     if tma:
-        copies = 2 * tile.keys // math.gcd(tile.keys, page_size)
+        copies = 2 * keys // math.gcd(keys, work.geometry.page_size)
         scratch["barriers"] = plgpu.Barrier(num_arrivals=copies, num_barriers=tile.stages)
     return scratch
 
 
 @dataclass(frozen=True, kw_only=True)
 class PageRing:
-    """One block's view of the pool. Chunk `i` of its split lands in stage `i % stages` of `keys` and `values`."""
+    """One block's view of the pool. Chunk `i` of its split lands in stage `i % stages` of `keys` and `values`.
+
+    Chunks begin at multiples of their length, wherever the split does, so that a key always has the same neighbours.
+    """
 
     pool: Ref
     """Flattened to [rows, head_dim]. Row numbers fit 32 bits, and Mosaic scales them to addresses in 64."""
@@ -62,22 +65,42 @@ class PageRing:
     layer: Array
     head: Array
     split: Split[Array]
-    tile: Tile
     keys: Ref
     values: Ref
     barriers: Ref | None = None
     """TMA signals these. cp.async has none."""
     widened: Ref | None = None
-    """With an FP8 pool, the current chunk's keys and values in the queries' type."""
+    """With an FP8 pool, the received chunks' keys and values in the queries' type."""
     compute_capability: int
 
     @property
+    def stages(self) -> int:
+        return self.keys.shape[0]
+
+    @property
+    def chunk_keys(self) -> int:
+        return self.keys.shape[1]
+
+    @property
     def num_chunks(self) -> Array:
-        return lax.div(self.split.key_stop - self.split.key_start + self.tile.keys - 1, self.tile.keys)
+        return self.chunk_at(self.split.key_stop - 1) + 1
 
     @property
     def _keys_per_copy(self) -> int:
-        return math.gcd(self.tile.keys, self.pool_shape[4])
+        return math.gcd(self.chunk_keys, self.pool_shape[4])
+
+    def chunk_at(self, key: Array) -> Array:
+        return lax.div(key, self.chunk_keys) - lax.div(self.split.key_start, self.chunk_keys)
+
+    def first_key(self, chunk: Array) -> Array:
+        return (lax.div(self.split.key_start, self.chunk_keys) + chunk) * self.chunk_keys
+
+    def stage(self, chunk: Array) -> Array:
+        return lax.rem(chunk, self.stages)
+
+    def fill(self) -> None:
+        """Fetch the first chunk of each stage."""
+        pl.loop(0, jnp.minimum(self.stages, self.num_chunks))(lambda chunk: self.fetch(chunk, self.locate(chunk)))
 
     def locate(self, chunk: Array) -> list[Array]:
         """The pages that `fetch` copies. They are read apart from it so that arithmetic can hide the read."""
@@ -86,7 +109,7 @@ class PageRing:
     def fetch(self, chunk: Array, pages: list[Array]) -> None:
         """Start to copy a chunk into its stage, which must no longer be in use."""
         _, num_pages, _, kv_heads, page_size, _ = self.pool_shape
-        size, stage = self._keys_per_copy, lax.rem(chunk, self.tile.stages)
+        size, stage = self._keys_per_copy, self.stage(chunk)
         if self.barriers is None:
             copy = partial(plgpu.copy_gmem_to_smem, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
         else:
@@ -99,36 +122,58 @@ class PageRing:
                 source = self.pool.at[pl.ds(pl.multiple_of(row, size), size)]
                 copy(source, buffer.at[stage, pl.ds(index * size, size)])
 
-    def take(self, chunk: Array) -> tuple[Ref, Ref]:
-        """A chunk's keys and values, in the queries' type. The chunks for the other stages must have been fetched."""
-        stage = self._wait(chunk)
+    def receive(self, chunk: Array) -> None:
+        """Wait for a chunk, and make its `buffers` fit to use. With cp.async, the ring must have been refilled."""
+        self._wait(chunk)
+        if self.widened is not None:
+            self._widen(chunk)
+        start = self.split.key_start - self.first_key(chunk)
+        stop = self.split.key_stop - self.first_key(chunk)
+        _, values_ref = self.buffers(chunk)
+        pl.when((start > 0) | (stop < self.chunk_keys))(lambda: _clear_outside(values_ref, start, stop))
+
+    def buffers(self, chunk: Array) -> tuple[Ref, Ref]:
+        """A received chunk's keys and values, in the queries' type."""
         if self.widened is None:
-            return self.keys.at[stage], self.values.at[stage]
+            return self.keys.at[self.stage(chunk)], self.values.at[self.stage(chunk)]
+        stage = lax.rem(chunk, self.widened.shape[0])
+        return self.widened.at[stage, 0], self.widened.at[stage, 1]
+
+    def _widen(self, chunk: Array) -> None:
         # Each thread takes 8 bytes of a row, and a warp 8 rows of 32.
         tiling = plgpu.Tiling(((32, 32), (8, 32), (8,)))
         layout = plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
         is_swizzled = _piece_width(self.pool_shape[5], tma=self.barriers is not None) >= _NARROWEST_SWIZZLE
-        for half, buffer in enumerate((self.keys, self.values)):
-            stored = plgpu.load(buffer.at[stage], layout=layout, optimized=is_swizzled)
-            self.widened[half] = _fp8_to_float16(stored, self.compute_capability).astype(self.widened.dtype)
-        return self.widened.at[0], self.widened.at[1]
+        for source, target in zip((self.keys, self.values), self.buffers(chunk), strict=True):
+            stored = plgpu.load(source.at[self.stage(chunk)], layout=layout, optimized=is_swizzled)
+            target[...] = _fp8_to_float16(stored, self.compute_capability).astype(target.dtype)
 
-    def _wait(self, chunk: Array) -> Array:
-        stage = lax.rem(chunk, self.tile.stages)
+    def _wait(self, chunk: Array) -> None:
         if self.barriers is not None:
-            plgpu.barrier_wait(self.barriers.at[stage])
-            return stage
+            plgpu.barrier_wait(self.barriers.at[self.stage(chunk)])
+            return
         # cp.async waits until only so many copies are in flight. Near the end, fewer follow this chunk's.
-        later_copies = (self.tile.stages - 1) * 2 * self.tile.keys // self._keys_per_copy
-        ring_is_full = chunk + self.tile.stages <= self.num_chunks
+        later_copies = (self.stages - 1) * 2 * self.chunk_keys // self._keys_per_copy
+        ring_is_full = chunk + self.stages <= self.num_chunks
         lax.cond(ring_is_full, lambda: plgpu.wait_gmem_to_smem(later_copies), lambda: plgpu.wait_gmem_to_smem(0))
-        return stage
 
     def _first_keys(self, chunk: Array) -> list[Array]:
-        """The first key of each copy. Past the split's end they repeat, so that no other page is ever touched."""
+        """The first key of each copy. Outside the split they repeat, so that no other page is ever touched."""
         size, last = self._keys_per_copy, self.split.key_stop - 1
-        start = self.split.key_start + chunk * self.tile.keys
-        return [jnp.minimum(start + offset, last - lax.rem(last, size)) for offset in range(0, self.tile.keys, size)]
+        keys = [self.first_key(chunk) + offset for offset in range(0, self.chunk_keys, size)]
+        return [jnp.minimum(jnp.maximum(key, self.split.key_start), last - lax.rem(last, size)) for key in keys]
+
+
+def _clear_outside(values_ref: Ref, start: Array, stop: Array) -> None:
+    """Zero the values that are not the split's. Their weights are zero, but they may be NaN."""
+    layout = plgpu.Layout.MMA_ACC(values_ref.dtype, m_warps=1)
+
+    @pl.loop(jnp.where(start > 0, 0, lax.div(stop, MMA_ROWS)), values_ref.shape[0] // MMA_ROWS)
+    def _(band: Array) -> None:
+        band_ref = values_ref.at[pl.ds(band * MMA_ROWS, MMA_ROWS)]
+        values = plgpu.load(band_ref, layout=layout)
+        keys = band * MMA_ROWS + plgpu.broadcasted_iota(jnp.int32, values.shape, 0, layout=layout)
+        band_ref[...] = jnp.where((keys >= start) & (keys < stop), values, jnp.zeros_like(values))
 
 
 def _fp8_to_float16(stored: Array, compute_capability: int) -> Array:

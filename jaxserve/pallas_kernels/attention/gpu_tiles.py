@@ -1,55 +1,107 @@
-"""Tile sizes for the GPU attention kernel. The defaults follow from each card's limits; none has been timed."""
+"""Tile sizes for the GPU attention kernel. The defaults follow from each card's limits, and tuned ones replace them."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import asdict, dataclass
 
 from jaxserve.pallas_kernels.gpus import architecture_of
+from jaxserve.pallas_kernels.tuning import Entries, tuned_tiles
 
 HEAD_DIMS = (64, 96, 128, 192, 256)
 MMA_ROWS = 16
 """The fewest rows that a tensor-core instruction multiplies."""
+WGMMA_ROWS = 64
+"""The rows that a warpgroup multiplies with wgmma."""
 WARPS = 4
-"""Warps in a block."""
+"""Warps in a warpgroup."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tile:
-    """How one launch of the kernel cuts up its work."""
+    """How one launch of the kernel shares out its work. None of it changes a result's bits."""
 
     rows: int
     """Query rows in a block. A token has one row for each query head that shares the block's KV head."""
-    keys: int
-    """Keys in a chunk, which is what one turn of a block's loop consumes."""
     stages: int
-    """Chunks that shared memory holds at once: one in use and the rest in flight."""
+    """Chunks that shared memory holds at once."""
     blocks: int
     """Contexts are split until there are about this many blocks. 1 never splits."""
-    min_split: int = 256
-    """A context is split only if it is longer than this."""
+    wgmma: bool = False
+    """Two warpgroups multiply with Hopper's wgmma while a third loads. Otherwise one does both, with mma."""
 
     def __post_init__(self) -> None:
         if self.rows not in (16, 32, 64, 128):
             raise ValueError(f"A tile has 16, 32, 64 or 128 rows, not {self.rows}.")
-        if self.keys < 32 or self.keys % 32:
-            raise ValueError(f"A tile's keys must be a positive multiple of 32, not {self.keys}.")
-        if min(self.stages, self.blocks, self.min_split) < 1:
-            raise ValueError(f"stages, blocks and min_split must each be at least 1: {self}.")
+        if min(self.stages, self.blocks) < 1:
+            raise ValueError(f"stages and blocks must each be at least 1: {self}.")
+        if self.wgmma and self.rows != 2 * WGMMA_ROWS:
+            raise ValueError(f"A wgmma tile has 128 rows, not {self.rows}.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tiles:
-    """A sequence whose rows fit in one decode tile takes that tile. Any other is cut into prefill tiles."""
+    """A sequence whose rows fit in one decode tile takes that tile. Any other is cut into prefill tiles.
 
+    `keys` and `span` fix the order of summation, so the two share them.
+    """
+
+    keys: int
+    """Keys in a chunk, which is what one turn of a block's loop consumes."""
+    span: int = 512
+    """Keys in each of a context's first spans. Shorter ones spread a decode more widely, and slow prefill down."""
     decode: Tile
     prefill: Tile
 
+    def __post_init__(self) -> None:
+        if self.keys not in ((64, 128) if self.prefill.wgmma else (32, 64, 128)):
+            raise ValueError(f"A chunk has 64 or 128 keys, or 32 without wgmma, not {self.keys}.")
+        whole_pages = math.lcm(self.keys, 64)
+        if self.span < 1 or self.span % whole_pages:
+            raise ValueError(f"A span must be a positive multiple of {whole_pages} keys, not {self.span}.")
 
-def default_tiles(*, compute_capability: int, head_dim: int) -> Tiles:
-    """Tiles that spill no registers and, where they can, leave room for two blocks on an SM."""
+
+def takes_wgmma(*, compute_capability: int, head_dim: int) -> bool:
+    """Only Hopper has it. The queries and sums of a wider head would not fit a warpgroup's registers."""
+    return compute_capability == 90 and head_dim <= 128
+
+
+def default_tiles(*, compute_capability: int, head_dim: int, fp8: bool = False, wgmma: bool = True) -> Tiles:
+    """The tuned tiles, if this case has any. `fp8` describes the pool, and `wgmma` allows that instruction."""
+    wgmma = wgmma and takes_wgmma(compute_capability=compute_capability, head_dim=head_dim)
+    tuned = tuned_tiles("attention", compute_capability)
+    name = _entry_name(head_dim, fp8, wgmma)
+    if name not in tuned:
+        return _untuned_tiles(compute_capability, head_dim, fp8, wgmma)
+    decode = Tile(**tuned[f"{name}, decode"], wgmma=False)
+    prefill = Tile(**tuned[f"{name}, prefill"], wgmma=wgmma)
+    return Tiles(**tuned[name], decode=decode, prefill=prefill)
+
+
+def tuned_entries(tiles: Tiles, *, head_dim: int, fp8: bool = False) -> Entries:
+    """What a file of tuned tiles must hold for `default_tiles` to return these."""
+    name = _entry_name(head_dim, fp8, tiles.prefill.wgmma)
+    entries = {name: asdict(tiles)}
+    for part in ("decode", "prefill"):
+        tile = asdict(getattr(tiles, part))
+        del tile["wgmma"], entries[name][part]
+        entries[f"{name}, {part}"] = tile
+    return entries
+
+
+def _entry_name(head_dim: int, fp8: bool, wgmma: bool) -> str:
+    return f"{'wgmma' if wgmma else 'mma'}, heads of {head_dim}, {8 if fp8 else 16}-bit pool"
+
+
+def _untuned_tiles(compute_capability: int, head_dim: int, fp8: bool, wgmma: bool) -> Tiles:
+    """Tiles that spill no registers. With mma they leave room for two blocks on an SM, where they can."""
     architecture = architecture_of(compute_capability)
     processors = architecture.multiprocessors
     widest_for_long_chunks = 128 if architecture.shared_kib > 100 else 64
     keys = 64 if head_dim <= widest_for_long_chunks else 32
-    return Tiles(
-        decode=Tile(rows=16, keys=keys, stages=2, blocks=4 * processors),
-        prefill=Tile(rows=64 if head_dim <= 128 else 32, keys=keys, stages=2, blocks=2 * processors, min_split=512),
-    )
+    # A B200's SM has twice an H100's share of the memory's bandwidth, so it needs more loads in flight.
+    decode_stages = 3 if compute_capability // 10 == 10 else 2
+    decode = Tile(rows=16, stages=decode_stages, blocks=4 * processors)
+    if wgmma:
+        prefill = Tile(rows=2 * WGMMA_ROWS, stages=3 if fp8 else 4, blocks=processors, wgmma=True)
+    else:
+        prefill = Tile(rows=64 if head_dim <= 128 else 32, stages=2, blocks=2 * processors)
+    return Tiles(keys=keys, decode=decode, prefill=prefill)

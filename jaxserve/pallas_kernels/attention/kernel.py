@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxserve.pallas_kernels.attention import xla as attention_xla
 from jaxserve.pallas_kernels.attention.batch import Pool, RaggedBatch
-from jaxserve.pallas_kernels.attention.gpu_tiles import HEAD_DIMS, Tiles
-from jaxserve.pallas_kernels.attention.pool_types import to_pool
+from jaxserve.pallas_kernels.attention.gpu_tiles import HEAD_DIMS, Tiles, default_tiles
+from jaxserve.pallas_kernels.attention.pool_types import FP8, to_pool
 
 
 class AttentionKernel(Protocol):
@@ -94,9 +94,17 @@ class XlaAttention(_ReadsThePool):
 @dataclass(frozen=True, kw_only=True)
 class PallasAttention(_ReadsThePool):
     compute_capability: int
+    wgmma: bool = True
+    """Whether to prefill with wgmma, where the card and the heads allow it."""
+    splits: bool = True
+    """Whether to spread a context over several blocks, in a step that has too few. No result depends on it."""
     tiles: Tiles | None = None
+    """In place of the defaults."""
     interpret: Any = None
-    name = "pallas"
+
+    @property
+    def name(self) -> str:
+        return "pallas" if self.wgmma else "pallas-mma"
 
     def pool_head_dim(self, head_dim: int) -> int:
         return next((size for size in HEAD_DIMS if size >= head_dim), head_dim)
@@ -107,15 +115,24 @@ class PallasAttention(_ReadsThePool):
     def unsupported(self, **shape: Any) -> str | None:
         return _gpu_kernel().unsupported(compute_capability=self.compute_capability, **shape)
 
-    def prepare(self, batch: RaggedBatch, **shape: Any) -> dict[str, Any]:
-        return {
-            "work": _gpu_kernel().plan_work(
-                batch, compute_capability=self.compute_capability, tiles=self.tiles, **shape
-            )
-        }
+    def plainer(self) -> "PallasAttention | None":
+        """The kernel to try if this one fails its check: the same without wgmma, on a card that has it."""
+        return replace(self, wgmma=False) if self.wgmma and self.compute_capability == 90 else None
+
+    def tiles_for(self, head_dim: int, pool_dtype: Any) -> Tiles:
+        tiles = self.tiles or default_tiles(
+            compute_capability=self.compute_capability, head_dim=head_dim, fp8=pool_dtype == FP8, wgmma=self.wgmma
+        )
+        if self.splits:
+            return tiles
+        return replace(tiles, decode=replace(tiles.decode, blocks=1), prefill=replace(tiles.prefill, blocks=1))
+
+    def prepare(self, batch: RaggedBatch, *, pool_dtype: Any = None, **shape: Any) -> dict[str, Any]:
+        return {"work": _gpu_kernel().plan_work(batch, tiles=self.tiles_for(shape["head_dim"], pool_dtype), **shape)}
 
     def __call__(self, queries: Array, pool: Pool, layer: Array, batch: RaggedBatch, **options: Any) -> Array:
-        options |= {"compute_capability": self.compute_capability, "tiles": self.tiles, "interpret": self.interpret}
+        tiles = self.tiles_for(pool.shape[-1], pool.dtype)
+        options |= {"compute_capability": self.compute_capability, "tiles": tiles, "interpret": self.interpret}
         return _gpu_kernel().paged_attention(queries, pool, layer, batch, **options)
 
 
@@ -151,7 +168,7 @@ class PagedAttention:
         """Do once, outside the loop over layers, what is the same for all those with this window."""
         *_, kv_heads, page_size, head_dim = pool.shape
         shape = {"tokens": len(self.placement.offsets), "heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
-        prepared = self.kernel.prepare(self.batch, **shape, page_size=page_size, window=window)
+        prepared = self.kernel.prepare(self.batch, **shape, page_size=page_size, pool_dtype=pool.dtype, window=window)
         return replace(self, window=window, prepared=prepared)
 
     def first_slot(self, table: Int[Array, ""]) -> Int[Array, ""] | int:

@@ -24,6 +24,7 @@ from jaxserve.pallas_kernels.attention.pool_types import FP8
 from tests.gpu_support import absent_gpus, compile_with_log, compiling_for
 
 LAYERS, KV_HEADS, POOL_BYTES = 32, 8, 64 * 10**9
+LOADS = r"(cp\.async\.(?:ca|cg|bulk\.tensor))(?:\.\dd(\.shared::\w+))?"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,7 @@ class Variant:
     sinks: int = 0
     float16: int = 0
     fp8: int = 0
+    wgmma: int = 1
     prefill_rows: int | None = None
     prefill_stages: int | None = None
 
@@ -60,7 +62,7 @@ def lower(sm, variant):
         num_sequences=array(),
         num_decodes=array(),
     )
-    tiles = default_tiles(compute_capability=sm, head_dim=variant.head_dim)
+    tiles = default_tiles(compute_capability=sm, head_dim=variant.head_dim, fp8=variant.fp8, wgmma=variant.wgmma)
     rows, stages = variant.prefill_rows or tiles.prefill.rows, variant.prefill_stages or tiles.prefill.stages
     tiles = replace(tiles, prefill=replace(tiles.prefill, rows=rows, stages=stages))
     attend = partial(
@@ -79,10 +81,14 @@ def measure(sm, variant):
     compiled, log = compile_with_log(lowered)
     row_bytes = variant.head_dim * (1 if variant.fp8 else 2)
     return {
-        "targets": sorted(set(re.findall(r"\.target sm_(\d+)", log))),
+        "targets": sorted(set(re.findall(r"\.target sm_(\w+)", log))),
         "registers": [int(count) for count in re.findall(r"Used (\d+) registers", log)],
         "spilled_bytes": [int(count) for count in re.findall(r"stack frame, (\d+) bytes spill stores", log)],
-        "loads": sorted(set(re.findall(r"cp\.async\.(?:ca|cg|bulk\.tensor)", log))),
+        "loads": sorted({"".join(parts) for parts in re.findall(LOADS, log)}),
+        "products": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async)", log))),
+        "register_limits": sorted({int(count) for count in re.findall(r"setmaxnreg\S+ (\d+)", log)}),
+        "wgmma_registers": [int(count) for count in re.findall(r"(?s)\.maxntid 384.*?Used (\d+) registers", log)],
+        "warnings": re.findall(r"ptxas.*(?:warning|Performance Loss).*", log),
         "wide_row_offsets": bool(re.search(rf"mul\.wide\.s32\s+%rd\d+, %r\d+, {row_bytes};", log)),
         "temporary_bytes": compiled.memory_analysis().temp_size_in_bytes,
     }

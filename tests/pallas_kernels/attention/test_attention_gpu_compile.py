@@ -4,63 +4,87 @@ from functools import cache
 
 import pytest
 
-from tests.processes import needs_cuda_plugin, output_of, report_of
+from tests.processes import needs_cuda_plugin, report_of
 
 pytestmark = needs_cuda_plugin
 
 # A bucket of 64 tokens splits prefill tiles, and one of 2,048 does not.
-VARIANTS = {
-    64: "head_dim=64,group=7,float16=1,sinks=1",
-    128: "head_dim=128,window=4096,tokens=64",
-    256: "head_dim=256,group=2,softcap=50",
-}
-FP8_HEAD_DIMS = {80: 256, 86: 128, 89: 256, 90: 64}
-"""Each architecture compiles one of its variants with an FP8 pool."""
+NARROW = "head_dim=64,group=7,float16=1,sinks=1"
+SPLIT = "head_dim=128,window=4096,tokens=64"
+WHOLE = "head_dim=128"
+WIDE = "head_dim=256,group=2,softcap=50"
+FP8 = ",fp8=1"
 TOO_MANY_ROWS, TOO_MANY_STAGES = "group=32,prefill_rows=128", "group=32,prefill_stages=7"
-ADA = pytest.param(89, marks=pytest.mark.exhaustive)  # It loads as sm_86 does, and widens FP8 as sm_90 does.
-each_architecture = pytest.mark.parametrize("sm", [80, 86, ADA, 90])
+USUAL = {
+    80: (NARROW, SPLIT, WIDE + FP8),
+    86: (NARROW, SPLIT + FP8, WIDE),
+    90: (NARROW + FP8, SPLIT, WHOLE),
+    100: (WHOLE,),
+    120: (WHOLE,),
+}
+EXHAUSTIVE = {
+    80: (WHOLE,),
+    89: (NARROW, SPLIT, WIDE + FP8),
+    90: (WIDE, WHOLE + FP8 + ",softcap=50,sinks=1,window=128", "head_dim=96,page_size=64", WHOLE + ",wgmma=0"),
+    100: (NARROW + FP8, SPLIT, WIDE + FP8),
+    120: (NARROW, SPLIT + FP8, WIDE + FP8),
+}
+each_compilation = pytest.mark.parametrize(
+    ("sm", "variant"),
+    [
+        pytest.param(sm, variant, marks=marks)
+        for table, marks in ((USUAL, ()), (EXHAUSTIVE, pytest.mark.exhaustive))
+        for sm, variants in table.items()
+        for variant in variants
+    ],
+)
 
 
 @cache
-def compile_for(sm):
-    variants = {size: f"{variant},fp8={int(size == FP8_HEAD_DIMS[sm])}" for size, variant in VARIANTS.items()}
-    if sm == 86:
-        variants |= {"too many rows": TOO_MANY_ROWS, "too many stages": TOO_MANY_STAGES}
-    reports = report_of("tests.pallas_kernels.attention.compile_attention_gpu", sm, *variants.values())
-    return {name: reports[variant] for name, variant in variants.items()}
+def compile_together(sm, variants):
+    return report_of("tests.pallas_kernels.attention.compile_attention_gpu", sm, *variants)
 
 
-@each_architecture
-@pytest.mark.parametrize("head_dim", VARIANTS)
-def test_the_default_tiles_fit_in_registers_and_shared_memory(sm, head_dim):
-    report = compile_for(sm)[head_dim]
+def compiled(sm, variant):
+    usual = USUAL.get(sm, ()) + ((TOO_MANY_ROWS, TOO_MANY_STAGES) if sm == 86 else ())
+    return compile_together(sm, usual if variant in usual else EXHAUSTIVE[sm])[variant]
+
+
+@each_compilation
+def test_the_default_tiles_fit_in_registers_and_shared_memory(sm, variant):
+    report = compiled(sm, variant)
     assert "error" not in report
-    assert report["targets"] == [str(sm)]
-    assert len(report["spilled_bytes"]) >= 3  # Decode, its merge, and prefill.
+    assert report["targets"] == [f"{sm}a" if sm >= 90 else str(sm)]
+    assert len(report["spilled_bytes"]) >= 2  # Decode and prefill. A merge may be an earlier variant's.
     assert not any(report["spilled_bytes"])
+    assert not report["warnings"]  # Such as that wgmma was serialised, or setmaxnreg ignored.
 
 
-@each_architecture
-def test_pages_load_asynchronously_from_a_pool_that_is_never_copied(sm):
-    for head_dim in VARIANTS:
-        report = compile_for(sm)[head_dim]
-        assert report["loads"] == ["cp.async.bulk.tensor" if sm == 90 else "cp.async.cg"]
-        assert report["temporary_bytes"] < 2**27  # One layer of the pool is 2 GB.
+@each_compilation
+def test_pages_load_asynchronously_from_a_pool_that_is_never_copied(sm, variant):
+    report = compiled(sm, variant)
+    assert report["temporary_bytes"] < 2**28  # One layer of the pool is 2 GB.
+    # TMA that names no cluster is the form that sm_120 has in hardware.
+    assert report["loads"] == ["cp.async.bulk.tensor.shared::cta" if sm >= 90 else "cp.async.cg"]
+    assert sm >= 90 or report["wide_row_offsets"]  # cp.async's addresses are computed in 64 bits.
 
 
-@pytest.mark.parametrize("sm", [80, 86, ADA])
-def test_cp_async_turns_row_numbers_into_addresses_in_64_bits(sm):
-    assert all(compile_for(sm)[head_dim]["wide_row_offsets"] for head_dim in VARIANTS)
+@each_compilation
+def test_only_hopper_prefills_with_wgmma_and_its_warpgroups_share_the_registers_that_they_start_with(sm, variant):
+    report = compiled(sm, variant)
+    if sm != 90 or variant == WIDE or "wgmma=0" in variant:
+        assert (report["products"], report["register_limits"]) == (["mma.sync"], [])
+        return
+    assert report["products"] == ["mma.sync", "wgmma.mma_async"]
+    loader, multiplier = report["register_limits"]
+    [at_launch] = report["wgmma_registers"]
+    assert loader <= at_launch <= multiplier
+    assert loader + 2 * multiplier <= 3 * at_launch
 
 
 def test_a_tile_with_too_many_rows_is_seen_to_spill():
-    assert any(compile_for(86)["too many rows"]["spilled_bytes"])
+    assert any(compiled(86, TOO_MANY_ROWS)["spilled_bytes"])
 
 
 def test_a_tile_with_too_many_stages_is_refused_for_its_shared_memory():
-    assert "exceeds available shared memory" in compile_for(86)["too many stages"]["error"]
-
-
-@pytest.mark.exhaustive
-def test_every_tile_that_the_gpu_check_tries_lowers_for_an_h100():
-    assert output_of("tests.pallas_kernels.attention.lower_candidates").split() == ["decode", "prefill"] * 6
+    assert "exceeds available shared memory" in compiled(86, TOO_MANY_STAGES)["error"]

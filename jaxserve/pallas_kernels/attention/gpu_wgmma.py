@@ -1,0 +1,97 @@
+"""Hopper's prefill block: a loader warpgroup streams pages in by TMA, and two others multiply 64 rows each with wgmma.
+
+    loader        receive c, arrive ready[c]     wait consumed[c - lag], fetch c - lag + stages
+    warpgroup w   wait ready[c], Q K    wait turn[w], softmax, arrive turn[1 - w]    weights V, arrive consumed[c]
+
+The turns keep the two a half step apart, so that one's softmax runs beside the other's products.
+
+All three count the same chunks, and every wait is for an event of the same chunk or an earlier one, so none can
+deadlock. No barrier gets two phases ahead of a waiter: a stage is ready again only after both have consumed it, it is
+consumed again only after the loader has seen that, and the turns alternate.
+"""
+
+from typing import Any
+
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxserve.pallas_kernels.attention.gpu_block import Block
+from jaxserve.pallas_kernels.attention.gpu_loads import PageRing, Ref
+from jaxserve.pallas_kernels.attention.gpu_softmax import Softmax
+from jaxserve.pallas_kernels.attention.gpu_tiles import WGMMA_ROWS, Tile
+
+_MULTIPLIERS = 2
+THREADS: dict[str, Any] = {"num_threads": _MULTIPLIERS + 1, "thread_name": "attention_warpgroup"}
+_LOADER_REGISTERS, _MULTIPLIER_REGISTERS = 72, 216
+"""All three start with 168. A warpgroup that asked for more than the loader gives up would wait for ever."""
+
+
+def scratch(tile: Tile) -> dict[str, Any]:
+    return {
+        "ready": plgpu.Barrier(num_barriers=tile.stages),
+        "consumed": plgpu.Barrier(num_arrivals=_MULTIPLIERS, num_barriers=tile.stages),
+        "turns": plgpu.Barrier(num_barriers=_MULTIPLIERS),
+    }
+
+
+def attend(block: Block, *, ready: Ref, consumed: Ref, turns: Ref) -> None:
+    warpgroup = lax.axis_index(THREADS["thread_name"])
+
+    @pl.when(warpgroup < _MULTIPLIERS)
+    def _() -> None:
+        plgpu.set_max_registers(_MULTIPLIER_REGISTERS, action="increase")
+        _multiply(block, warpgroup, ready, consumed, turns)
+
+    @pl.when(warpgroup == _MULTIPLIERS)
+    def _() -> None:
+        plgpu.set_max_registers(_LOADER_REGISTERS, action="decrease")
+        plgpu.barrier_arrive(turns.at[0])
+        _load(block.ring, ready, consumed)
+
+
+def _load(ring: PageRing, ready: Ref, consumed: Ref) -> None:
+    lag = ring.stages // 2  # So many chunks are ready beyond the one for whose stage it waits.
+    ring.fill()
+
+    @pl.loop(0, ring.num_chunks)
+    def _(chunk: Array) -> None:
+        refill = chunk - lag + ring.stages
+        next_pages = ring.locate(refill)
+        ring.receive(chunk)
+        plgpu.commit_smem()  # wgmma must see what was widened or zeroed.
+        plgpu.barrier_arrive(ready.at[ring.stage(chunk)])
+
+        @pl.when((chunk >= lag) & (refill < ring.num_chunks))
+        def _() -> None:
+            plgpu.barrier_wait(consumed.at[ring.stage(refill)])
+            ring.fetch(refill, next_pages)
+
+
+def _multiply(block: Block, warpgroup: Array, ready: Ref, consumed: Ref, turns: Ref) -> None:
+    ring, offset = block.ring, warpgroup * WGMMA_ROWS
+    rows = block.rows(offset, WGMMA_ROWS, plgpu.Layout.WGMMA)
+    # From shared memory, the queries would take up a third of the bandwidth that keys and values need.
+    queries = plgpu.load(block.queries.at[pl.ds(offset, WGMMA_ROWS)], layout=rows.layout, optimized=False)
+
+    def attend_chunk(chunk: Array, softmax: Softmax[Array]) -> Softmax[Array]:
+        keys_ref, values_ref = ring.buffers(chunk)
+        plgpu.barrier_wait(ready.at[ring.stage(chunk)])
+        products = _add_product(rows.zeros(ring.chunk_keys), queries, keys_ref.transpose((1, 0)))
+
+        # Without the optimisation barriers, the compiler may move the softmax out of its turn.
+        plgpu.barrier_wait(turns.at[warpgroup])
+        softmax, weights = rows.weigh(softmax, lax.optimization_barrier(products), ring.first_key(chunk))
+        weights = lax.optimization_barrier(weights.astype(queries.dtype))
+        plgpu.barrier_arrive(turns.at[1 - warpgroup])
+
+        sums = _add_product(softmax.sums, weights, values_ref)
+        plgpu.barrier_arrive(consumed.at[ring.stage(chunk)])
+        return softmax._replace(sums=lax.optimization_barrier(sums))
+
+    block.attend_spans(rows, offset, attend_chunk)
+
+
+def _add_product(sums: Array, left: Array, right_ref: Ref) -> Array:
+    """Leaving `run_state` waits for the product, so none is ever in flight outside this function."""
+    return pl.run_state(lambda sums_ref: plgpu.wgmma(sums_ref, left, right_ref))(plgpu.ACC.init(sums))
