@@ -203,9 +203,11 @@ class _LateCopies:
 def absent_gpus(sm, count=1):
     """Devices of compute capability `sm` to compile for, under `compiling_for(sm)`. Nothing can run on them."""
     shared = SHARED_MEMORY_BYTES[sm]
+    extension = "ACCELERATED_FEATURES" if sm >= 90 else "NONE"  # As XLA describes a real card: sm_120a, not sm_120.
     device = {
-        "cuda_compute_capability": f"{{ major: {sm // 10} minor: {sm % 10} }}",
+        "cuda_compute_capability": f"{{ major: {sm // 10} minor: {sm % 10} feature_extension: {extension} }}",
         # Without these, jax 0.11.2 assumes a CUDA too old to put loops into a graph.
+        "compile_time_toolkit_version": '"12.9.0"',
         "driver_version": '"12.9.0"',
         "runtime_version": '"12.9.0"',
         "core_count": 108,

@@ -1,13 +1,9 @@
-"""Checks, times and tunes attention on this machine's device. Each finding is printed as a line of JSON.
-
-It is a process of its own, since a wrong kernel can crash or hang it. On a CPU it rehearses with the XLA fallback.
-"""
+"""Checks, times and tunes attention on this machine's device. On a CPU, it rehearses with the XLA fallback."""
 
 import json
-import sys
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial
+from dataclasses import asdict, replace
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -15,148 +11,289 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxserve.bench.gpu_check.cases import Case, Context, Finding
+from jaxserve.bench.gpu_check.lowering import lowering_as
 from jaxserve.bench.peaks import best_seconds
-from jaxserve.pallas_kernels.attention.examples import example_step
-from jaxserve.pallas_kernels.attention.gpu_tiles import default_tiles
+from jaxserve.pallas_kernels.attention.examples import example_step, recut
+from jaxserve.pallas_kernels.attention.gpu_tiles import Tile, Tiles, tuned_entries
 from jaxserve.pallas_kernels.attention.kernel import PallasAttention, XlaAttention
 from jaxserve.pallas_kernels.attention.pool_types import FP8
+from jaxserve.pallas_kernels.tuning import tuned_file
+from jaxserve.runtime.startup.comparison import difference
 from jaxserve.runtime.startup.gpu_checks import fallback_for, find_problem, pallas_for
 
-type Finding = dict[str, Any]
-type Lengths = list[tuple[int, int]]
+type Kernel = XlaAttention | PallasAttention
+type Step = tuple[int, int, int]
+"""The number of sequences, each one's tokens in the step, and its context."""
 
 LLAMA_8B: dict[str, Any] = {"kv_heads": 8, "group": 4, "head_dim": 128, "page_size": 16, "dtype": jnp.bfloat16}
-_CHECKED_CHANGES: tuple[dict[str, Any], ...] = (
-    {},
-    {"head_dim": 64, "group": 7, "kv_heads": 2, "dtype": jnp.float16, "sinks": True},
-    {"head_dim": 256, "group": 2, "page_size": 32, "softcap": 2.0},
-    {"window": 100, "pool_dtype": FP8},
+_CHECKED: dict[str, dict[str, Any]] = {
+    "heads of 128": {},
+    "a window and an FP8 pool": {"window": 100, "pool_dtype": FP8},
+    "heads of 64 and sinks": {"head_dim": 64, "group": 7, "kv_heads": 2, "dtype": jnp.float16, "sinks": True},
+    "heads of 256 and a score cap": {"head_dim": 256, "group": 2, "page_size": 32, "softcap": 2.0},
+}
+_TIMED: tuple[Step, ...] = (
+    (256, 1, 1024),
+    (1, 4096, 4096),
+    (1, 1, 1024),
+    (1, 1, 32768),
+    (8, 512, 512),
+    (16, 1, 4096),
+    (1, 256, 32768),
 )
-# The number of sequences, each one's tokens in the step, and its context.
-_STEPS = (1, 1, 32768), (16, 1, 4096), (256, 1, 1024), (1, 4096, 4096), (8, 512, 512)
-_TUNED_ON = {"decode": (16, 1, 4096), "prefill": (1, 4096, 4096)}
+_TUNED_ON: dict[str, tuple[Step, ...]] = {"decode": ((64, 1, 1024), (1, 1, 2048)), "prefill": ((2, 2048, 2048),)}
+_WORTH_KEEPING = 0.98
+"""A candidate must take less than this share of the best time, so that noise changes no tile."""
 
 
-class Bench:
-    def __init__(self) -> None:
-        device = jax.devices()[0]
-        self.on_gpu = device.platform == "gpu"
-        self.fallback = fallback_for(device)
-        kernel = pallas_for(device) if self.on_gpu else self.fallback
-        if kernel is None:
-            raise SystemExit(f"The Pallas kernel needs an NVIDIA GPU, and this is a {device.device_kind}.")
-        self.kernel: XlaAttention | PallasAttention = kernel
-        self._shrink, self._layers = (1, 16) if self.on_gpu else (32, 2)
-
-    def check(self) -> Iterator[Finding]:
-        for change in self._some(_CHECKED_CHANGES):
-            shape = LLAMA_8B | change
-            problem = find_problem(self.kernel, self.fallback, **shape)
-            names = {key: jnp.dtype(shape[key]).name for key in ("dtype", "pool_dtype") if key in shape}
-            yield shape | names | {"problem": problem}
-
-    def time(self) -> Iterator[Finding]:
-        for step in self._some(_STEPS):
-            lengths = self._lengths(step)
-            arguments = example_step(lengths, **LLAMA_8B)
-            finding: Finding = {"sequences": len(lengths), "tokens": lengths[0][0], "context": lengths[0][1]}
-            finding |= _timed("ours", partial(self._paged, self.kernel, arguments))
-            finding |= _timed("xla_twin", partial(self._paged, self.fallback, arguments))
-            finding |= _timed("dense", partial(self._dense, lengths))
-            if seconds := finding.get("ours_us", 0) / 1e6:
-                width = LLAMA_8B["kv_heads"] * LLAMA_8B["head_dim"]
-                pairs = sum(tokens * (context - (tokens - 1) / 2) for tokens, context in lengths)
-                finding["gb_per_s"] = 4 * width * sum(context for _, context in lengths) / seconds / 1e9
-                finding["tflop_per_s"] = 4 * width * LLAMA_8B["group"] * pairs / seconds / 1e12
-            yield finding
-
-    def tune(self) -> Iterator[Finding]:
-        """A candidate is timed only if it gives the fallback's result."""
-        steps = {part: example_step(self._lengths(step), **LLAMA_8B) for part, step in _TUNED_ON.items()}
-        expected = {part: _result(self.fallback, arguments) for part, arguments in steps.items()}
-
-        def checked_seconds(kernel: XlaAttention | PallasAttention, part: str) -> float:
-            np.testing.assert_allclose(_result(kernel, steps[part]), expected[part], rtol=0.03, atol=0.03)
-            return self._paged(kernel, steps[part])
-
-        for part, change, kernel in candidates(self.kernel):
-            yield {"part": part, "change": change} | _timed("ours", partial(checked_seconds, kernel, part))
-
-    def _some[T](self, cases: tuple[T, ...]) -> tuple[T, ...]:
-        return cases if self.on_gpu else cases[-1:]
-
-    def _lengths(self, step: tuple[int, int, int]) -> Lengths:
-        sequences, tokens, context = step
-        return [(max(tokens // self._shrink, 1), context // self._shrink)] * sequences
-
-    def _paged(self, kernel: XlaAttention | PallasAttention, arguments: tuple[Any, ...]) -> float:
-        return best_seconds(jax.jit(partial(through_layers, kernel, self._layers)), *arguments) / self._layers
-
-    def _dense(self, lengths: Lengths) -> float:
-        """cuDNN's attention over contiguous keys and values, which has no pages to chase."""
-        (tokens, context), kv_heads, head_dim = lengths[0], LLAMA_8B["kv_heads"], LLAMA_8B["head_dim"]
-        query_shape, key_shape = (tokens, kv_heads * LLAMA_8B["group"]), (context, kv_heads)
-        queries, keys, values = (
-            jax.random.normal(jax.random.key(seed), (len(lengths), *shape, head_dim), jnp.bfloat16)
-            for seed, shape in enumerate((query_shape, key_shape, key_shape))
-        )
-        attend = partial(
-            jax.nn.dot_product_attention, is_causal=tokens > 1, implementation="cudnn" if self.on_gpu else "xla"
-        )
-        layers = jax.jit(lambda first, k, v: lax.fori_loop(0, self._layers, lambda _, q: attend(q, k, v), first))
-        return best_seconds(layers, queries, keys, values) / self._layers
+def check(context: Context) -> Iterator[Case]:
+    """Each of the card's kernels against the fallback, and against itself in other batches."""
+    for index, (name, change) in enumerate(_some(context, list(_CHECKED.items()))):
+        for label, kernel in _kernels(context).items():
+            yield Case(f"{label}: {name}", partial(_compare, kernel, LLAMA_8B | change))
+            if index == 0:
+                yield Case(f"{label}: equal bits", partial(_compare_bits, context, kernel))
 
 
-def candidates(
-    kernel: XlaAttention | PallasAttention,
-) -> Iterator[tuple[str, dict[str, int], XlaAttention | PallasAttention]]:
-    """The default first, and the two parts in turns, so that running out of time costs each alike."""
-    if isinstance(kernel, XlaAttention):
-        for part in _TUNED_ON:
-            yield part, {"keys": 256}, XlaAttention(blocking=replace(kernel.blocking, **{f"{part}_keys": 256}))
+def time(context: Context) -> Iterator[Case]:
+    kernels = _kernels(context)
+    for step in _some(context, list(_TIMED)):
+        for label, kernel in kernels.items():
+            if label != "wgmma" or step[1] > 1:  # Decodes never use it.
+                yield Case(f"{label}: {_describe(step)}", partial(_time, context, kernel, step))
+        yield Case(f"dense: {_describe(step)}", partial(_time_dense, context, step))
+    if context.is_rehearsal:
         return
-    tiles = default_tiles(compute_capability=kernel.compute_capability, head_dim=LLAMA_8B["head_dim"])
-    blocks = tiles.decode.blocks
-    for pair in (
-        ({}, {}),
-        ({"stages": 3}, {"stages": 3}),
-        ({"blocks": blocks // 2}, {"rows": 128}),
-        ({"blocks": blocks * 2}, {"keys": 128}),
-        ({"keys": 128}, {"keys": 32, "stages": 3}),
-        ({"keys": 32, "stages": 4}, {"rows": 128, "keys": 32}),
-    ):
-        for part, change in zip(_TUNED_ON, pair, strict=True):
-            changed = replace(tiles, **{part: replace(getattr(tiles, part), **change)})
-            yield part, change, replace(kernel, tiles=changed)
+    kernel = _card_kernel()
+    one_span = replace(kernel, tiles=replace(_tiles_of(kernel), span=1 << 20))
+    for step in _TIMED[:2]:  # What equal bits cost, and what a failed check at start-up would.
+        yield Case(f"one span: {_describe(step)}", partial(_time, context, one_span, step))
+        yield Case(f"xla: {_describe(step)}", partial(_time, context, _fallback(), step))
 
 
-def through_layers(
-    kernel: XlaAttention | PallasAttention, layers: int, queries: Any, pool: Any, _: Any, batch: Any
-) -> Any:
+def cp_async(context: Context) -> Iterator[Case]:
+    """An A100's kernel on a later card."""
+    if not context.is_rehearsal and _card_kernel().compute_capability < 90:
+        return
+    kernel = _fallback() if context.is_rehearsal else PallasAttention(compute_capability=80)
+    if isinstance(kernel, PallasAttention) and context.device["compute_capability"] >= 120:
+        kernel = PallasAttention(compute_capability=86)  # An A100's tiles are too large for it.
+    runs = {name: partial(_compare, kernel, LLAMA_8B | change) for name, change in list(_CHECKED.items())[:2]}
+    runs |= {_describe(step): partial(_time, context, kernel, step) for step in _TIMED[:2]}
+    runs["equal bits"] = partial(_compare_bits, context, kernel)
+    for name, run in _some(context, list(runs.items())):
+        yield Case(name, partial(_as_ampere, run))
+
+
+def tune(context: Context) -> Iterator[Case]:
+    """Change one thing at a time in the best tiles so far. Each finding holds both its parts' times."""
+    if context.is_rehearsal:
+        first = _tiles_of(PallasAttention(compute_capability=90))
+    else:
+        first = _tiles_of(_card_kernel())
+    yield Case("defaults", partial(_try_tiles, context, first, {}))
+    for part, change in _some(context, changes(first)):
+        best = _best(context.findings)
+        if best is not None:
+            tiles = changed(_tiles_in(best), part, change)
+            # A change to one part leaves the other's times as they were.
+            known = {} if part is None else {name: best["us"][name] for name in _TUNED_ON if name != part}
+            yield Case(f"{part or 'both'}: {json.dumps(change)}", partial(_try_tiles, context, tiles, known))
+
+
+def tile_files(findings: dict[str, Finding], device: Finding) -> dict[str, str]:
+    best = _best(findings)
+    entries = {} if best is None else tuned_entries(_tiles_in(best), head_dim=LLAMA_8B["head_dim"])
+    return tuned_file("attention", entries, compute_capability=device["compute_capability"], card=device["kind"])
+
+
+def changes(tiles: Tiles) -> list[tuple[str | None, dict[str, int]]]:
+    """To the decode tile, the prefill tile, or what they share. The likeliest gains come first."""
+    decode, prefill = tiles.decode, tiles.prefill
+    longer_chunks = {"keys": 2 * tiles.keys, "stages": 2}
+    return [
+        ("decode", {"stages": decode.stages + 1}),
+        ("prefill", {"stages": prefill.stages + 1 if not prefill.wgmma else prefill.stages - 1}),
+        (None, longer_chunks),
+        (None, {"span": tiles.span // 2}),
+        ("decode", {"blocks": 2 * decode.blocks}),
+        ("decode", {"blocks": decode.blocks // 2}),
+        (None, {"span": 2 * tiles.span}),
+        ("prefill", {"stages": 5} if prefill.wgmma else {"rows": 2 * prefill.rows}),
+    ]
+
+
+def changed(tiles: Tiles, part: str | None, change: dict[str, Any]) -> Tiles:
+    if part is not None:
+        return replace(tiles, **{part: replace(getattr(tiles, part), **change)})
+    shared = {name: value for name, value in change.items() if name != "stages"}
+    own = {name: value for name, value in change.items() if name == "stages"}
+    return replace(tiles, **shared, decode=replace(tiles.decode, **own), prefill=replace(tiles.prefill, **own))
+
+
+def through_layers(kernel: Kernel, layers: int, queries: Any, pool: Any, _: Any, batch: Any) -> Any:
     """Attention as a step runs it: planned once, with each layer waiting for the one before."""
     tokens, heads, head_dim = queries.shape
-    prepared = kernel.prepare(
-        batch, tokens=tokens, heads=heads, kv_heads=pool.shape[3], head_dim=head_dim, page_size=pool.shape[4]
-    )
+    shape = {"tokens": tokens, "heads": heads, "kv_heads": pool.shape[3], "head_dim": head_dim}
+    prepared = kernel.prepare(batch, **shape, page_size=pool.shape[4], pool_dtype=pool.dtype)
 
-    def attend(layer: Any, queries: Any) -> Any:
-        return kernel(queries, pool, layer % len(pool), batch, scale=head_dim**-0.5, **prepared)
+    def attend(layer: Any, last: Any) -> Any:
+        # Results fed back as queries would fade to zeros, which a card multiplies at a higher clock.
+        own_queries, _ = lax.optimization_barrier((queries, last))
+        return kernel(own_queries, pool, layer % len(pool), batch, scale=head_dim**-0.5, **prepared)
 
     return lax.fori_loop(0, layers, attend, queries)
 
 
-def _result(kernel: XlaAttention | PallasAttention, arguments: tuple[Any, ...]) -> np.ndarray:
-    return np.asarray(jax.jit(partial(through_layers, kernel, 1))(*arguments), np.float32)
+def _compare(kernel: Kernel, shape: dict[str, Any]) -> Finding:
+    return {"problem": find_problem(kernel, _fallback(), **shape)}
 
 
-def _timed(name: str, seconds: Callable[[], float]) -> Finding:
-    try:
-        return {f"{name}_us": 1e6 * seconds()}
-    except Exception as error:
-        return {f"{name}_error": f"{type(error).__name__}: {str(error)[:300]}"}
+def _compare_bits(context: Context, kernel: Kernel) -> Finding:
+    """A prompt's last 4,096 tokens at once, then some of them in other ways. XLA's fallback promises only closeness."""
+    queries, pool, layer, batch = _example(context, (1, 4096, 9000))
+    last = int(batch.query_starts[1])
+    cuts = {
+        "one decode": [(last - 1, last)],
+        "many decodes": [(token, token + 1) for token in range(0, last, 32)],
+        "drafts and short chunks": [(1, 4), (last // 2 + 5, last // 2 + 50), (last - 31, last)],
+    }
+    expected = _result(kernel, queries, pool, layer, batch)
+    differing = {}
+    for name, ranges in cuts.items():
+        tokens, other = recut(batch, [(0, start, stop) for start, stop in ranges])
+        got = _result(kernel, queries[tokens], pool, layer, other)
+        problem = difference(got, expected[tokens], 0 if isinstance(kernel, PallasAttention) else 0.03)
+        if problem:
+            differing[name] = float(np.mean(got != expected[tokens]))
+    return {"problem": f"these shares of the results differ: {differing}" if differing else None}
 
 
-if __name__ == "__main__":
-    bench = Bench()
-    for found in {"check": bench.check, "time": bench.time, "tune": bench.tune}[sys.argv[1]]():
-        print(json.dumps(found), flush=True)
+def _time(context: Context, kernel: Kernel, step: Step) -> Finding:
+    layers = _layers(context)
+    seconds = best_seconds(jax.jit(partial(through_layers, kernel, layers)), *_example(context, step)) / layers
+    return _rates(_shrunk(context, step), seconds)
+
+
+def _time_dense(context: Context, step: Step) -> Finding:
+    """cuDNN's attention over contiguous keys and values, which has no pages to chase."""
+    sequences, tokens, length = _shrunk(context, step)
+    kv_heads, layers = LLAMA_8B["kv_heads"], _layers(context)
+    shapes = (tokens, kv_heads * LLAMA_8B["group"]), (length, kv_heads), (length, kv_heads)
+    queries, keys, values = (
+        jax.random.normal(jax.random.key(seed), (sequences, *shape, LLAMA_8B["head_dim"]), jnp.bfloat16)
+        for seed, shape in enumerate(shapes)
+    )
+    implementation: Any = "xla" if context.is_rehearsal else "cudnn"
+    attend = partial(jax.nn.dot_product_attention, is_causal=tokens == length, implementation=implementation)
+    run = jax.jit(lambda first, k, v: lax.fori_loop(0, layers, lambda _, q: attend(q, k, v), first))
+    return _rates((sequences, tokens, length), best_seconds(run, queries, keys, values) / layers)
+
+
+def _try_tiles(context: Context, tiles: Tiles, known: dict[str, list[float]]) -> Finding:
+    """Tiles are timed only where they give the fallback's result."""
+    kernel = _fallback() if context.is_rehearsal else replace(_card_kernel(), tiles=tiles)
+    layers = _layers(context)
+    times = dict(known)
+    for part in _TUNED_ON.keys() - known.keys():
+        times[part] = []
+        for step in _TUNED_ON[part]:
+            arguments = _example(context, step)
+            run = jax.jit(partial(through_layers, kernel, layers))
+            if problem := difference(run(*arguments), _expected(_shrunk(context, step)), 0.03):
+                return {"problem": problem}
+            times[part].append(1e6 * best_seconds(run, *arguments) / layers)
+    return {"tiles": asdict(tiles), "us": times}
+
+
+def _best(findings: dict[str, Finding]) -> Finding | None:
+    """By the geometric mean of its times, so that each step counts alike."""
+    best, least = None, np.inf
+    for finding in findings.values():
+        if "us" in finding:
+            mean = np.exp(np.mean(np.log([us for times in finding["us"].values() for us in times])))
+            if mean < _WORTH_KEEPING * least:
+                best, least = finding, mean
+    return best
+
+
+def _tiles_in(finding: Finding) -> Tiles:
+    fields = finding["tiles"]
+    return Tiles(**fields | {part: Tile(**fields[part]) for part in _TUNED_ON})
+
+
+def _tiles_of(kernel: PallasAttention) -> Tiles:
+    return kernel.tiles_for(LLAMA_8B["head_dim"], LLAMA_8B["dtype"])
+
+
+def _kernels(context: Context) -> dict[str, Kernel]:
+    if context.is_rehearsal:
+        return {"xla": _fallback()}
+    kernel = _card_kernel()
+    plainer = kernel.plainer()
+    return {"mma": kernel} if plainer is None else {"mma": plainer, "wgmma": kernel}
+
+
+def _card_kernel() -> PallasAttention:
+    kernel = pallas_for(jax.devices()[0])
+    if kernel is None:
+        raise ValueError(f"The Pallas kernel needs an NVIDIA GPU, and this is a {jax.devices()[0].device_kind}.")
+    return kernel
+
+
+def _fallback() -> XlaAttention:
+    return fallback_for(jax.devices()[0])
+
+
+def _as_ampere(run: Callable[[], Finding]) -> Finding:
+    with lowering_as(80):
+        return run()
+
+
+def _some[T](context: Context, cases: list[T]) -> list[T]:
+    return cases[:1] if context.is_rehearsal else cases
+
+
+def _layers(context: Context) -> int:
+    """An even number, so that the last reads the pool's second layer."""
+    return 2 if context.is_rehearsal else 16
+
+
+def _shrunk(context: Context, step: Step) -> Step:
+    sequences, tokens, length = (max(size // 32, 1) for size in step) if context.is_rehearsal else step
+    return sequences, tokens, length
+
+
+def _example(context: Context, step: Step) -> tuple[Any, ...]:
+    return _arguments(_shrunk(context, step))
+
+
+@cache
+def _arguments(step: Step) -> tuple[Any, ...]:
+    sequences, tokens, length = step
+    return example_step([(tokens, length)] * sequences, **LLAMA_8B)
+
+
+@cache
+def _expected(step: Step) -> np.ndarray:
+    return _result(_fallback(), *_arguments(step))
+
+
+def _result(kernel: Kernel, *arguments: Any) -> np.ndarray:
+    return np.asarray(jax.jit(partial(kernel, scale=LLAMA_8B["head_dim"] ** -0.5))(*arguments), np.float32)
+
+
+def _describe(step: Step) -> str:
+    return "{} x {} tokens at a context of {}".format(*step)
+
+
+def _rates(step: Step, seconds: float) -> Finding:
+    sequences, tokens, length = step
+    width = LLAMA_8B["kv_heads"] * LLAMA_8B["head_dim"]
+    pairs = sequences * tokens * (length - (tokens - 1) / 2)
+    return {
+        "us": 1e6 * seconds,
+        "gb_per_s": 4 * width * sequences * length / seconds / 1e9,
+        "tflop_per_s": 4 * width * LLAMA_8B["group"] * pairs / seconds / 1e12,
+    }

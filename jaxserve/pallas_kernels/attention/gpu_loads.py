@@ -44,7 +44,7 @@ def ring_scratch(tile: Tile, work: Work, *, dtype: DTypeLike, pool_dtype: DTypeL
     scratch = {"keys": buffer, "values": buffer}
     if pool_dtype == FP8:
         widened_stages = tile.stages if tile.wgmma else 1  # A warpgroup that only loads works ahead of the others.
-        scratch["widened"] = swizzled((widened_stages, 2, keys, head_dim), dtype, math.gcd(64, head_dim))
+        scratch["widened"] = (swizzled((widened_stages, keys, head_dim), dtype, math.gcd(64, head_dim)),) * 2
     if tma:
         copies = 2 * keys // math.gcd(keys, work.geometry.page_size)
         scratch["barriers"] = plgpu.Barrier(num_arrivals=copies, num_barriers=tile.stages)
@@ -69,7 +69,7 @@ class PageRing:
     values: Ref
     barriers: Ref | None = None
     """TMA signals these. cp.async has none."""
-    widened: Ref | None = None
+    widened: tuple[Ref, Ref] | None = None
     """With an FP8 pool, the received chunks' keys and values in the queries' type."""
     compute_capability: int
 
@@ -134,10 +134,9 @@ class PageRing:
 
     def buffers(self, chunk: Array) -> tuple[Ref, Ref]:
         """A received chunk's keys and values, in the queries' type."""
-        if self.widened is None:
-            return self.keys.at[self.stage(chunk)], self.values.at[self.stage(chunk)]
-        stage = lax.rem(chunk, self.widened.shape[0])
-        return self.widened.at[stage, 0], self.widened.at[stage, 1]
+        keys, values = self.widened or (self.keys, self.values)
+        stage = lax.rem(chunk, keys.shape[0])
+        return keys.at[stage], values.at[stage]
 
     def _widen(self, chunk: Array) -> None:
         # Each thread takes 8 bytes of a row, and a warp 8 rows of 32.
