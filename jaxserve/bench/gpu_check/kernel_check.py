@@ -43,7 +43,7 @@ _TIMED: tuple[Step, ...] = (
     (1, 256, 32768),
 )
 _TUNED_ON: dict[str, tuple[Step, ...]] = {"decode": ((64, 1, 1024), (1, 1, 2048)), "prefill": ((2, 2048, 2048),)}
-_WORTH_KEEPING = 0.98
+_WORTH_KEEPING = 0.99
 """A candidate must take less than this share of the best time, so that noise changes no tile."""
 
 
@@ -138,12 +138,15 @@ def through_layers(kernel: Kernel, layers: int, queries: Any, pool: Any, _: Any,
     shape = {"tokens": tokens, "heads": heads, "kv_heads": pool.shape[3], "head_dim": head_dim}
     prepared = kernel.prepare(batch, **shape, page_size=pool.shape[4], pool_dtype=pool.dtype)
 
-    def attend(layer: Any, last: Any) -> Any:
-        # Results fed back as queries would fade to zeros, which a card multiplies at a higher clock.
-        own_queries, _ = lax.optimization_barrier((queries, last))
-        return kernel(own_queries, pool, layer % len(pool), batch, scale=head_dim**-0.5, **prepared)
+    def attend(layer: Any, queries: Any) -> Any:
+        return kernel(queries, pool, layer % len(pool), batch, scale=head_dim**-0.5, **prepared)
 
-    return lax.fori_loop(0, layers, attend, queries)
+    return _chained(attend, layers, queries)
+
+
+def _chained(attend: Callable[[Any, Any], Any], layers: int, queries: Any) -> Any:
+    """Unrolled, so that no launch from the host comes between layers. Each has the same queries, but must wait."""
+    return lax.fori_loop(0, layers, lambda layer, last: attend(layer, queries + 0 * last), queries, unroll=True)
 
 
 def _compare(kernel: Kernel, shape: dict[str, Any]) -> Finding:
@@ -187,7 +190,7 @@ def _time_dense(context: Context, step: Step) -> Finding:
     )
     implementation: Any = "xla" if context.is_rehearsal else "cudnn"
     attend = partial(jax.nn.dot_product_attention, is_causal=tokens == length, implementation=implementation)
-    run = jax.jit(lambda first, k, v: lax.fori_loop(0, layers, lambda _, q: attend(q, k, v), first))
+    run = jax.jit(lambda first, k, v: _chained(lambda _, q: attend(q, k, v), layers, first))
     return _rates((sequences, tokens, length), best_seconds(run, queries, keys, values) / layers)
 
 

@@ -88,3 +88,10 @@ def test_a_tile_with_too_many_rows_is_seen_to_spill():
 
 def test_a_tile_with_too_many_stages_is_refused_for_its_shared_memory():
     assert "exceeds available shared memory" in compiled(86, TOO_MANY_STAGES)["error"]
+
+
+@pytest.mark.exhaustive
+def test_every_change_that_the_gpu_check_tries_compiles_for_an_h100():
+    spills = report_of("tests.pallas_kernels.attention.compile_candidates")
+    assert len(spills) == 8
+    assert all(spilled and not any(spilled) for spilled in spills.values()), spills
