@@ -88,10 +88,7 @@ def cp_async(context: Context) -> Iterator[Case]:
 
 def tune(context: Context) -> Iterator[Case]:
     """Change one thing at a time in the best tiles so far. Each finding holds both its parts' times."""
-    if context.is_rehearsal:
-        first = _tiles_of(PallasAttention(compute_capability=90))
-    else:
-        first = _tiles_of(_card_kernel())
+    first = _tiles_of(PallasAttention(compute_capability=90) if context.is_rehearsal else _card_kernel())
     yield Case("defaults", partial(_try_tiles, context, first, {}))
     for part, change in _some(context, changes(first)):
         best = _best(context.findings)
