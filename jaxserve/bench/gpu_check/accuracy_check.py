@@ -35,6 +35,7 @@ MODELS: dict[str, Config] = {
     "experts": _DENSE | _EXPERTS | {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"},
     "hybrid": _DENSE | _DELTA_NET | {"architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text"},
     "int4": _DENSE | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}},
+    "nvfp4": _DENSE | {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}},
     "fp8": _DENSE | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
 }
 TOLERANCE = 0.1
