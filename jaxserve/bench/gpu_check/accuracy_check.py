@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxserve.bench.gpu_check import engines
-from jaxserve.bench.gpu_check.cases import Case, Context, Finding
+from jaxserve.bench.gpu_check.cases import Case, Context, Finding, joined
 from jaxserve.bench.gpu_check.engines import LLAMA_8B, Config, generate, open_engine
 from jaxserve.config.machine import usable_processors
 from jaxserve.engine.llm import LLM
@@ -51,7 +51,7 @@ _TOKENS = 32
 def accuracy(context: Context) -> Iterator[Case]:
     """The time goes on compiling, and nothing is timed, so the models are checked side by side."""
     models = {name: config for name, config in MODELS.items() if name not in context.findings}
-    with ThreadPoolExecutor(max(usable_processors() // 3, 1)) as pool:
+    with ThreadPoolExecutor(max(usable_processors() // 2, 1)) as pool:
         comparisons = {name: pool.submit(compare, context, config) for name, config in models.items()}
         for name, comparison in comparisons.items():
             yield Case(name, comparison.result, engines.START_SECONDS)
@@ -76,14 +76,20 @@ def compare(context: Context, config: Config) -> Finding:
         problems.append("it claims equal bits in any batch, and a request's logprobs differ when it runs alone")
 
     with open_engine(context, config, **_REFERENCE) as reference:
-        expected = rescore(reference, outputs)
+        sequences = [tokens_of(output) for output in outputs]
+        expected = score(reference, sequences)
+        misled = score(reference, [[0] * 4 + sequences[1][4:]])
     got = [logprobs_of(output) for output in outputs]
     errors = {
         "prefill_error": relative_error(got, expected, slice(None, -_TOKENS)),
         "decode_error": relative_error(got, expected, slice(-_TOKENS, None)),
     }
     problems += [f"its {name} is {error:.3g}" for name, error in errors.items() if not error <= TOLERANCE]
-    return finding | errors | {"equal_bits": has_equal_bits, "problem": "; ".join(filter(None, problems)) or None}
+    sensitivity = relative_error(misled, expected[1:2], slice(-_TOKENS, None))
+    if not sensitivity > TOLERANCE:
+        problems.append("these random weights all but ignore the context, so a wrong cache would pass")
+    finding |= errors | {"with_a_wrong_context": sensitivity, "equal_bits": has_equal_bits}
+    return finding | {"problem": joined(problems)}
 
 
 def relative_error(got: list[list[float]], expected: list[list[float]], tokens: slice) -> float:
@@ -93,10 +99,12 @@ def relative_error(got: list[list[float]], expected: list[list[float]], tokens: 
     return float(np.max(errors) / scale)
 
 
-def rescore(llm: LLM, outputs: list[RequestOutput]) -> list[list[float]]:
-    """The logprobs of each one's prompt and output, when both are given as a prompt."""
-    sequences = [output.prompt_token_ids + output.outputs[0].token_ids for output in outputs]
+def score(llm: LLM, sequences: list[list[int]]) -> list[list[float]]:
     return [logprobs_of(output) for output in generate(llm, sequences, 1, prompt_logprobs=0)]
+
+
+def tokens_of(output: RequestOutput) -> list[int]:
+    return output.prompt_token_ids + output.outputs[0].token_ids
 
 
 def logprobs_of(output: RequestOutput) -> list[float]:

@@ -25,3 +25,8 @@ class Context:
     """Its `kind`, `compute_capability` and `memory_bytes`, and the peaks that were measured."""
     findings: dict[str, Finding] = field(default_factory=dict)
     """This part's so far, by case, with those of earlier runs. It grows as the cases are run."""
+
+
+def joined(problems: list[str | None]) -> str | None:
+    """As a finding's one `problem`."""
+    return "; ".join(filter(None, problems)) or None

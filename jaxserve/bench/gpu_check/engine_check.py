@@ -13,7 +13,7 @@ from prometheus_client import generate_latest
 
 from jaxserve.api.metrics import build_registry
 from jaxserve.bench.gpu_check import engines
-from jaxserve.bench.gpu_check.cases import Case, Context, Finding
+from jaxserve.bench.gpu_check.cases import Case, Context, Finding, joined
 from jaxserve.bench.gpu_check.engines import LLAMA_8B, Config, on_one_engine, open_engine, random_prompts, scaled
 from jaxserve.bench.report import DeviceUse
 from jaxserve.bench.server_process import Metrics
@@ -77,7 +77,7 @@ def options(context: Context) -> Iterator[Case]:
         with open_engine(context, LLAMA_8B, max_num_batched_tokens=8, max_num_seqs=8, **variant) as llm:
             started = engines.describe(context, llm)
             finding = _uniform(context, 1, 8, 512)(llm)
-        return started | finding | {"problem": started["problem"] or finding["problem"]}
+        return started | finding | {"problem": joined([started["problem"], finding["problem"]])}
 
     for name, (variant, flags) in _VARIANTS.items():
         if context.is_rehearsal and "pallas" in variant.values():

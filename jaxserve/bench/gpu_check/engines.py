@@ -118,7 +118,7 @@ def random_prompts(llm: LLM, lengths: list[int], *, seed: int | None = None) -> 
 
 def generate(llm: LLM, prompts: list[list[int]], tokens: int, **sampling: Any) -> list[RequestOutput]:
     """Greedily, unless `sampling` says otherwise. Each prompt has a seed of its own. Raises if any request fails."""
-    options = {"temperature": 0, "ignore_eos": True, "max_tokens": tokens} | sampling
+    options: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "max_tokens": tokens} | sampling
     params = [SamplingParams(seed=seed, **options) for seed in range(len(prompts))]
     outputs = llm.generate(prompts, params, use_tqdm=False)
     for output in outputs:

@@ -10,8 +10,8 @@ from functools import partial
 import numpy as np
 
 from jaxserve.bench.gpu_check import engines, probes
-from jaxserve.bench.gpu_check.accuracy_check import TOLERANCE, logprobs_of, relative_error, rescore
-from jaxserve.bench.gpu_check.cases import Case, Context, Finding
+from jaxserve.bench.gpu_check.accuracy_check import TOLERANCE, logprobs_of, relative_error, score, tokens_of
+from jaxserve.bench.gpu_check.cases import Case, Context, Finding, joined
 from jaxserve.engine.llm import LLM
 from jaxserve.outputs import RequestOutput
 
@@ -63,7 +63,7 @@ def _survive(context: Context, llm: LLM, strike: Callable[[], None]) -> Finding:
     return finding | {
         "pause_seconds": pause,
         "cause": ", ".join(cause.value for cause in restarts),
-        "problem": "; ".join(filter(None, problems)) or None,
+        "problem": joined(problems),
     }
 
 
@@ -115,5 +115,5 @@ def agreement(got: list[list[int]], expected: list[list[int]]) -> float:
 def _context_error(llm: LLM, outputs: list[RequestOutput]) -> float:
     """How far the streams' logprobs are from those of the same tokens as a prompt. A wrong cache shows in this."""
     got = [logprobs_of(output) for output in outputs]
-    expected = [scored[-_TOKENS:] for scored in rescore(llm, outputs)]
+    expected = [scored[-_TOKENS:] for scored in score(llm, [tokens_of(output) for output in outputs])]
     return relative_error(got, expected, slice(_TOKENS // 2, None))
