@@ -67,12 +67,14 @@ def test_a_format_gives_the_logprobs_that_its_library_does(name, devices, whole_
     assert largest_error(FIXTURES / name, tensor_parallel_size=devices, enable_expert_parallel=whole_experts) < 1e-3
 
 
-def test_an_early_modelopt_folder_serves_on_the_native_kernel_with_its_settings_beside(tmp_path):
+def test_an_early_modelopt_folder_serves_on_the_native_kernel_with_its_settings_beside(tmp_path, caplog):
     folder = shutil.copytree(FIXTURES / "modelopt-nvfp4", tmp_path / "early")
     config = json.loads((folder / "config.json").read_text())
     del config["quantization_config"]
     (folder / "config.json").write_text(json.dumps(config))
-    assert largest_error(folder, quantization="modelopt_fp4", matmul_backend="native") < 1e-3
+    with caplog.at_level("INFO", "jaxserve"):
+        assert largest_error(folder, quantization="modelopt_fp4", matmul_backend="native") < 1e-3
+    assert "Products in nvfp4 keep their activations in float32" in caplog.text
 
 
 @pytest.mark.parametrize(
