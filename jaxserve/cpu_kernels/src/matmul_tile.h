@@ -115,7 +115,9 @@ struct Outputs {
 
 template <class Math>
 [[gnu::noinline]] void multiply_decoded(const Tile<2>& tile, int64_t rows, Prefetcher prefetcher, Outputs soon) {
-  for_each_tile(rows, [&]<int Height>(int64_t row) {
+  // GroupedMath keeps two registers for each sum.
+  constexpr int kRows = std::is_same_v<Math, GroupedMath> ? std::min(kTileRows, 6) : kTileRows;
+  for_each_tile<kRows>(rows, [&]<int Height>(int64_t row) {
     for (int r = 0; soon.first && r < Height; r++) {
       __builtin_prefetch(soon.first + (row + r) * soon.stride, 1, 2);
       __builtin_prefetch(soon.first + (row + r) * soon.stride + soon.gap, 1, 2);
