@@ -10,6 +10,7 @@ through the ring of recent tokens on the device, so all this is dispatched witho
 import dataclasses
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -77,7 +78,7 @@ class DraftModel(Proposer):
         self.draft.recent = self.target.recent
         self._prepare(plan, spans)
         if plan.catch_ups:
-            self._run_draft([Span(*catch_up) for catch_up in plan.catch_ups])
+            self._run_draft([Span(slot, start, tokens) for slot, start, tokens, _ in plan.catch_ups])
         spans = self._own_spans(plan, spans)
         drafts = self._propose(plan, spans)
         self.target.recent = self.draft.recent
@@ -93,12 +94,14 @@ class DraftModel(Proposer):
         self.draft.prepare(replace(plan, adapters={}, loads=loads))
         for load in loads:
             self._pages[load.slot] = load.cached_pages[0][:]
+        for catch_up in plan.catch_ups:
+            self._pages[catch_up.slot] = catch_up.pages[:]
         token_pages = plan.token_pages[self._widest_table]
-        offset = 0
-        for slot, start, tokens in spans:
-            first_without_a_page = offset + len(self._pages[slot]) * self._page_size - start
-            offset += len(tokens)
-            self._pages[slot] += token_pages[first_without_a_page : offset : self._page_size]
+        ends = dict(zip(plan.slots, accumulate(plan.token_counts), strict=True))
+        for span in spans:
+            pages = self._pages[span.slot]
+            first_without_a_page = ends[span.slot] - span.end + len(pages) * self._page_size
+            pages += token_pages[first_without_a_page : ends[span.slot] : self._page_size]
 
     def _load_for_draft(self, load: SlotLoad) -> SlotLoad:
         """With the target's noise, a draft model that resembles it draws the same token at any temperature."""
@@ -111,14 +114,11 @@ class DraftModel(Proposer):
         """What the draft model has to compute of the step's tokens, and of those before them."""
         if self.draft.cache.recurrent:
             return spans
-        left_out = set(plan.left_out)
         replaying = {slot for slot, _ in plan.rollbacks if slot not in plan.unsettled}
-        self._owed -= left_out | replaying | {load.slot for load in plan.loads}
+        self._owed.difference_update(plan.left_out, replaying, [load.slot for load in plan.loads])
         own = []
         owed = []
         for span in spans:
-            if span.slot in left_out:
-                continue
             span = span.last(len(span.tokens) - plan.unsettled.get(span.slot, 0))  # Only a recurrent state replays.
             if span.slot in self._owed and span.slot in plan.draft_counts:
                 span = Span(span.slot, span.start - 1, [ON_DEVICE, *span.tokens])
@@ -184,7 +184,10 @@ class DraftModel(Proposer):
 
 
 def _spans_of(plan: Plan) -> Iterator[Span]:
+    """But for the slots that are left out."""
+    left_out = set(plan.left_out)
     offset = 0
     for slot, count, length in zip(plan.slots, plan.token_counts, plan.context_lengths, strict=True):
-        yield Span(slot, length - count, plan.token_ids[offset : offset + count])
+        if slot not in left_out:
+            yield Span(slot, length - count, plan.token_ids[offset : offset + count])
         offset += count

@@ -4,10 +4,12 @@ It shares the model's page numbers. A page that is written while it rests *lacks
 page is *behind*, and gets no drafts. Nothing here can change a token.
 """
 
+from itertools import compress
+
 import numpy as np
 
 from jaxserve.runtime.scheduling.limits import Limits
-from jaxserve.runtime.scheduling.plan import Plan
+from jaxserve.runtime.scheduling.plan import CatchUp, Plan
 from jaxserve.runtime.scheduling.sequence import Sequence
 from jaxserve.runtime.scheduling.step import Step
 
@@ -34,17 +36,20 @@ class DraftPages:
         for chunk, count, end in zip(step.chunks, plan.token_counts, plan.context_lengths, strict=True):
             sequence = chunk.sequence
             slot = sequence.slot
-            start = end - count
-            is_drafting = slot in plan.draft_counts or slot in plan.unsettled
-            is_wanted = is_drafting or (sequence.drafter is not None and sequence.drafter.acceptance >= least_chance)
-            if not is_wanted:
-                start = max(start - 1, 0)  # The token before may have been a last draft, which it has not computed.
-                self._behind.setdefault(slot, start)
-            elif slot in self._behind:
-                budget -= self._catch_up(plan, sequence, start, budget)
+            is_promising = sequence.drafter is not None and sequence.drafter.acceptance >= least_chance
             if slot in self._behind:
-                plan.left_out.append(slot)
-            self._mark(sequence, start, end, lacks=slot in self._behind)
+                if is_promising:
+                    budget -= self._catch_up(plan, sequence, end - count, budget)
+            elif not (is_promising or slot in plan.draft_counts or slot in plan.unsettled):
+                self._fall_behind(sequence, end - count)
+        is_left_out = [slot in self._behind for slot in plan.slots]
+        plan.left_out = list(compress(plan.slots, is_left_out))
+        self._lacks[plan.token_pages[self._table]] = np.repeat(is_left_out, plan.token_counts)
+
+    def _fall_behind(self, sequence: Sequence, start: int) -> None:
+        first = max(start - 1, 0)  # The token before may have been a last draft, which it has not computed.
+        self._behind[sequence.slot] = first
+        self._lacks[sequence.tables[self._table][first // self._limits.page_size]] = True
 
     def _note_moves(self, plan: Plan) -> None:
         for to_host, page, host_page in plan.transfers:
@@ -66,20 +71,17 @@ class DraftPages:
 
     def _catch_up(self, plan: Plan, sequence: Sequence, start: int, budget: int) -> int:
         """Towards `start`, where the sequence's part of the step begins. Returns the tokens spent."""
-        first = min(self._behind[sequence.slot], start)
+        first = self._behind[sequence.slot]
         tokens_to_come = sequence.prompt_length + sequence.sampling.max_tokens - start
         if (start - first) * self._cost > tokens_to_come:  # It would take longer than finishing without drafts.
             return 0
         end = min(first + budget, start)
         if end > first:
-            plan.catch_ups.append((sequence.slot, first, sequence.tokens[first:end]))
-        self._behind[sequence.slot] = end
+            page_size = self._limits.page_size
+            pages = sequence.tables[self._table][: -(-end // page_size)]
+            plan.catch_ups.append(CatchUp(sequence.slot, first, sequence.tokens[first:end], pages))
+            self._lacks[pages[first // page_size : end // page_size]] = False
+            self._behind[sequence.slot] = end
         if end == start:
             del self._behind[sequence.slot]
-        self._mark(sequence, first, end - end % self._limits.page_size, lacks=False)
         return end - first
-
-    def _mark(self, sequence: Sequence, start: int, end: int, *, lacks: bool) -> None:
-        page_size = self._limits.page_size
-        for page in sequence.tables[self._table][start // page_size : -(-end // page_size)]:
-            self._lacks[page] = lacks

@@ -43,6 +43,16 @@ class Transfer(NamedTuple):
     host_page: int
 
 
+class CatchUp(NamedTuple):
+    """Tokens that a draft model left out before, and computes now."""
+
+    slot: int
+    start: int
+    tokens: list[int]
+    pages: list[int]
+    """The sequence's, as far as these tokens."""
+
+
 class Plan(Struct, kw_only=True):
     """Before the forward pass come adapters, transfers, rollbacks, loads and backups, in that order."""
 
@@ -71,8 +81,7 @@ class Plan(Struct, kw_only=True):
     """
     left_out: list[int] = []
     """The slots whose tokens a draft model does not compute in this step."""
-    catch_ups: list[tuple[int, int, list[int]]] = []
-    """A slot, a position, and the tokens from there on that a draft model left out before and computes now."""
+    catch_ups: list[CatchUp] = []
     embedded_rows: dict[int, int] = {}
     """By slot: the row whose hidden state is the sequence's embedding."""
 

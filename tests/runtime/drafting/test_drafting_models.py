@@ -1,5 +1,6 @@
 """Wrong drafts change no output, so these tests look at the drafts themselves."""
 
+import dataclasses
 from itertools import accumulate
 
 import pytest
@@ -7,11 +8,14 @@ from msgspec.structs import replace
 
 from jaxserve import LLM, EngineArgs, SamplingParams, StartupError, StructuredOutputsParams
 from jaxserve.config.speculation import METHODS, Method
+from jaxserve.runtime.drafting.draft_model import DraftModel
 from jaxserve.runtime.drafting.drafts import Drafter, Speculation
 from jaxserve.runtime.drafting.proposer import Proposer, TargetRunner
 from jaxserve.runtime.drafting.speculator import Speculator
 from jaxserve.runtime.scheduling.plan import ON_DEVICE
-from tests.engines import TINY, greedy, random_prompts, stats_of
+from jaxserve.runtime.startup.kernel_choice import KernelChooser
+from jaxserve.runtime.structured.matching import Matcher
+from tests.engines import TINY, greedy, random_prompts, stats_of, tokens_of
 from tests.models.tiny_families import CONFIGS, save_family
 from tests.mtp import MtpHead
 from tests.reference import Reference
@@ -90,30 +94,81 @@ def test_a_model_that_drafts_for_itself_is_always_right_even_at_temperature_one(
     assert output.outputs == tiny_llm.generate(random_prompts(20), params)[0].outputs
 
 
-def test_penalties_and_grammars_see_the_drafts_before_each_row_and_forget_those_rejected(tiny_model, tiny_llm, judged):
-    def constrained(**constraint):
-        return {"structured_outputs": StructuredOutputsParams(**constraint)}
+def constrained(**constraint):
+    return {"structured_outputs": StructuredOutputsParams(**constraint)}
 
-    few = {"logit_bias": dict.fromkeys(range(50, 54), 6.0)}
-    params = [
-        SamplingParams(temperature=0.7, seed=seed, max_tokens=40, **options)
-        for seed, options in enumerate(
-            [
-                few | {"frequency_penalty": 0.3},
-                few | {"presence_penalty": 2.0, "repetition_penalty": 1.1},
-                {"min_tokens": 11, "stop_token_ids": [50], "logit_bias": {50: 100.0}},
-                constrained(regex="[a-z ]{20,30}[0-9]{2}"),
-                constrained(regex="[a-z]+") | {"min_tokens": 9, "frequency_penalty": 1.0},
-                constrained(grammar='start: text "!"\ntext[stop="."]: /[a-z ]{9,}/'),
-            ]
-        )
-    ]
+
+FEW = {"logit_bias": dict.fromkeys(range(50, 54), 6.0)}
+FLAGS = {"type": "array", "items": {"type": "boolean"}, "minItems": 6}
+DEMANDING = [
+    SamplingParams(temperature=0.7, seed=seed, max_tokens=40, **options)
+    for seed, options in enumerate(
+        [
+            FEW | {"frequency_penalty": 0.3},
+            FEW | {"presence_penalty": 2.0, "repetition_penalty": 1.1},
+            {"min_tokens": 11, "stop_token_ids": [50], "logit_bias": {50: 100.0}},
+            constrained(regex="[a-z ]{20,30}[0-9]{2}"),
+            constrained(regex="[a-z]+") | {"min_tokens": 9, "frequency_penalty": 1.0},
+            constrained(grammar='start: text "!"\ntext[stop="."]: /[a-z ]{9,}/'),
+            constrained(json=FLAGS),
+        ]
+    )
+]
+
+
+@pytest.mark.parametrize(
+    ("method", "sampler"),
+    [
+        ("draft_model", "native"),
+        ("ngram", "xla"),
+        pytest.param("draft_model", "xla", marks=exhaustive),
+        pytest.param("ngram", "native", marks=exhaustive),
+    ],
+)
+def test_penalties_and_grammars_see_the_drafts_before_each_row_and_forget_those_rejected(
+    method, sampler, tiny_model, tiny_llm, judged, monkeypatch
+):
+    if sampler == "xla":
+        backend = KernelChooser.backend
+        monkeypatch.setattr(KernelChooser, "backend", lambda *args: dataclasses.replace(backend(*args), sampler=None))
+    keys = {"model": tiny_model} if method == "draft_model" else {"prompt_lookup_min": 1}
+    prompt = list(range(300))  # A lookup has a guess after any token.
+    expected = [output.outputs for output in tiny_llm.generate([prompt] * len(DEMANDING), DEMANDING)]
+    with LLM(tiny_model, **TINY, speculative_config={"method": method, "num_speculative_tokens": 3} | keys) as llm:
+        stats = stats_of(llm)
+        for params, outputs in zip(DEMANDING, expected, strict=True):
+            rejected = stats.draft_tokens - stats.accepted_tokens
+            assert llm.generate(prompt, params)[0].outputs == outputs
+            assert stats.draft_tokens - stats.accepted_tokens > rejected
+        for first in range(
+            len(DEMANDING) - 1
+        ):  # In pairs, each step is planned before the last one's drafts are judged.
+            together = llm.generate([prompt] * 2, DEMANDING[first : first + 2])
+            assert [output.outputs for output in together] == expected[first : first + 2]
+        assert stats.accepted_tokens > 30 and not stats.restarts.total()
+
+
+def test_a_draft_that_has_no_mask_after_it_is_not_kept_even_if_it_is_right(tiny_model, tiny_llm, judged, monkeypatch):
+    fill = Matcher._fill_after_drafts
+    monkeypatch.setattr(Matcher, "_fill_after_drafts", lambda self, at, bits, drafts: fill(self, at, bits, drafts[:1]))
+    params = SamplingParams(seed=1, n=2, max_tokens=30, frequency_penalty=0.1, **constrained(regex="(?s:.){200}"))
     with LLM(tiny_model, **TINY, speculative_config={"model": tiny_model, "num_speculative_tokens": 3}) as llm:
-        for each in params:
-            before = stats_of(llm).accepted_tokens, stats_of(llm).draft_tokens
-            assert llm.generate("the", each)[0].outputs == tiny_llm.generate("the", each)[0].outputs
-            assert stats_of(llm).draft_tokens - before[1] > stats_of(llm).accepted_tokens - before[0]
-        assert stats_of(llm).accepted_tokens > 10 and not stats_of(llm).restarts.total()
+        assert llm.generate("the", params)[0].outputs == tiny_llm.generate("the", params)[0].outputs
+        assert 5 < stats_of(llm).accepted_tokens <= stats_of(llm).drafts
+
+
+def test_a_draft_model_that_rested_in_a_large_batch_is_right_again_once_it_shrinks(
+    tiny_model, tiny_llm, quick_cores, monkeypatch
+):
+    plans, forward = [], DraftModel.forward
+    monkeypatch.setattr(DraftModel, "forward", lambda self, plan: plans.append(plan) or forward(self, plan))
+    prompts = random_prompts(*[3] * 8)
+    params = [*[greedy(20)] * 7, greedy(100)]
+    with LLM(tiny_model, **TINY, speculative_config={"model": tiny_model}) as llm:
+        outputs = llm.generate(prompts, params)
+        assert stats_of(llm).accepted_tokens == stats_of(llm).draft_tokens > 40
+    assert any(plan.catch_ups for plan in plans)
+    assert tokens_of(outputs) == tokens_of(tiny_llm.generate(prompts, params))
 
 
 FAVOURITE = 50

@@ -183,3 +183,20 @@ def test_slow_masks_leave_the_steps_and_very_slow_ones_fail_their_sequence_alone
     assert outcome.tokens == {0: [2] * count, 1: [1] * 200}
     assert threads[0] == "mask" and set(threads[4:]) == {where}
     assert ["too slow" in reason for reason in outcome.failures.values()] == [True] * (count < 60)
+
+
+def test_the_time_that_drafts_masks_take_makes_a_sequence_slow_but_never_fails_it(monkeypatch):
+    threads, mask_after = [], Matcher.mask_after
+
+    def slow_after_drafts(*args):
+        threads.append(threading.current_thread().name.partition("_")[0])
+        return replace(mask_after(*args), seconds=2.0, draft_seconds=2.0)
+
+    monkeypatch.setattr(Matcher, "mask_after", slow_after_drafts)
+
+    async def script(send, take):
+        send(VOCABULARY, add(0, 5, Grammar(lark="start: /b+/")))
+        await take(0, 5)
+
+    outcome = run(script)
+    assert (outcome.tokens, outcome.failures, threads[-1]) == ({0: [2] * 5}, {}, "slow-mask")
