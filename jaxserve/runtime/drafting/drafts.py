@@ -113,9 +113,19 @@ class Speculation:
         )
 
     @property
+    def most_behind(self) -> int:
+        """Tokens that a recurrent model may be known to have to compute again, and still get drafts in that step."""
+        return 2 * (self.most_drafts + 1)
+
+    @property
     def longest_replay(self) -> int:
-        """The most tokens that a recurrent model computes in a step after a rejection, the new drafts included."""
-        return 3 * (self.most_drafts + 1)
+        """What those can come to, with the drafts in flight and the token after them."""
+        return self.most_behind + self.most_drafts + 1
+
+    @property
+    def ring_size(self) -> int:
+        """The latest tokens of a sequence that the device remembers: more than it can have in a step with a replay."""
+        return self.longest_replay + self.most_drafts + 1
 
     def least_chance(self, num_sequences: int, tokens_per_weight_read: int) -> float:
         """The chance of being kept at which a draft yields as much for its time as a step without drafts does."""

@@ -29,9 +29,9 @@ class Speculator:
     def choose(self, running: list[Sequence], max_tokens: int) -> dict[Sequence, Draft]:
         """Each of these sequences is to catch up in this step, and compute any drafts too. All decodes still fit."""
         settings = self._limits.speculation
-        unsettled = self.unsettled
         if not settings:
             return {}
+        unsettled = self.unsettled
         if unsettled and len(running) == 1 and settings.waits_when_alone:
             return {}
         if not unsettled and len(running) >= settings.room:
@@ -49,11 +49,13 @@ class Speculator:
 
         least_chance = self._least_chance(settings, running)
         for sequence, backlog in backlogs.items():
-            if not backlog or (sequence in unsettled and sequence not in drafts):
+            unjudged = unsettled.get(sequence)
+            least_backlog = backlog - len(unjudged.guesses) if unjudged else backlog
+            if not backlog or least_backlog > settings.most_behind or (unjudged and sequence not in drafts):
                 continue
             extra = 0 if sequence in drafts else _beyond_a_decode(backlog)
-            most = min(min(settings.room, capacity) - spent - extra, settings.longest_replay - backlog - 1)
-            if draft := self._draft(sequence, unsettled.get(sequence), most, least_chance):
+            most = min(settings.room, capacity) - spent - extra
+            if draft := self._draft(sequence, unjudged, most, least_chance):
                 drafts[sequence] = draft
                 spent += extra + len(draft.guesses)
         return drafts

@@ -134,7 +134,7 @@ class Programs:
         recurrent = model.cache_layout.declare_recurrent(layout, slots=limits.num_slots + limits.num_snapshots)
         self.cache = Cache(pool, recurrent, kept if shapes.hidden_cells else None)
         self._table = self._everywhere(len(limits.windows), limits.num_slots, shapes.table_width)
-        ring = limits.speculation.longest_replay + 1 if limits.speculation else 1
+        ring = limits.speculation.ring_size if limits.speculation else 1
         rejected: Any = self._everywhere(limits.num_slots) if limits.speculation else None
         self._recent = Recent(self._everywhere(limits.num_slots, ring), rejected)
         most_rows = limits.row_buckets.sizes[-1]

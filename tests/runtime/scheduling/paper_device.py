@@ -27,7 +27,7 @@ class PaperDevice:
         self.is_draft = is_draft
         self.cache = SimpleNamespace(recurrent=is_recurrent)
         self.recent = SimpleNamespace(tokens={}, rejected={})
-        self.ring_size = limits.speculation.longest_replay + 1 if limits.speculation else 1
+        self.ring_size = limits.speculation.ring_size if limits.speculation else 1
         self.num_computed = 0
         self.memory, self.host, self.table, self.states, self.snapshots = {}, {}, {}, {}, {}
         self.adapters, self.loaded = {}, {}
@@ -66,6 +66,7 @@ class PaperDevice:
                 table.update({position // self.limits.page_size: pages[index] for index, position in planned})
             shift = self.recent.rejected[slot] if slot in plan.unsettled else 0
             replayed = plan.unsettled.get(slot, 0)
+            assert slot not in plan.unsettled or count < self.ring_size
             for index, position in planned[shift if shift and replayed else replayed :]:
                 texts[index] = slot, self._write(slot, position - shift, plan.token_ids[index], written)
         self.snapshots |= {snapshot: self.states[slot] for slot, snapshot in plan.saves}
