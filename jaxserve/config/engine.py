@@ -109,7 +109,12 @@ class EngineArgs:
         group="Devices and memory",
     )
     matmul_backend: Literal["auto", "pallas", "pallas-mma", "native", "xla"] = option(
-        "auto", "The same for matmuls. Pallas takes only quantised weights and experts.", group="Devices and memory"
+        "auto", "The same for matmuls. pallas-mma also keeps activations in 16 bits.", group="Devices and memory"
+    )
+    dense_matmul: Literal["auto", "pallas", "xla"] = option(
+        "auto",
+        "Who multiplies a GPU's plain, dense weights. auto takes Pallas before jax 0.12.1, or if measured to be cheap.",
+        group="Devices and memory",
     )
     cpu_kernels: Literal["auto", "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon", "xla"] = option(
         "auto",
@@ -148,7 +153,7 @@ class EngineArgs:
     async_scheduling: bool = option(True, "Plan each step while the one before it runs.", group="Scheduling")
     speculative_config: dict[str, Any] | None = option(
         None,
-        """Draft tokens, by the method ngram, draft_model or mtp: {"method": "ngram", "num_speculative_tokens": 7}.""",
+        """Draft by the method ngram, draft_model, mtp or eagle3: {"method": "ngram", "num_speculative_tokens": 7}.""",
         group="Scheduling",
     )
 

@@ -25,11 +25,11 @@ from jaxserve.models.backend import GPU, Backend
 from jaxserve.models.flops import weights_of
 from jaxserve.models.sharding import make_mesh
 from jaxserve.pallas_kernels.attention.kernel import PallasAttention
-from jaxserve.pallas_kernels.matmul.kernel import PallasMatmul
 from jaxserve.runtime.execution.sampler import XLA_VARIANTS
 from jaxserve.runtime.startup import compiling, sizing
 from jaxserve.runtime.startup.blueprint import Blueprint
 from jaxserve.runtime.startup.budget import Budget, Machine
+from jaxserve.runtime.startup.gpu_checks import pallas_matmul
 from jaxserve.runtime.startup.served_models import LoadedModel, ServedModels
 from tests.gpu_support import absent_gpus, compiling_for
 
@@ -37,7 +37,7 @@ from tests.gpu_support import absent_gpus, compiling_for
 def main(args, sm, memory, bucket, names):
     blueprint = Blueprint.read(args, ModelFiles.find(args.model))
     budget, mesh = Budget.of(blueprint, Machine(memory=memory)), make_mesh(absent_gpus(sm, args.tensor_parallel_size))
-    kernels = {"attention": PallasAttention(compute_capability=sm), "matmul": PallasMatmul(compute_capability=sm)}
+    kernels = {"attention": PallasAttention(compute_capability=sm), "matmul": pallas_matmul(sm, args.dense_matmul)}
     backend = Backend.of(GPU, **{name: k for name, k in kernels.items() if getattr(args, f"{name}_backend") != "xla"})
     model = blueprint.build(mesh, backend)
     draft = blueprint.draft and LoadedModel(blueprint.draft, blueprint.draft.build(mesh, backend))
@@ -67,17 +67,20 @@ def main(args, sm, memory, bucket, names):
             options = compiling.compiler_options("none" if args.enforce_eager else "step")
             compiled, launches = compile_with_launches(lowered, options)
             executables.append(compiled)
-            report[name] = _describe(compiled, weight_sizes) | {"launches": launches}
+            report[name] = describe(compiled, weight_sizes) | launches
     print(json.dumps(report | {"working_bytes": sizing.working_bytes(executables)}))
 
 
 def compile_with_launches(lowered, options):
-    """Also returns the kinds of what the host launches, such as kCommandBuffer for a CUDA graph, or kWhile."""
+    """Also describes what the host launches, such as kCommandBuffer for a CUDA graph, or kWhile."""
     with tempfile.TemporaryDirectory() as folder:
         compiled = lowered.compile(options | {"xla_dump_to": folder, "xla_dump_emitter_re": "none"})
         # There is a second listing only if XLA has made some graph.
-        listing = max(Path(folder).glob("*.thunk_sequence*.txt"), key=lambda path: len(path.name))
-        return compiled, re.findall(r"(?m)^\d+: (k\w+)", listing.read_text())
+        listing = max(Path(folder).glob("*.thunk_sequence*.txt"), key=lambda path: len(path.name)).read_text()
+    return compiled, {
+        "launches": re.findall(r"(?m)^\d+: (k\w+)", listing),
+        "slices_by_the_host": listing.count("kDynamicSliceFusion"),
+    }
 
 
 def _bytes_of(text):
@@ -85,7 +88,7 @@ def _bytes_of(text):
     return sum(int(bits) * math.prod(map(int, shape.split(","))) // 8 for bits, shape in arrays)
 
 
-def _describe(compiled, weight_sizes):
+def describe(compiled, weight_sizes):
     text, memory = compiled.as_text(), compiled.memory_analysis()
     outside_fusions = re.sub(r"(?ms)^%(fused|wrapped|gemm_fusion)\S* .*?^}", "", text)
     made = re.findall(r"= (?:bf16|f16|u8|s8)\[([\d,]+)\]\S* (?:copy|transpose|fusion|dynamic-slice)\(", outside_fusions)

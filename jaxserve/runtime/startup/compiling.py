@@ -20,6 +20,12 @@ _GRAPH_OPTIONS: dict[CudaGraphs, dict[str, Any]] = {
     "default": {},
     "none": {"xla_gpu_enable_command_buffer": ""},
 }
+_UNWANTED_PASSES = (
+    # It takes 80% of a card for all of it, which the pool exceeds, and would then repeat work to save a few bytes.
+    "rematerialization",
+    # It has the host work out where a layer's slices lie, so that a graph would be updated before every launch.
+    "dynamic-slice-annotator",
+)
 
 
 def choose_graphs(args: EngineArgs) -> CudaGraphs:
@@ -35,8 +41,8 @@ def compiler_options(graphs: CudaGraphs) -> dict[str, Any]:
     return _GRAPH_OPTIONS[graphs] | {
         # Only matmuls are tuned, so the tuner never copies a cache, and all hosts sum a row in the same order.
         "xla_gpu_experimental_enable_fusion_autotuner": False,
-        # XLA takes 80% of a card for all of it, which the pool exceeds. It would repeat work to save a few bytes.
-        "xla_disable_hlo_passes": "rematerialization",
+        "xla_gpu_enable_dynamic_slice_fusion": False,
+        "xla_disable_hlo_passes": ",".join(_UNWANTED_PASSES),
     }
 
 

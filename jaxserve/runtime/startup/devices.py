@@ -26,33 +26,32 @@ _PATIENCE = (
 """XLA would abort the process if one GPU lagged 30 or 40 s behind another. It is for the watchdog to judge that."""
 
 
-def open_devices(
-    args: EngineArgs, graph_flags: list[str], on_progress: Callable[[], None], *, is_first: bool
-) -> list[jax.Device]:
-    """Start JAX's backend, and list every host's devices. Until this is called, the process holds no device memory."""
+def prepare_gpus(args: EngineArgs, graph_flags: list[str], on_progress: Callable[[], None], *, is_first: bool) -> None:
+    """Before a core opens its devices: set XLA up, and wait until their memory is free."""
+    if not _choose_platform(args):
+        return
+    _set_up_xla(graph_flags)
+    count = args.tensor_parallel_size // args.nnodes
+    present = cuda_driver.count_gpus()
+    if present > count:  # JAX would make a context on each, which takes memory.
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, range(count))))
+    seconds = _FIRST_WAIT_SECONDS if is_first else _RECOVERY_WAIT_SECONDS
+    cuda_driver.wait_for_memory(min(count, present), args.gpu_memory_utilization, seconds, on_progress)
+
+
+def open_devices(args: EngineArgs) -> list[jax.Device]:
+    """Start JAX's backend, and list every host's devices."""
     count, driver = args.tensor_parallel_size // args.nnodes, nvidia_driver()
-    if args.device == "cpu" or (driver is None and not os.environ.get("JAX_PLATFORMS")):
-        jax.config.update("jax_platforms", "cpu")
+    seeks_gpus = _choose_platform(args)
     if driver is None:  # An installed CUDA plugin would log a traceback about the missing driver.
         logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)
+    os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)  # JAX refuses to see both spellings.
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(args.gpu_memory_utilization)
     jax.config.update("jax_num_cpu_devices", count)
-    seeks_gpus = jax.config.jax_platforms != "cpu" and bool(installed_cuda_plugins())
-    if jax.config.jax_platforms != "cpu":
-        _set_up_xla(args, graph_flags)
-    if seeks_gpus:
-        present = cuda_driver.count_gpus()
-        if present > count:  # JAX would make a context, of some hundred megabytes, on each.
-            jax.config.update("jax_cuda_visible_devices", ",".join(map(str, range(count))))
-        seconds = _FIRST_WAIT_SECONDS if is_first else _RECOVERY_WAIT_SECONDS
-        cuda_driver.wait_for_memory(min(count, present), args.gpu_memory_utilization, seconds, on_progress)
     if args.nnodes > 1:
         connect_hosts(args)
         # One host that looks for GPUs would wait minutes for another that does not.
-        _refuse_unless_alike(args, "platform", "GPUs" if seeks_gpus else "a CPU")
-        if seeks_gpus:  # NCCL needs every rank to record a collective, if one does.
-            _refuse_unless_alike(
-                args, "graphs", "a driver that can record a step" if graph_flags else "one that cannot"
-            )
+        refuse_unless_alike(args, "platform", "GPUs" if seeks_gpus else "a CPU")
     try:
         devices = jax.devices()
     except RuntimeError as error:
@@ -66,12 +65,18 @@ def open_devices(
     return devices[:count]
 
 
-def _set_up_xla(args: EngineArgs, graph_flags: list[str]) -> None:
+def _choose_platform(args: EngineArgs) -> bool:
+    """Returns whether JAX is going to look for GPUs."""
+    if args.device == "cpu" or (nvidia_driver() is None and not os.environ.get("JAX_PLATFORMS")):
+        jax.config.update("jax_platforms", "cpu")
+    return jax.config.jax_platforms != "cpu" and bool(installed_cuda_plugins())
+
+
+def _set_up_xla(graph_flags: list[str]) -> None:
     """Its allocator takes our share at once and in one piece, since the pool is a few very large arrays."""
-    for name in "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR":
+    for name in "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR":
         if os.environ.pop(name, None):
             logger.warning("%s is not used, since gpu_memory_utilization says what memory to take.", name)
-    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(args.gpu_memory_utilization)
     # Of two flags with one name, the later counts.
     flags = [*_PATIENCE, os.environ.get("XLA_FLAGS", ""), *graph_flags]
     os.environ["XLA_FLAGS"] = " ".join(filter(None, flags))
@@ -112,7 +117,7 @@ def unused_memory(devices: list[jax.Device]) -> int:
 
 def _from_each_host(args: EngineArgs, devices: list[jax.Device], count: int) -> list[jax.Device]:
     own = own_devices(devices)
-    _refuse_unless_alike(args, "kind", own[0].device_kind)
+    refuse_unless_alike(args, "kind", own[0].device_kind)
     if len(own) < count:
         raise StartupError(
             f"tensor_parallel_size is {args.tensor_parallel_size}, which is {count} devices a host, "
@@ -122,7 +127,7 @@ def _from_each_host(args: EngineArgs, devices: list[jax.Device], count: int) -> 
     return [device for some in by_host for device in some[:count]]
 
 
-def _refuse_unless_alike(args: EngineArgs, subject: str, own: str) -> None:
+def refuse_unless_alike(args: EngineArgs, subject: str, own: str) -> None:
     if len(set(found := of_every_host(args, subject, own))) > 1:
         listed = ", ".join(f"host {rank} has {each}" for rank, each in enumerate(found))
         raise StartupError(f"The hosts' devices must be of one kind, and {listed}.")

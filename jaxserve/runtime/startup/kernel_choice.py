@@ -1,7 +1,7 @@
 """Chooses a backend for a model on a device. Each operation falls back by itself, and the log says why."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,20 +22,23 @@ from jaxserve.errors import StartupError
 from jaxserve.files.disk_cache import DiskCache
 from jaxserve.models.backend import Backend
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.layers.attention import KeyValueSpec, SelfAttention
+from jaxserve.models.layers.attention import SelfAttention
 from jaxserve.models.layers.delta_net import GatedDeltaNet
 from jaxserve.models.layers.linear import Matrices
 from jaxserve.models.weights import find_modules
 from jaxserve.pallas_kernels.attention.kernel import PallasAttention
 from jaxserve.pallas_kernels.matmul.kernel import PallasMatmul
 from jaxserve.protocol.messages import Alive, CheckingKernel, ToFront
+from jaxserve.runtime.execution.executables import describe_environment
 from jaxserve.runtime.multihost.distributed import of_every_host
-from jaxserve.runtime.startup import cpu_checks, gpu_checks
+from jaxserve.runtime.startup import cpu_checks, cuda_driver, gpu_checks
 from jaxserve.runtime.startup.comparison import guarded
 
 logger = logging.getLogger(__name__)
 
 _OPTIONS = {"attention": "attention_backend", "matmul": "matmul_backend"}
+
+type _Check = partial[str | None]
 
 
 class KernelChooser:
@@ -51,61 +54,75 @@ class KernelChooser:
         is_cpu = self._device.platform == "cpu"
         for operation, option in _OPTIONS.items():
             wanted = getattr(self._args, option)
-            if wanted == ("pallas" if is_cpu else "native"):
+            if wanted in (("pallas", "pallas-mma") if is_cpu else ("native",)):
                 needed = "an NVIDIA GPU" if is_cpu else "a CPU"
                 self._fall_back(operation, wanted, f"it needs {needed}, and this is a {self._device.device_kind}")
         if not is_cpu and self._args.cpu_kernels != "auto":
             raise StartupError(f"cpu_kernels is set, and the device is a {self._device.device_kind}. Leave it out.")
         kernels = self._for_a_cpu(pool_dtype) if is_cpu else self._for_a_gpu(pool_dtype)
+        if self._args.dense_matmul == "pallas" and not isinstance(kernels.get("matmul"), PallasMatmul):
+            logger.warning("dense_matmul has no effect, since the Pallas matmul kernel is not in use.")
         return replace(self._model.layout.backend, **{name: kernel for name, kernel in kernels.items() if kernel})
 
     def _for_a_gpu(self, pool_dtype: Any) -> dict[str, Any]:
         model = self._model
         attention = gpu_checks.pallas_for(self._device)
-        layers = find_modules(model, SelfAttention)
-        variants = dict.fromkeys((layer.cache_spec, layer.sinks is not None) for layer in layers)
-
-        def check_attention(kernel: PallasAttention) -> str | None:
-            problems = (self._check_attention(kernel, spec, pool_dtype, sinks=sinks) for spec, sinks in variants)
-            return next(filter(None, problems), None)
-
-        kernels = {"attention": self._pallas("attention", attention, check_attention)}
-        stacks = [stack for stack in find_modules(model, Matrices) if stack.scheme or stack.source.scope.experts]
-        if stacks or self._args.matmul_backend != "auto":  # Plain, dense products are XLA's in any case.
-            matmul = attention and PallasMatmul(compute_capability=attention.compute_capability)
-            check = partial(gpu_checks.find_matmul_problem, fallback=model.layout.backend.matmul, stacks=stacks)
-            kernels["matmul"] = self._pallas("matmul", matmul, check)
+        attention_cases = partial(self._attention_cases, pool_dtype=pool_dtype)
+        kernels = {"attention": self._pallas("attention", attention, gpu_checks.find_problem, attention_cases)}
+        matmul = attention and gpu_checks.pallas_matmul(attention.compute_capability, self._args.dense_matmul)
+        matmul_cases = partial(gpu_checks.matmul_cases, stacks=find_modules(model, Matrices))
+        if self._args.matmul_backend != "auto" or (matmul and matmul_cases(matmul)):
+            kernels["matmul"] = self._pallas("matmul", matmul, gpu_checks.find_matmul_problem, matmul_cases)
         return kernels
 
-    def _check_attention(
-        self, kernel: PallasAttention, spec: KeyValueSpec, pool_dtype: Any, *, sinks: bool
-    ) -> str | None:
+    def _attention_cases(self, kernel: PallasAttention, pool_dtype: Any) -> list[dict[str, Any]]:
         layout = self._model.layout
-        query_heads, kv_heads = spec.place_heads(layout)
-        return gpu_checks.find_problem(
-            kernel,
-            gpu_checks.fallback_for(self._device),
-            window=spec.window,
-            softcap=self._model.config.score_cap,
-            sinks=sinks,
-            kv_heads=kv_heads.shape[1],
-            group=query_heads.shape[1] // kv_heads.shape[1],
-            head_dim=kernel.pool_head_dim(spec.head_dim),
-            page_size=self._args.block_size,
-            dtype=layout.dtype,
-            pool_dtype=pool_dtype,
-        )
+        layers = find_modules(self._model, SelfAttention)
+        cases = []
+        for spec, has_sinks in dict.fromkeys((layer.cache_spec, layer.sinks is not None) for layer in layers):
+            query_heads, kv_heads = spec.place_heads(layout)
+            case = {
+                "window": spec.window,
+                "softcap": self._model.config.score_cap,
+                "sinks": has_sinks,
+                "kv_heads": kv_heads.shape[1],
+                "group": query_heads.shape[1] // kv_heads.shape[1],
+                "head_dim": kernel.pool_head_dim(spec.head_dim),
+                "page_size": self._args.block_size,
+                "dtype": layout.dtype,
+                "pool_dtype": pool_dtype,
+            }
+            cases.append(case)
+        return cases
 
-    def _pallas(self, operation: str, kernel: Any, check: Callable[[Any], str | None]) -> Any:
+    def _pallas(
+        self, operation: str, kernel: Any, check: Callable[..., str | None], cases_of: Callable[[Any], list[Any]]
+    ) -> Any:
+        """The kernel if it passes, or else its plainer form, which keeps to `mma`, if that does."""
         option = _OPTIONS[operation]
-        if getattr(self._args, option) == "xla":
+        wanted = getattr(self._args, option)
+        if wanted == "xla":
             return None
-        problem: str | None = f"it needs an NVIDIA GPU, and this is a {self._device.device_kind}"
-        if kernel:
-            problem = (
-                None if self._is_checked else self._agreed(option, self._run_check(option, partial(check, kernel)))
-            )
-        return self._fall_back(operation, "pallas", problem) if problem else kernel
+        if kernel is None:
+            problem = f"it needs an NVIDIA GPU, and this is a {self._device.device_kind}"
+            return self._fall_back(operation, "pallas", problem)
+        if wanted == "pallas-mma":
+            kernel = kernel.plainer() or kernel
+        if self._is_checked:
+            return kernel
+        fallback = getattr(self._model.layout.backend, operation)
+        machine = describe_environment([self._device]), cuda_driver.cuda_version()
+        while True:
+            plainer = kernel.plainer()
+            news = CheckingKernel(option=option, instead=plainer.name if plainer else "xla")
+            checks = (partial(check, kernel, fallback, **case) for case in cases_of(kernel))
+            found = self._agreed(option, self._first_problem(checks, news, machine))
+            if found is None:
+                return kernel
+            if plainer is None:
+                return self._fall_back(operation, "pallas", found)
+            logger.warning("The Pallas %s kernel is tried again as %s, since %s.", operation, plainer.name, found)
+            kernel = plainer
 
     def _for_a_cpu(self, pool_dtype: Any) -> dict[str, Any]:
         dtype = jnp.dtype(self._model.layout.dtype)
@@ -141,10 +158,12 @@ class KernelChooser:
         if wanted == "xla" or (wanted == "auto" and self._args.cpu_kernels == "xla"):
             return None
         problem: str | None = "cpu_kernels is xla" if self._args.cpu_kernels == "xla" else "it needs AVX2 or NEON"
+        machine = processor_features(), jaxlib.__version__
         for target in targets:
             try:
                 kernel = make(library=open_library(target))
-                problem = next(filter(None, (self._check_once(check, kernel, *case) for case in cases)), None)
+                checks = (partial(check, kernel, *case) for case in cases)
+                problem = self._first_problem(checks, CheckingKernel(option="cpu_kernels"), machine)
             except OSError as error:
                 problem = str(error)
             problem = self._agreed(operation, problem)
@@ -154,23 +173,22 @@ class KernelChooser:
                 logger.warning("The %s kernel for %s is not used: %s.", operation, target.name, problem)
         return self._fall_back(operation, "native", problem)
 
-    def _check_once(self, check: Callable[..., str | None], *arguments: Any) -> str | None:
+    def _first_problem(self, checks: Iterable[_Check], news: CheckingKernel, machine: Any) -> str | None:
         """A pass is remembered, since checking would take most of a warm start."""
-        key = repr((check.__name__, arguments, processor_features(), jaxlib.__version__))
-        if self._passes.get(key):
-            return None
-        with jax.default_device(self._device):
-            problem = self._run_check("cpu_kernels", partial(guarded, partial(check, *arguments)))
-        if problem is None:
+        for check in checks:
+            key = repr((check.func.__name__, check.args, check.keywords, machine))
+            if self._passes.get(key):
+                continue
+            self._send(news)  # If the check takes the core down, the front changes the option for the next one.
+            with jax.default_device(self._device):
+                problem = guarded(check)
+                if problem:  # A CUDA fault spoils the process for good. If so, this raises, and the core ends.
+                    jnp.zeros(2).sum().block_until_ready()
+            self._send(Alive())
+            if problem:
+                return problem
             self._passes.put(key, b"passed")
-        return problem
-
-    def _run_check(self, option: str, check: Callable[[], str | None]) -> str | None:
-        """If it takes the core down, the front sets the option to xla for the next one."""
-        self._send(CheckingKernel(option=option))
-        problem = check()
-        self._send(Alive())
-        return problem
+        return None
 
     def _agreed(self, subject: str, problem: str | None) -> str | None:
         return next(filter(None, of_every_host(self._args, subject, problem)), None)

@@ -71,8 +71,7 @@ def making_room_for(draft: Decoder, shapes: Shapes, *, is_mtp_head: bool) -> Sha
     limits, settings = shapes.limits, shapes.limits.speculation
     assert settings
     if is_mtp_head:
-        ring = settings.longest_replay + settings.most_drafts + 1
-        return replace(shapes, hidden_cells=limits.num_slots * ring + limits.token_buckets.sizes[-1])
+        return replace(shapes, hidden_cells=limits.num_slots * settings.ring_size + limits.token_buckets.sizes[-1])
     if draft.cache_layout.num_recurrent_layers:
         return replace(shapes, limits=replace(limits, num_snapshots=_snapshots_for(limits.num_slots)))
     return shapes

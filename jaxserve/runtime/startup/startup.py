@@ -30,7 +30,14 @@ from jaxserve.runtime.multihost.distributed import of_every_host
 from jaxserve.runtime.startup import compiling, sizing, trial
 from jaxserve.runtime.startup.blueprint import Blueprint
 from jaxserve.runtime.startup.budget import Machine, estimate_compile_bytes, refuse_unless_it_fits
-from jaxserve.runtime.startup.devices import least_memory, open_devices, own_devices, unused_memory
+from jaxserve.runtime.startup.devices import (
+    least_memory,
+    open_devices,
+    own_devices,
+    prepare_gpus,
+    refuse_unless_alike,
+    unused_memory,
+)
 from jaxserve.runtime.startup.kernel_choice import KernelChooser
 from jaxserve.runtime.startup.opening import OpenedModel
 from jaxserve.runtime.startup.served_models import LoadedModel, ServedModels
@@ -53,9 +60,13 @@ def start(
     if proposer:
         blueprint = replace(blueprint, draft=proposer.draft_blueprint(blueprint, message.draft_files))
     graphs = compiling.choose_graphs(args)
-    devices = borrowed or open_devices(args, compiling.graph_flags(graphs), on_progress, is_first=message.is_first)
+    if not borrowed:
+        prepare_gpus(args, compiling.graph_flags(graphs), on_progress, is_first=message.is_first)
+    devices = borrowed or open_devices(args)
     defaults = defaults_for(devices[0])
     is_gpu = not defaults.has_host_memory
+    if is_gpu:  # NCCL needs every rank to record a collective, if one does.
+        refuse_unless_alike(args, "graphs", f"a driver that allows the CUDA graphs {graphs!r}")
     memory = least_memory(args, devices)
     if memory and borrowed:
         memory = int(memory * args.gpu_memory_utilization)
@@ -70,21 +81,8 @@ def start(
     served = ServedModels(*(each.member for each in opened))
     if message.is_first:
         served.target.blueprint.quantisation.log_activations(served.target.model)
-    shapes = served.initial_shapes(memory)
-    at_once = defaults.parallel_compiles
-    if memory:
-        room = min(memory, unused_memory(devices))
-        at_once = compiling.compiles_at_once(room, estimate_compile_bytes(served, shapes), at_once)
-    compiler = Executables(devices, compiling.compiler_options(graphs) if is_gpu else {}, at_once=at_once)
-    # A stored program that does not link is compiled again, for which a GPU has no room once the weights are in.
-    compile_all = partial(compiler.get, in_a_hurry=not (message.is_first or is_gpu))
-    shapes = _size_pool(served, shapes, compile_all, memory)
-    programs = served.programs(shapes)
-    lowerings = [each.lowerings() for each in programs]
-    with _progress_bar("Compiling programs", sum(map(len, lowerings)), message, on_progress) as advance:
-        executables = [compile_all(each, partial(advance, 1)) for each in lowerings]
-    for own, each in zip(executables, programs, strict=True):
-        own["new_state"] = each.new_state().compile()
+    programs, executables = _compile(served, devices, memory, graphs, message, on_progress)
+    shapes = programs[0].shapes
 
     with _progress_bar("Loading weights", sum(each.bytes_to_read for each in opened), message, on_progress) as advance:
         for member in opened:
@@ -154,6 +152,34 @@ def _open_models(
         draft_args = replace(args, **wanted)
         opened.append(open_model(blueprint.draft, partial(build, chooser_args=draft_args, is_checked=False)))
     return opened
+
+
+def _compile(
+    served: ServedModels,
+    devices: list[jax.Device],
+    memory: int | None,
+    graphs: CudaGraphs,
+    message: Start,
+    on_progress: Callable[[], None],
+) -> tuple[list[Programs], list[dict[str, Any]]]:
+    """Size the pool, and make each model's executables. `memory` is what each device may use, if they are GPUs."""
+    defaults = defaults_for(devices[0])
+    is_gpu = not defaults.has_host_memory
+    shapes = served.initial_shapes(memory)
+    at_once = defaults.parallel_compiles
+    if memory:
+        room = min(memory, unused_memory(devices))
+        at_once = compiling.compiles_at_once(room, estimate_compile_bytes(served, shapes), at_once)
+    compiler = Executables(devices, compiling.compiler_options(graphs) if is_gpu else {}, at_once=at_once)
+    # A stored program that does not link is compiled again, for which a GPU has no room once the weights are in.
+    compile_all = partial(compiler.get, in_a_hurry=not (message.is_first or is_gpu))
+    programs = served.programs(_size_pool(served, shapes, compile_all, memory))
+    lowerings = [each.lowerings() for each in programs]
+    with _progress_bar("Compiling programs", sum(map(len, lowerings)), message, on_progress) as advance:
+        executables = [compile_all(each, partial(advance, 1)) for each in lowerings]
+    for own, each in zip(executables, programs, strict=True):
+        own["new_state"] = each.new_state().compile()
+    return programs, executables
 
 
 def _new_runner(member: LoadedModel, programs: Programs, executables: dict[str, Any]) -> Runner:

@@ -1,8 +1,6 @@
 """Published models on the GPUs that people run them on: planned from their configs, and compiled without a device."""
 
 import json
-import shutil
-from pathlib import Path
 
 import pytest
 
@@ -10,9 +8,9 @@ from jaxserve import LLM, StartupError
 from jaxserve.cli import main
 from jaxserve.files.model_files import ModelFiles
 from jaxserve.runtime.startup import startup
-from tests.processes import needs_cuda_plugin, report_of
+from tests.processes import needs_cuda_plugin
+from tests.runtime.compiled_steps import assert_one_graph, compile_published, folder_for
 
-PUBLISHED = Path(__file__).parents[2] / "models/published"
 DEPLOYMENTS = {
     "qwen2.5-32b-awq": (80, "A100-40GB", "--max-model-len=32768"),
     "glm-4-9b": (86, "RTX3080", "-tp=2", "--quantization=int8", "--max-model-len=32768"),
@@ -24,27 +22,22 @@ DEPLOYMENTS = {
 IN_CI = "qwen2.5-32b-awq", "mixtral-8x22b"
 
 
-def folder_for(name, tmp_path):
-    shutil.copy(PUBLISHED / f"{name}.json", tmp_path / "config.json")
-    return str(tmp_path)
-
-
-def compile_largest_step(name, sm, gpu, *flags, programs="forward,full"):
-    return report_of("tests.runtime.compile_step", PUBLISHED / f"{name}.json", sm, gpu, 4096, programs, *flags)
-
-
 @needs_cuda_plugin
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.exhaustive] * (n not in IN_CI)) for n in DEPLOYMENTS]
 )
 def test_the_largest_step_compiles_and_fits_the_card_with_a_whole_context(name):
-    report = compile_largest_step(name, *DEPLOYMENTS[name])
+    report = compile_published(name, *DEPLOYMENTS[name])
     assert report["fits"]
     without_pool = report["resident_bytes"] - report["pool_bytes"]
     assert without_pool + report["context_bytes"] + report["working_bytes"] <= report["usable_bytes"]
     assert report["forward"]["aliased_bytes"] >= report["cache_bytes"]
     assert "mosaic_gpu_v2" in report["forward"]["custom_calls"]
     assert report["estimated_working_bytes"] == pytest.approx(report["working_bytes"], rel=0.25)
+    assert report["forward"]["largest_matmul_bytes"] <= report["estimated_compile_bytes"] <= report["usable_bytes"]
+    assert report["full"]["largest_sort"] <= report["slots"] * 20 * 128  # Of vocabularies of up to 152,064.
+    assert_one_graph(report["forward"])
+    assert_one_graph(report["full"])
 
 
 @needs_cuda_plugin
@@ -53,7 +46,7 @@ def test_the_largest_step_compiles_and_fits_the_card_with_a_whole_context(name):
 def test_a_steps_temporary_memory_does_not_grow_with_the_context_limit(command):
     name, *flags = command.split()
     short, long = (
-        compile_largest_step(name, 89, "L40S", *flags, limit, programs="forward")["forward"]
+        compile_published(name, 89, "L40S", *flags, limit, programs="forward")["forward"]
         for limit in ("--max-model-len=8192", "--max-model-len=131072")
     )
     assert long["temporary_bytes"] <= short["temporary_bytes"] + 2**16
@@ -66,7 +59,7 @@ def test_an_mtp_head_and_the_programs_that_copy_caches_compile_and_copy_no_whole
         "forward,draft,copy_state,read_pages,write_pages",
         ["-tp=2", '--speculative-config={"method":"mtp"}'],
     )
-    report = compile_largest_step("qwen3-next-80b-int4", 90, "H100", *flags, programs=programs)
+    report = compile_published("qwen3-next-80b-int4", 90, "H100", *flags, programs=programs)
     assert report["fits"] and "mosaic_gpu_v2" in report["draft"]["custom_calls"]
     assert report["forward"]["aliased_bytes"] >= report["cache_bytes"]
     assert report["draft"]["temporary_bytes"] < 2**30
@@ -79,6 +72,13 @@ def test_plan_prints_the_budget_of_each_gpu(tmp_path, capsys):
     assert "Weights, in bfloat16 32.86 GiB" in lines  # A quarter of 70,553,706,496 weights, and whole norms.
     assert "one context of 131,072 tokens takes 10.00 GiB" in lines
     assert lines[-1].startswith("It fits.")
+
+
+@pytest.mark.parametrize(("gpu", "at_once"), [("H100", 3), ("RTXPRO6000", 4), ("B200", 4), ("56GiB", 2)])
+def test_plan_says_how_many_programs_a_gpu_has_room_to_compile(gpu, at_once, tmp_path, capsys):
+    assert main(["plan", folder_for("llama-3.3-70b", tmp_path), "--gpu", gpu, "-tp", "4"]) == 0
+    # Each takes 17.5 GiB for a quarter of the 80 gate and up matrices, and 2.8 of working memory.
+    assert f"Compiling, {at_once} at a time" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,6 @@ def test_a_matmul_kernel_is_checked_at_the_shapes_of_the_models_own_experts(fact
 
     args = EngineArgs(str(Path(__file__).parents[2] / "checkpoints/quantised/mxfp4-gpt-oss"))
     model = Blueprint.read(args, ModelFiles.find(args.model)).build(AbstractMesh((2,), (TENSOR,)), Backend.of(GPU))
-    stacks = find_modules(model.blocks[0].mlp.experts.down, Matrices)
-    found = find_matmul_problem(Kernel(), XlaMatmul(), stacks)
+    [stack] = find_modules(model.blocks[0].mlp.experts.down, Matrices)
+    found = find_matmul_problem(Kernel(), XlaMatmul(), form=stack.form, is_grouped=True, dtype=jnp.bfloat16)
     assert found is None if problem is None else problem in found

@@ -15,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxserve import LLM, EngineArgs, StartupError
 from jaxserve.models.backend import GPU
+from jaxserve.runtime.core import describe_step_fault
 from jaxserve.runtime.execution.executables import Executables
 from jaxserve.runtime.execution.programs import Lowering
 from jaxserve.runtime.execution.runner import Runner
@@ -177,3 +178,15 @@ def test_a_step_is_one_graph_where_the_driver_can_record_it(version, flags, is_e
     Driver(monkeypatch, version=version)
     monkeypatch.setenv("XLA_FLAGS", flags)
     assert compiling.choose_graphs(EngineArgs("any", enforce_eager=is_eager)) == graphs
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 2GiB with allocator GPU_0_bfc", "out_of_memory"),
+        ("RESOURCE_EXHAUSTED: Failed to load a module: CUDA_ERROR_OUT_OF_MEMORY: out of memory", "device_error"),
+        ("INTERNAL: NCCL operation ncclGroupEnd() failed: 'Cuda failure 2 'out of memory''", "device_error"),
+    ],
+)
+def test_only_the_allocator_running_out_is_cured_by_a_smaller_step(words, cause):
+    assert describe_step_fault(jax.errors.JaxRuntimeError(words)).cause == cause
