@@ -41,6 +41,7 @@ def compiler_options(graphs: CudaGraphs) -> dict[str, Any]:
     return _GRAPH_OPTIONS[graphs] | {
         # Only matmuls are tuned, so the tuner never copies a cache, and all hosts sum a row in the same order.
         "xla_gpu_experimental_enable_fusion_autotuner": False,
+        # A kernel that is fused with a slice becomes a child graph, which an older driver leaves out of its parent.
         "xla_gpu_enable_dynamic_slice_fusion": False,
         "xla_disable_hlo_passes": ",".join(_UNWANTED_PASSES),
     }

@@ -22,7 +22,7 @@ from jaxserve.runtime.execution.runner import Runner
 from jaxserve.runtime.scheduling.buckets import Ladder
 from jaxserve.runtime.scheduling.limits import Limits
 from jaxserve.runtime.scheduling.plan import Forward
-from jaxserve.runtime.startup import compiling, cuda_driver, opening, startup, trial
+from jaxserve.runtime.startup import compiling, cuda_driver, devices, opening, startup, trial
 from tests.engines import TINY, greedy, random_prompts, stats_of
 
 GIB = 1 << 30
@@ -132,6 +132,8 @@ class Driver:
         match name:
             case "cuDriverGetVersion":
                 first.value = self.version
+            case "cuDeviceGetCount":
+                first.value = len(self.free)
             case "cuDeviceGet":
                 first.value = second
             case "cuDeviceTotalMem_v2":
@@ -155,6 +157,20 @@ def test_a_core_waits_for_the_memory_of_the_one_that_was_killed(monkeypatch):
     driver, beats = Driver(monkeypatch, [79], [0, 7, 71, 79]), []
     cuda_driver.wait_for_memory(2, 0.9, 60, lambda: beats.append(1))
     assert (len(beats), driver.current) == (3, [])
+
+
+def test_a_core_takes_its_share_of_its_own_gpus_in_one_piece_and_keeps_the_users_flags(monkeypatch, caplog):
+    Driver(monkeypatch, [79], [79], [0])  # The last is somebody else's.
+    settings = {}
+    monkeypatch.setattr(devices, "_choose_platform", lambda _: True)
+    monkeypatch.setattr(jax.config, "update", settings.__setitem__)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_executable_terminate_timeout=5")
+    args = EngineArgs("any", tensor_parallel_size=2)
+    devices.prepare_gpus(args, compiling.graph_flags("none"), lambda: None, is_first=True)
+    assert settings == {"jax_cuda_visible_devices": "0,1"}
+    assert "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ and "PREALLOCATE is not used" in caplog.text
+    assert os.environ["XLA_FLAGS"].endswith("_timeout=5 --xla_gpu_enable_command_buffer=")
 
 
 def test_a_gpu_that_another_process_keeps_is_refused_with_the_figures(monkeypatch):
