@@ -4,6 +4,7 @@ A block computes the transposed product, weights @ rows.T. As the left operand, 
 only, and as the right operand, a tile may have as few as 8 rows.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
@@ -65,7 +66,7 @@ def multiply_tiles(
             ring = Ring(block=block, first=_first_chunk(block, split), stop=stop, **buffers)
             _run_block(ring, split, partial(_store_new, results_ref.at[split, tile], block, column))
 
-    operands = _operands(inputs, matrix, tiles, blocking.chunk)
+    operands = _operands(inputs, matrix, tiles, blocking)
     results_dtype = jnp.float32 if blocking.is_split else result_dtype
     results = plgpu.kernel(
         multiply,
@@ -85,13 +86,14 @@ def multiply_tiles(
     return _rounded(reduce(operator.add, results), result_dtype)  # In a block's order, which `sum` need not keep.
 
 
-def _operands(inputs: Array, matrix: Matrix, tiles: RowTiles, chunk: int) -> dict[str, Array]:
-    """Scales that whole rows share are *final*: they multiply a segment's sums."""
-    has_groups = matrix.scales is not None and matrix.scales.shape[1] > 1
+def _operands(inputs: Array, matrix: Matrix, tiles: RowTiles, blocking: Blocking) -> dict[str, Array]:
+    """Scales either apply to each chunk, or are *final*, and multiply a segment's sums."""
+    chunk = blocking.chunk
+    by_chunk = blocking.sums_each_chunk or (matrix.scales is not None and matrix.scales.shape[1] > 1)
     operands = {
         "values": matrix.values.reshape(-1, matrix.values.shape[-1]),
-        "scales": matrix.scales if has_groups else None,
-        "final_scales": matrix.output_scales if has_groups else matrix.scales,
+        "scales": matrix.scales if by_chunk else None,
+        "final_scales": matrix.output_scales if by_chunk else matrix.scales,
         "zeros": matrix.zeros,
         "matrices": tiles.matrices.astype(jnp.int32),
         "num_used": tiles.num_used.astype(jnp.int32).reshape(1),
@@ -99,7 +101,7 @@ def _operands(inputs: Array, matrix: Matrix, tiles: RowTiles, chunk: int) -> dic
     if matrix.activations:
         codes, row_scales = quantise_activations(_rounded(inputs, inputs.dtype), matrix, tiles.matrices[:, None])
         padding = (0, 0), (0, 0), (0, -inputs.shape[1] % 32)  # TMA copies multiples of 128 bytes.
-        operands["row_scales" if has_groups else "final_row_scales"] = jnp.pad(row_scales.swapaxes(1, 2), padding)
+        operands["row_scales" if by_chunk else "final_row_scales"] = jnp.pad(row_scales.swapaxes(1, 2), padding)
         operands["inputs"] = _in_chunks(codes, chunk).view(jnp.float8_e4m3fn if matrix.code == "fp8" else jnp.int8)
     elif matrix.code:
         operands["inputs"] = shuffle_inputs(_in_chunks(inputs, chunk), matrix.code)
@@ -130,9 +132,10 @@ def _buffers(operands: dict[str, Array], form: MatrixForm, blocking: Blocking, h
     """A ring's shared memory and barriers."""
     length = blocking.stages
     columns = blocking.chunk * operands["values"].shape[1] // form.inputs
+    strip = math.gcd(blocking.strip, form.inputs)  # wgmma needs both operands swizzled alike.
     stages = {
         "values": tiled_stages(operands["values"], (length, blocking.width, columns), columns, tma=tma),
-        "inputs": tiled_stages(operands["inputs"], (length, height, blocking.chunk), blocking.strip, tma=tma),
+        "inputs": tiled_stages(operands["inputs"], (length, height, blocking.chunk), strip, tma=tma),
     }
     buffers: dict[str, Any] = {"stages": stages}
     if blocking.wgmma:
@@ -172,14 +175,11 @@ def _run_block(ring: Ring, first_segment: Array, finish: Callable[[Array, pl.Sli
 def _sum_segments(
     block: Block, first: Array, sum_chunks: Callable[[Array, Array], Array], own: pl.Slice
 ) -> Float[Array, "own height"]:
-    final_scales = None
-    if "final_scales" in block.operands:
-        final_scales = per_output(block.vectors("final_scales").at[0, own])
-
     def sum_segment(segment: Array) -> Array:
         sums = sum_chunks(_first_chunk(block, segment), _first_chunk(block, segment + 1))
-        if final_scales is None:
+        if "final_scales" not in block.operands:
             return sums
+        final_scales = per_output(block.vectors("final_scales").at[0, own])
         row_scales = None
         if "final_row_scales" in block.operands:
             row_scales = per_row(block.vectors("final_row_scales").at[0, : block.height])
@@ -188,7 +188,7 @@ def _sum_segments(
 
     if block.blocking.is_split or block.blocking.segments == 1:
         return sum_segment(first)
-    nothing = zeros((own.size, block.height), jnp.float32)
+    nothing = zeros((int(own.size), block.height), jnp.float32)
     return lax.fori_loop(0, block.blocking.segments, lambda segment, total: total + sum_segment(segment), nothing)
 
 

@@ -7,7 +7,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from jaxserve.pallas_kernels.matmul.gpu_loads import Ref, Ring
-from jaxserve.pallas_kernels.matmul.gpu_sums import add_chunk_sums, per_output, per_row, sum_dtype, zeros
+from jaxserve.pallas_kernels.matmul.gpu_sums import per_output, per_row, scaled, sum_dtype, zeros
 from jaxserve.pallas_kernels.matmul.gpu_unpack import Unpacker, view
 
 type Vectors = dict[str, list[Array]]
@@ -50,17 +50,14 @@ def sum_chunks(ring: Ring, first: Array, stop: Array, unpack: Unpacker | None) -
     def add_apart(sums: Array, chunk: Array, vectors: Vectors) -> Array:
         """A few rows at a time, since registers cannot hold a whole second set of sums."""
         slabs = [slice(row, min(row + _SLAB, block.height)) for row in range(0, block.height, _SLAB)]
-        scales: list[tuple[Array, Array] | None] = [None] * len(slabs)
-        if "row_scales" in block.operands:
-            of_rows = block.vectors("row_scales").at[block.group(chunk)]
-            scales = [(vectors["scales"][0], per_row(of_rows.at[slab])) for slab in slabs]
+        row_scales = [per_row(block.vectors("row_scales").at[block.group(chunk), slab]) for slab in slabs]
         stage = ring.wait(chunk)
         weights = read_weights(stage["values"], vectors)
         parts = []
-        for slab, own_scales in zip(slabs, scales, strict=True):
+        for slab, own_scales in zip(slabs, row_scales, strict=True):
             nothing = zeros(sums[:, slab].shape, sum_dtype(dtype))
             of_chunk = multiply(nothing, weights, stage["inputs"].at[slab])
-            parts.append(add_chunk_sums(sums[:, slab], of_chunk, own_scales))
+            parts.append(sums[:, slab] + scaled(of_chunk, vectors["scales"][0], own_scales))
         return jnp.concatenate(parts, axis=1)
 
     def add_chunk(chunk: Array, carry: tuple[Array, Vectors]) -> tuple[Array, Vectors]:

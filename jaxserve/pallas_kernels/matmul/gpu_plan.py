@@ -20,6 +20,8 @@ LONGEST_CHUNK = 256
 MOST_SPLIT_ROWS = 512
 
 _CACHE_LINE = 128
+_W8A8_CHUNK = 128
+"""Its sums may round at each chunk's end, so this must not follow the height."""
 _SHORT = 32
 """The tallest tile whose sums leave most registers free."""
 
@@ -41,7 +43,7 @@ class Blocking:
     """Whether each segment has a block of its own."""
     abreast: int
     sums_each_chunk: bool
-    """Whether a chunk is summed from zero, and then added to its segment's sums in float32."""
+    """Whether a chunk is summed from zero, and then scaled and added to its segment's sums in float32."""
 
 
 def weight_bits(form: MatrixForm) -> int:
@@ -56,7 +58,10 @@ def fits_tiles(form: MatrixForm) -> bool:
         return form.inputs == 16 * form.groups
     if form.code == "fp4" and form.groups == 1:  # Its scales are exponents, which only a group's unpacking reads.
         return False
-    return form.inputs % ((64 if form.activations else 32) * form.groups) == 0
+    group_size = form.inputs // form.groups
+    if form.activations:
+        return group_size % _W8A8_CHUNK == 0 or (form.groups == 1 and group_size > _W8A8_CHUNK)
+    return group_size % 32 == 0
 
 
 def fits_wgmma(form: MatrixForm) -> bool:
@@ -82,6 +87,8 @@ class Planner:
     @property
     def segments(self) -> int:
         """Enough to fill the card with one row. That row would go to two experts at least, and mostly to more."""
+        if self.is_grouped and self._sums_each_chunk:  # The tallest tiles have no registers for a third set of sums.
+            return 1
         least_tiles, shortest = (2, 2048) if self.is_grouped else (1, 512)
         blocks = least_tiles * math.ceil(self.form.outputs / (2 * BAND))
         room = self.tiles.blocks * self._multiprocessors // blocks
@@ -139,11 +146,11 @@ class Planner:
         return 1 if self.wgmma else 2
 
     def _fits_registers(self, width: int, height: int, *, is_split: bool) -> bool:
-        """A thread has a set of sums for its segment, and perhaps one for the total and one for the chunk."""
+        """A thread has a set of sums for its segment, and perhaps for the total and the chunk (with `mma`, in part)."""
         sets = 2 if self.segments > 1 and not is_split else 1
         if self.wgmma:
             return (sets + self._sums_each_chunk) * width * height // 256 <= 192
-        return sets * width * height // 128 <= (96 if self._sums_each_chunk else 128)  # Only a few rows' at a time.
+        return sets * width * height // 128 <= (96 if self._sums_each_chunk else 128)
 
     def _width(self, count: int, height: int, *, is_split: bool) -> int:
         """The widest that fits. Over two bands only save loads of a tall tile, if there are blocks to spare."""
@@ -161,25 +168,27 @@ class Planner:
 
     def _vectors(self, chunk: int) -> int:
         """How many vectors of scales and zeros a chunk needs."""
-        return chunk // self._span(chunk) * ((self.form.groups > 1) + self.form.has_zeros)
+        has_scales = self.form.groups > 1 or self._sums_each_chunk
+        return chunk // self._span(chunk) * (has_scales + self.form.has_zeros)
 
     def _stage_bytes(self, width: int, height: int, chunk: int) -> int:
         weights = width * chunk * weight_bits(self.form) // 8
         activations = height * chunk * (1 if self.form.activations else 2)
-        vectors = self._vectors(chunk) * (width + bool(self.form.activations) * HEIGHTS[-1]) if self.wgmma else 0
+        vectors = self._vectors(chunk) * (width + self._sums_each_chunk * HEIGHTS[-1]) if self.wgmma else 0
         return weights + activations + vectors * (1 if self.form.code in ("fp4", "nvfp4") else 4)
 
     def _chunk(self, width: int, height: int, shared_bytes: int) -> int:
-        """The longest that fits, up to a cache line of each output's weights."""
-        if self.form.activations:  # Its sums may round at each chunk's end, so this must not follow the height.
-            return 128 if self.form.inputs >= 128 and self._span(128) == 128 else 64
+        """The longest that fits."""
+        if self.form.activations:
+            return _W8A8_CHUNK
+        line = self.tiles.line if height <= _SHORT else _CACHE_LINE
 
         def fits(chunk: int) -> bool:
             if self.wgmma:
                 suits_scales = self._span(chunk) in (chunk, self._group_size)
             else:  # They wait in registers, beside the tile's sums.
                 suits_scales = self._vectors(chunk) <= (8 if height <= _SHORT else 4)
-            is_short = chunk * weight_bits(self.form) <= 8 * _CACHE_LINE and chunk * height <= 8192
+            is_short = chunk * weight_bits(self.form) <= 8 * line and chunk * height <= 8192
             fits_twice = 2 * self._stage_bytes(width, height, chunk) <= shared_bytes
             return suits_scales and is_short and fits_twice and chunk <= self.form.inputs
 

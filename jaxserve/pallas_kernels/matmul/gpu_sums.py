@@ -31,17 +31,11 @@ def widen(column: Shaped[Array, " outputs"], width: int) -> Shaped[Array, "outpu
     return plgpu.layout_cast(lax.broadcast_in_dim(column, (len(column), width), (0,)), SUMS)
 
 
-def scaled(sums: Float[Array, "outputs rows"], of_outputs: Array, of_rows: Array | None) -> Array:
-    sums *= widen(of_outputs.astype(jnp.float32), sums.shape[1])
+def scaled(sums: Shaped[Array, "outputs rows"], of_outputs: Array, of_rows: Array | None) -> Array:
+    sums = sums.astype(jnp.float32) * widen(of_outputs.astype(jnp.float32), sums.shape[1])
     if of_rows is None:
         return sums
     return sums * plgpu.layout_cast(lax.broadcast_in_dim(of_rows, sums.shape, (1,)), SUMS)
-
-
-def add_chunk_sums(sums: Array, of_chunk: Array, scales: tuple[Array, Array] | None) -> Array:
-    """`scales` are those of the chunk's outputs and rows, unless whole rows share them."""
-    of_chunk = of_chunk.astype(jnp.float32)
-    return sums + (scaled(of_chunk, *scales) if scales else of_chunk)
 
 
 def store(ref: Any, sums: Float[Array, "outputs rows"]) -> None:

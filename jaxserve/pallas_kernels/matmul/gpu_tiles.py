@@ -17,6 +17,8 @@ class Tiles:
     """The most rows in a tile of a dense product."""
     stages: int = 4
     """The most chunks in a block's shared memory."""
+    line: int = 128
+    """The most bytes of each output's weights in a chunk, if the tile is short."""
     blocks: int = 2
     """A matrix is cut into enough segments for one row to give each multiprocessor about so many blocks."""
     abreast: int = 16

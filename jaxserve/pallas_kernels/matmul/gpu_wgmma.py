@@ -19,13 +19,13 @@ from jaxtyping import Array, Float
 
 from jaxserve.pallas_kernels.matmul.gpu_loads import Ref, Ring
 from jaxserve.pallas_kernels.matmul.gpu_plan import Blocking
-from jaxserve.pallas_kernels.matmul.gpu_sums import SUMS, add_chunk_sums, per_output, per_row, sum_dtype, zeros
+from jaxserve.pallas_kernels.matmul.gpu_sums import SUMS, per_output, per_row, scaled, sum_dtype, zeros
 from jaxserve.pallas_kernels.matmul.gpu_unpack import Unpacker, view
 
 CONSUMERS = 2
 # Each of the three warpgroups starts with 168 registers a thread. If they asked for more in all, they would hang.
-_PRODUCER_REGISTERS = 40
-_CONSUMER_REGISTERS = 232
+_PRODUCER_REGISTERS = 24
+_CONSUMER_REGISTERS = 240
 
 
 def specialise(ring: Ring, warpgroup: Array, consume: Callable[[], None]) -> None:
@@ -50,16 +50,14 @@ def sum_chunks(
 ) -> Float[Array, "own height"]:
     """`own` are this consumer's outputs, among the block's."""
     blocking = ring.block.blocking
-    shape = own.size, ring.block.height
+    shape = int(own.size), ring.block.height
     accumulator = plgpu.ACC(shape, sum_dtype(ring.stages["inputs"].dtype))
 
     def add_apart(chunk: Array, sums: Array) -> Array:
         stage = ring.wait(chunk)
         of_chunk = pl.run_scoped(partial(_multiply_bytes, stage, own), accumulator)
-        scales = None
-        if "row_scales" in stage:
-            scales = per_output(stage["scales"].at[0, own]), per_row(stage["row_scales"].at[0, : ring.block.height])
-        sums = add_chunk_sums(sums, of_chunk, scales)
+        row_scales = per_row(stage["row_scales"].at[0, : ring.block.height])
+        sums += scaled(of_chunk, per_output(stage["scales"].at[0, own]), row_scales)
         _release(ring, chunk, is_read_into_registers=True)
         return sums
 

@@ -19,7 +19,8 @@ from jaxserve.pallas_kernels.matmul.matrix import Matrix, MatrixForm, RowTiles
 from jaxserve.pallas_kernels.matmul.xla import XlaMatmul
 
 _FALLBACK = XlaMatmul()
-_FIRST_WITH_ARITHMETIC = {"int8": 80, "fp8": 89}
+_FIRST = 80
+_FIRST_WITH_FP8 = 89
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,14 +48,14 @@ class PallasMatmul(XlaMatmul):
 
     def unsupported(self, *, dtype: Any) -> str | None:
         """Why the kernel can take no product at all with activations of this type, if that is so."""
-        if self.compute_capability < 80:
-            return f"The GPU matmul kernel needs sm_80 or later, not sm_{self.compute_capability}."
+        if self.compute_capability < _FIRST:
+            return f"The GPU matmul kernel needs sm_{_FIRST} or later, not sm_{self.compute_capability}."
         if dtype not in (jnp.bfloat16, jnp.float16):
             return f"The GPU matmul kernel needs bfloat16 or float16, not {jnp.dtype(dtype).name}."
         return None
 
     def form_in_use(self, form: MatrixForm) -> MatrixForm:
-        has_arithmetic = form.code is not None and self.compute_capability >= _FIRST_WITH_ARITHMETIC.get(form.code, 999)
+        has_arithmetic = self.compute_capability >= (_FIRST_WITH_FP8 if form.code == "fp8" else _FIRST)
         return form if self.w8a8 and has_arithmetic and fits_tiles(form) else super().form_in_use(form)
 
     def takes(self, form: MatrixForm, *, is_grouped: bool) -> bool:

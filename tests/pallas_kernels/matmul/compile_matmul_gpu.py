@@ -77,6 +77,7 @@ def measure(sm, variant):
         "instructions": sorted({" ".join(found) for found in re.findall(INSTRUCTION, log)}),
         "asked_registers": [int(count) for count in re.findall(r"setmaxnreg\S+ (\d+)", log)],
         "warnings": re.findall(r"ptxas warning.*|Potential Performance Loss.*", log),
+        "rounds_before_adding": bool(re.search(r"fma\.rn\.f32.*, 0f00000000;", log)),
         "argument_bytes": compiled.memory_analysis().argument_size_in_bytes,
         "wide_row_offsets": bool(
             re.search(rf"(mul|mad)\.(wide\.[su]32|lo\.s64)\s.*, ({row_bytes}|{8 * row_bytes})[,;]", log)

@@ -42,7 +42,8 @@ def shared_bytes(form, plan, height):
     weights = plan.width * plan.chunk * values.shape[1] * (1 if form.code else 2) // form.inputs
     activations = height * plan.chunk * (1 if form.activations else 2)
     each_span = plan.width * (jnp.dtype(form.dtype).itemsize * (form.groups > 1) + form.has_zeros)
-    each_span += 4 * 128 if form.activations and form.groups > 1 else 0
+    if plan.sums_each_chunk:
+        each_span = 4 * (plan.width + 128)
     return plan.stages * (weights + activations + plan.wgmma * each_span * plan.chunk // plan.span)
 
 
