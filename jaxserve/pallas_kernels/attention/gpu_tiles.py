@@ -33,8 +33,8 @@ class Tile:
             raise ValueError(f"A tile has 16, 32, 64 or 128 rows, not {self.rows}.")
         if min(self.stages, self.blocks) < 1:
             raise ValueError(f"stages and blocks must each be at least 1: {self}.")
-        if self.wgmma and self.rows != 2 * WGMMA_ROWS:
-            raise ValueError(f"A wgmma tile has 128 rows, not {self.rows}.")
+        if self.wgmma and (self.rows != 2 * WGMMA_ROWS or self.stages < 2):  # With one stage it would deadlock.
+            raise ValueError(f"A wgmma tile has 128 rows and at least 2 stages: {self}.")
 
 
 @dataclass(frozen=True, kw_only=True)

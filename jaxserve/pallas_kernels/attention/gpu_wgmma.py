@@ -1,15 +1,18 @@
 """Hopper's prefill block: a loader warpgroup streams pages in by TMA, and two others multiply 64 rows each with wgmma.
 
-    loader        receive c, arrive ready[c]     wait consumed[c - lag], fetch c - lag + stages
-    warpgroup w   wait ready[c], Q K    wait turn[w], softmax, arrive turn[1 - w]    weights V, arrive consumed[c]
+    loader        receive c, arrive ready[c]; wait consumed[c - lag], fetch c - lag + stages
+    warpgroup w   wait ready[c], Q K, arrive turns[1 - w]; softmax; wait turns[w], weights V, arrive consumed[c]
 
-The turns keep the two a half step apart, so that one's softmax runs beside the other's products.
+The two take turns on the tensor cores, so that one's softmax runs beside the other's products. A turn covers one
+chunk's second product and the next one's first. Warpgroup 0 has the first turn.
 
-All three count the same chunks, and every wait is for an event of the same chunk or an earlier one, so none can
-deadlock. No barrier gets two phases ahead of a waiter: a stage is ready again only after both have consumed it, it is
-consumed again only after the loader has seen that, and the turns alternate.
+All three count the same chunks. A warpgroup may hold the turn while it waits for chunk c + 1, which needs only c - lag
+to be consumed, and both are past that. So none can deadlock. No barrier gets two phases ahead of a waiter either: a
+stage is ready again only once both have consumed it, which the loader waits for, and the turns alternate.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from jax import Array, lax
@@ -23,7 +26,7 @@ from jaxserve.pallas_kernels.attention.gpu_tiles import WGMMA_ROWS, Tile
 
 _MULTIPLIERS = 2
 THREADS: dict[str, Any] = {"num_threads": _MULTIPLIERS + 1, "thread_name": "attention_warpgroup"}
-_LOADER_REGISTERS, _MULTIPLIER_REGISTERS = 72, 216
+_LOADER_REGISTERS, _MULTIPLIER_REGISTERS = 56, 224
 """All three start with 168. A warpgroup that asked for more than the loader gives up would wait for ever."""
 
 
@@ -46,7 +49,6 @@ def attend(block: Block, *, ready: Ref, consumed: Ref, turns: Ref) -> None:
     @pl.when(warpgroup == _MULTIPLIERS)
     def _() -> None:
         plgpu.set_max_registers(_LOADER_REGISTERS, action="decrease")
-        plgpu.barrier_arrive(turns.at[0])
         _load(block.ring, ready, consumed)
 
 
@@ -74,24 +76,33 @@ def _multiply(block: Block, warpgroup: Array, ready: Ref, consumed: Ref, turns: 
     # From shared memory, the queries would take up a third of the bandwidth that keys and values need.
     queries = plgpu.load(block.queries.at[pl.ds(offset, WGMMA_ROWS)], layout=rows.layout, optimized=False)
 
+    await_turn = partial(plgpu.barrier_wait, turns.at[warpgroup])
+    pass_turn = partial(plgpu.barrier_arrive, turns.at[1 - warpgroup])
+
     def attend_chunk(chunk: Array, softmax: Softmax[Array]) -> Softmax[Array]:
         keys_ref, values_ref = ring.buffers(chunk)
         plgpu.barrier_wait(ready.at[ring.stage(chunk)])
-        products = _add_product(rows.zeros(ring.chunk_keys), queries, keys_ref.transpose((1, 0)))
+        products = _add_product(rows.zeros(ring.chunk_keys), queries, keys_ref.transpose((1, 0)), meanwhile=pass_turn)
 
-        # Without the optimisation barriers, the compiler may move the softmax out of its turn.
-        plgpu.barrier_wait(turns.at[warpgroup])
-        softmax, weights = rows.weigh(softmax, lax.optimization_barrier(products), ring.first_key(chunk))
-        weights = lax.optimization_barrier(weights.astype(queries.dtype))
-        plgpu.barrier_arrive(turns.at[1 - warpgroup])
+        softmax, weights = rows.weigh(softmax, products, ring.first_key(chunk))
+        # The compiler would otherwise be free to put off the softmax until the turn has begun.
+        softmax, weights = lax.optimization_barrier((softmax, weights.astype(queries.dtype)))
 
+        await_turn()
         sums = _add_product(softmax.sums, weights, values_ref)
         plgpu.barrier_arrive(consumed.at[ring.stage(chunk)])
-        return softmax._replace(sums=lax.optimization_barrier(sums))
+        pl.when((warpgroup == 0) & (chunk + 1 == ring.num_chunks))(pass_turn)
+        return softmax._replace(sums=sums)
 
+    pl.when(warpgroup == 1)(await_turn)
     block.attend_spans(rows, offset, attend_chunk)
 
 
-def _add_product(sums: Array, left: Array, right_ref: Ref) -> Array:
-    """Leaving `run_state` waits for the product, so none is ever in flight outside this function."""
-    return pl.run_state(lambda sums_ref: plgpu.wgmma(sums_ref, left, right_ref))(plgpu.ACC.init(sums))
+def _add_product(sums: Array, left: Array, right_ref: Ref, meanwhile: Callable[[], None] = lambda: None) -> Array:
+    """Leaving `run_state` waits for the product, and the barrier keeps every use of the result after that wait."""
+
+    def start(sums_ref: Ref) -> None:
+        plgpu.wgmma(sums_ref, left, right_ref)
+        meanwhile()
+
+    return lax.optimization_barrier(pl.run_state(start)(plgpu.ACC.init(sums)))

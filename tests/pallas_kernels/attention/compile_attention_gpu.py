@@ -39,6 +39,7 @@ class Variant:
     float16: int = 0
     fp8: int = 0
     wgmma: int = 1
+    keys: int | None = None
     prefill_rows: int | None = None
     prefill_stages: int | None = None
 
@@ -64,7 +65,7 @@ def lower(sm, variant):
     )
     tiles = default_tiles(compute_capability=sm, head_dim=variant.head_dim, fp8=variant.fp8, wgmma=variant.wgmma)
     rows, stages = variant.prefill_rows or tiles.prefill.rows, variant.prefill_stages or tiles.prefill.stages
-    tiles = replace(tiles, prefill=replace(tiles.prefill, rows=rows, stages=stages))
+    tiles = replace(tiles, keys=variant.keys or tiles.keys, prefill=replace(tiles.prefill, rows=rows, stages=stages))
     attend = partial(
         paged_attention, scale=0.1, window=variant.window, softcap=variant.softcap, compute_capability=sm, tiles=tiles
     )

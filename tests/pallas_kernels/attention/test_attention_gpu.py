@@ -13,6 +13,7 @@ from jaxserve.pallas_kernels.attention import gpu_wgmma
 from jaxserve.pallas_kernels.attention import xla as attention_xla
 from jaxserve.pallas_kernels.attention.examples import recut
 from jaxserve.pallas_kernels.attention.gpu import paged_attention, plan_work, unsupported
+from jaxserve.pallas_kernels.attention.gpu_softmax import Rows
 from jaxserve.pallas_kernels.attention.gpu_tiles import Tile, Tiles, default_tiles
 from tests.gpu_support import install_interpreter_shims, reset_interpreter
 from tests.pallas_kernels.attention.attention_cases import assert_matches_reference, build_case
@@ -107,10 +108,13 @@ def test_nan_in_one_sequence_reaches_no_other(sm, fp8):
         pytest.param({"softcap": 1.5, "fp8": True, "dtype": jnp.float16}, marks=pytest.mark.exhaustive),
     ],
 )
-def test_a_tokens_bits_depend_on_no_batch_chunk_split_or_instruction(options):
+def test_a_tokens_bits_depend_on_no_batch_chunk_split_or_instruction(monkeypatch, options):
+    # Rounding to 16 bits would hide nearly every difference, so the kernels return their float32 results' lowest byte.
+    finish = Rows.finish
+    monkeypatch.setattr(Rows, "finish", lambda *arguments: finish(*arguments).view(jnp.int32) & 255)
     case = build_case([(1, 90), (50, 410)], heads=3, kv_heads=1, **options)
     expected = attend(case, TMA, tiles=whole(WGMMA))
-    assert_matches_reference(expected, case)
+    assert len(np.unique(expected)) == 256
     # Decodes, drafts in a decode tile, and chunks that end on and off a span's edge, which is at the 24th token.
     tokens, batch = recut(case.batch, [(1, 49, 50), (1, 0, 1), (1, 22, 27), (1, 1, 24), (0, 0, 1), (1, 24, 49)])
     other = replace(case, queries=case.queries[tokens], batch=batch)
