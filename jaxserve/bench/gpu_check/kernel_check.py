@@ -93,10 +93,7 @@ def tune(context: Context) -> Iterator[Case]:
     for part, change in _some(context, changes(first)):
         best = _best(context.findings)
         if best is not None:
-            tiles = changed(_tiles_in(best), part, change)
-            # A change to one part leaves the other's times as they were.
-            known = {} if part is None else {name: best["us"][name] for name in _TUNED_ON if name != part}
-            yield Case(f"{part or 'both'}: {json.dumps(change)}", partial(_try_tiles, context, tiles, known))
+            yield Case(f"{part or 'both'}: {json.dumps(change)}", partial(_try_change, context, best, part, change))
 
 
 def tile_files(findings: dict[str, Finding], device: Finding) -> dict[str, str]:
@@ -111,7 +108,7 @@ def changes(tiles: Tiles) -> list[tuple[str | None, dict[str, int]]]:
     longer_chunks = {"keys": 2 * tiles.keys, "stages": 2}
     return [
         ("decode", {"stages": decode.stages + 1}),
-        ("prefill", {"stages": prefill.stages + 1 if not prefill.wgmma else prefill.stages - 1}),
+        ("prefill", {"stages": prefill.stages - 1 if prefill.wgmma else prefill.stages + 1}),
         (None, longer_chunks),
         (None, {"span": tiles.span // 2}),
         ("decode", {"blocks": 2 * decode.blocks}),
@@ -191,12 +188,18 @@ def _time_dense(context: Context, step: Step) -> Finding:
     return _rates((sequences, tokens, length), best_seconds(run, queries, keys, values) / layers)
 
 
+def _try_change(context: Context, best: Finding, part: str | None, change: dict[str, int]) -> Finding:
+    """A change to one part leaves the other's times as they were."""
+    known = {} if part is None else {name: times for name, times in best["us"].items() if name != part}
+    return _try_tiles(context, changed(_tiles_in(best), part, change), known)
+
+
 def _try_tiles(context: Context, tiles: Tiles, known: dict[str, list[float]]) -> Finding:
     """Tiles are timed only where they give the fallback's result."""
     kernel = _fallback() if context.is_rehearsal else replace(_card_kernel(), tiles=tiles)
     layers = _layers(context)
     times = dict(known)
-    for part in _TUNED_ON.keys() - known.keys():
+    for part in sorted(_TUNED_ON.keys() - known.keys()):
         times[part] = []
         for step in _TUNED_ON[part]:
             arguments = _example(context, step)
