@@ -30,7 +30,7 @@ def troubled(context):
 
     yield from raising(context)
     yield Case("crashes", crash)
-    yield Case("hangs", threading.Event().wait, seconds=1)
+    yield Case("hangs", threading.Event().wait, seconds=2)
     yield Case("passes", dict)
 
 

@@ -37,7 +37,7 @@ def run_cases(task: Task, send: Callable[[Event], None]) -> Ended:
 
 
 def _run(case: Case) -> Finding:
-    faulthandler.dump_traceback_later(0.9 * case.seconds)  # So that a hang leaves its stack in the log.
+    faulthandler.dump_traceback_later(0.75 * case.seconds)  # So that a hang leaves its stack in the log.
     started = time.monotonic()
     try:
         finding = msgspec.to_builtins(case.run(), enc_hook=_plain, str_keys=True)
