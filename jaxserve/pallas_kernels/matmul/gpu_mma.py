@@ -47,27 +47,25 @@ def sum_chunks(ring: Ring, first: Array, stop: Array, unpack: Unpacker | None) -
             sums = plgpu.mma(sums, weights[:, strip], rows)
         return sums
 
-    def add_apart(sums: Array, chunk: Array, vectors: Vectors) -> Array:
+    def add_apart(sums: Array, weights: Array, inputs_ref: Ref, scales: Array, group: Array) -> Array:
         """A few rows at a time, since registers cannot hold a whole second set of sums."""
-        slabs = [slice(row, min(row + _SLAB, block.height)) for row in range(0, block.height, _SLAB)]
-        row_scales = [per_row(block.vectors("row_scales").at[block.group(chunk), slab]) for slab in slabs]
-        stage = ring.wait(chunk)
-        weights = read_weights(stage["values"], vectors)
         parts = []
-        for slab, own_scales in zip(slabs, row_scales, strict=True):
-            nothing = zeros(sums[:, slab].shape, sum_dtype(dtype))
-            of_chunk = multiply(nothing, weights, stage["inputs"].at[slab])
-            parts.append(sums[:, slab] + scaled(of_chunk, vectors["scales"][0], own_scales))
+        for row in range(0, block.height, _SLAB):
+            slab = slice(row, min(row + _SLAB, block.height))
+            row_scales = per_row(block.vectors("row_scales").at[group, slab])
+            of_chunk = multiply(zeros(sums[:, slab].shape, sum_dtype(dtype)), weights, inputs_ref.at[slab])
+            parts.append(sums[:, slab] + scaled(of_chunk, scales, row_scales))
         return jnp.concatenate(parts, axis=1)
 
     def add_chunk(chunk: Array, carry: tuple[Array, Vectors]) -> tuple[Array, Vectors]:
         sums, vectors = carry
         next_vectors = read_vectors(chunk + 1)
+        stage = ring.wait(chunk)
+        weights = read_weights(stage["values"], vectors)
         if blocking.sums_each_chunk:
-            sums = add_apart(sums, chunk, vectors)
+            sums = add_apart(sums, weights, stage["inputs"], vectors["scales"][0], block.group(chunk))
         else:
-            stage = ring.wait(chunk)
-            sums = multiply(sums, read_weights(stage["values"], vectors), stage["inputs"])
+            sums = multiply(sums, weights, stage["inputs"])
         _refill(ring, chunk)
         return sums, next_vectors
 

@@ -150,7 +150,10 @@ class Planner:
         sets = 2 if self.segments > 1 and not is_split else 1
         if self.wgmma:
             return (sets + self._sums_each_chunk) * width * height // 256 <= 192
-        return sets * width * height // 128 <= (96 if self._sums_each_chunk else 128)
+        each_set = width * height // 128
+        if self._sums_each_chunk:
+            return each_set <= 64 and sets * each_set <= 96
+        return sets * each_set <= 128
 
     def _width(self, count: int, height: int, *, is_split: bool) -> int:
         """The widest that fits. Over two bands only save loads of a tall tile, if there are blocks to spare."""
@@ -179,8 +182,9 @@ class Planner:
 
     def _chunk(self, width: int, height: int, shared_bytes: int) -> int:
         """The longest that fits."""
-        if self.form.activations:
-            return _W8A8_CHUNK
+        if self.form.activations:  # FP8's `mma` needs more registers on sm_100.
+            is_halved = self.form.code == "fp8" and self.compute_capability // 10 == 10
+            return _W8A8_CHUNK // 2 if is_halved else _W8A8_CHUNK
         line = self.tiles.line if height <= _SHORT else _CACHE_LINE
 
         def fits(chunk: int) -> bool:
