@@ -139,7 +139,7 @@ def _buffers(operands: dict[str, Array], form: MatrixForm, blocking: Blocking, h
     }
     buffers: dict[str, Any] = {"stages": stages}
     if blocking.wgmma:
-        for name in filter(operands.__contains__, BY_GROUP):
+        for name in (name for name in BY_GROUP if name in operands):
             size = operands[name].shape[-1] if name == "row_scales" else blocking.width
             stages[name] = plgpu.SMEM((length, blocking.chunk // blocking.span, size), operands[name].dtype)
         buffers["emptied"] = plgpu.Barrier(num_arrivals=gpu_wgmma.CONSUMERS, num_barriers=length)

@@ -98,7 +98,7 @@ class Planner:
         """The height that covers a dense product's rows with the fewest tiles, and then with the least padding."""
         if rows <= 8:
             return 8
-        heights = range(self.tiles.height, 0, -16)
+        heights = range(HEIGHTS[-1], 0, -16)
         tallest = next(height for height in heights if self._fits_registers(2 * BAND, height, is_split=False))
         count = math.ceil(rows / tallest)
         return 16 * math.ceil(rows / count / 16)

@@ -13,8 +13,6 @@ _CHEAP_PERCENT = 10
 class Tiles:
     width: int = 128
     """The most outputs in a block."""
-    height: int = 128
-    """The most rows in a tile of a dense product."""
     stages: int = 4
     """The most chunks in a block's shared memory."""
     line: int = 128
