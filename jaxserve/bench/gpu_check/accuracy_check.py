@@ -62,15 +62,13 @@ def compare(context: Context, config: Config) -> Finding:
     # With this much noise, the tokens are as good as random, and so their logprobs differ widely.
     sampling = {"temperature": 2, "logprobs": 0, "prompt_logprobs": 0}
     with open_engine(context, config, **CHECKED) as llm:
-        finding = engines.describe(context, llm)
+        needs_our_matmul = "num_experts" in config or "quantization_config" in config
+        finding = engines.describe(context, llm, needs_our_matmul=needs_our_matmul)
         prompts = engines.random_prompts(llm, lengths, seed=0)
         outputs = generate(llm, prompts, _TOKENS, **sampling)
         (alone,) = generate(llm, prompts[:1], _TOKENS, **sampling)
         problems = [finding["problem"], engines.mishaps(llm)]
         info = llm._front.info
-    needs_kernel = "num_experts" in config or "quantization_config" in config
-    if needs_kernel and not context.is_rehearsal and info.matmul_backend != "pallas":
-        problems.append("the matmul's best kernel is not used, and the log says why")
     has_equal_bits = logprobs_of(alone) == logprobs_of(outputs[0])
     if info.has_equal_bits and not has_equal_bits:
         problems.append("it claims equal bits in any batch, and a request's logprobs differ when it runs alone")

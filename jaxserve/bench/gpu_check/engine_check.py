@@ -80,8 +80,6 @@ def options(context: Context) -> Iterator[Case]:
         return started | finding | {"problem": joined([started["problem"], finding["problem"]])}
 
     for name, (variant, flags) in _VARIANTS.items():
-        if context.is_rehearsal and "pallas" in variant.values():
-            continue
         yield Case(name, partial(run, variant, flags), engines.START_SECONDS)
 
 

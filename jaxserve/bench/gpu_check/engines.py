@@ -92,20 +92,23 @@ def on_one_engine(
             yield Case(name, partial(run, engines[0]), seconds=120)
 
 
-def describe(context: Context, llm: LLM) -> Finding:
-    info = llm._front.info
-    problem = None
-    if not context.is_rehearsal and info.attention_backend != "pallas":
-        problem = "attention's best kernel is not used, and the log says why"
-    elif not context.is_rehearsal and info.cuda_graphs == "none" and not llm._front.args.enforce_eager:
-        problem = "CUDA graphs are not used, and the log says why"
+def describe(context: Context, llm: LLM, *, needs_our_matmul: bool = False) -> Finding:
+    """An engine serves on fallbacks without complaint. Here, each is a problem."""
+    info, args = llm._front.info, llm._front.args
+    may_use_xla = not needs_our_matmul and args.dense_matmul != "pallas"
+    is_used = {
+        "the best attention kernel": info.attention_backend == "pallas",
+        "the best matmul kernel": info.matmul_backend == "pallas" or (may_use_xla and info.matmul_backend == "xla"),
+        "CUDA graphs": info.cuda_graphs != "none" or args.enforce_eager,
+    }
+    unused = [] if context.is_rehearsal else [name for name, used in is_used.items() if not used]
     return {
         "attention": info.attention_backend,
         "matmul": info.matmul_backend,
         "cuda_graphs": info.cuda_graphs,
         "weights_gib": info.weight_bytes / 2**30,
         "pool_gib": info.pool_bytes / 2**30,
-        "problem": problem,
+        "problem": f"it serves without {' or '.join(unused)}, and the log says why" if unused else None,
     }
 
 

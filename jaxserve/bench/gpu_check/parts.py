@@ -32,11 +32,11 @@ PARTS = {
     "full-card": Part(_own("engine_check"), "full_card", 200, starts_engines=True),
     "options": Part(_own("engine_check"), "options", 120, starts_engines=True),
     "time": Part(_own("kernel_check"), "time", 50),
-    "matmul-time": Part(_own("matmul_check"), "time", 70),
+    "matmul-time": Part(_own("matmul_check"), "time", 50),
     "cp-async": Part(_own("kernel_check"), "cp_async", 40),
     "matmul-cp-async": Part(_own("matmul_check"), "cp_async", 30),
     "tune": Part(_own("kernel_check"), "tune", 100, is_search=True),
-    "matmul-tune": Part(_own("matmul_check"), "tune", 100, is_search=True),
+    "matmul-tune": Part(_own("matmul_check"), "tune", 120, is_search=True),
 }
 DESCRIBE_DEVICE = Part(_own("driver.device"), "describe", 15)
 """Every run begins with this."""
