@@ -43,7 +43,7 @@ def check(path, monkeypatch):
 
 
 def test_an_error_a_crash_and_a_hang_each_cost_one_case_and_keep_their_tails(check, path):
-    assert check("--only", "troubled", "broken", "sound") == command.FAILED
+    assert check("--only", "troubled", "broken", "--only", "sound") == command.FAILED
     report = read_report(path)
     troubled, broken, sound = (progress.findings for progress in report.parts.values())
     assert "KeyError: 'absent'" in troubled["raises"]["error_tail"]

@@ -10,6 +10,7 @@ import math
 import os
 import time
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -47,9 +48,10 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--output", type=Path, default=Path("gpu_check.json"), help="The report. Default: %(default)s.")
     add("--seconds", type=float, default=RUN_SECONDS, help="The time that this run has. Default: %(default)s.")
-    add("--only", nargs="+", choices=PARTS, metavar="PART", help=f"Run these, in this order: {', '.join(PARTS)}.")
+    add_parts = partial(add, action="extend", nargs="+", choices=PARTS, metavar="PART")
+    add_parts("--only", help=f"Run these, in this order: {', '.join(PARTS)}.")
     add("--resume", type=Path, metavar="REPORT", help="Keep this report's findings, and run the other cases.")
-    add("--again", nargs="+", choices=PARTS, metavar="PART", help="With --resume, drop these parts' findings first.")
+    add_parts("--again", help="With --resume, drop these parts' findings first.")
     add("--rehearse", action="store_true", help="Try the procedure on the CPU, at small sizes.")
     add("--show", type=Path, metavar="REPORT", help="Print a report. This needs no GPU.")
     add("--write-tiles", type=Path, metavar="REPORT", help="Write its fastest tiles into the package. Nor does this.")

@@ -75,11 +75,11 @@ def _from_version_1(stored: dict[str, Any]) -> Report:
 
 
 def as_text(name: str, finding: Finding) -> str:
-    """One line. Lists and the tails of errors are left to the report."""
+    """One line. Nested values and the tails of errors are left to the report."""
     shown = [
         f"{key} {_rounded(value) if isinstance(value, float) else value}"
         for key, value in finding.items()
-        if value is not None and not isinstance(value, list) and key not in ("error_tail", "case_seconds")
+        if value is not None and not isinstance(value, list | dict) and key not in ("error_tail", "case_seconds")
     ]
     return f"{name}: {', '.join(shown) or 'passed'}"
 
