@@ -88,9 +88,12 @@ class _Programs(dict[str, Callable[..., Any]]):
         chosen = self._random.integers(self._vocab_size, size=rows)
         if self._repeats_itself:
             chosen[self._random.random(rows) < _USUAL_SHARE] = _USUAL_TOKEN
-        for row in np.flatnonzero(masks.any(-1)) if masks is not None else ():
-            word = self._random.choice(np.flatnonzero(masks[row]))
-            chosen[row] = 32 * word + int(masks[row].view(np.uint32)[word]).bit_length() - 1
+        if masks is not None:
+            preferences = self._random.integers(1, 256, masks.shape[1], np.uint8)
+            words = ((masks != 0) * preferences).argmax(-1)
+            bits = masks.view(np.uint32)[np.arange(rows), words]
+            highest_bits = np.frexp(bits)[1] - 1
+            chosen = np.where(bits, 32 * words + highest_bits, chosen)
         tokens: Any = _Pending(chosen, self._chip.free_at)
         scores: Any = np.zeros((rows, 1), np.int32)
         return None, None, Sampled(tokens, scores, scores)

@@ -1,6 +1,7 @@
 """The core's loop: take in messages, plan step N + 1 while step N runs, and report each result."""
 
 import asyncio
+import math
 import socket
 import time
 import traceback
@@ -60,7 +61,7 @@ class StepCost:
 
     def of(self, plan: Plan, bucket: int) -> float:
         # Reading the weights, or a sequence's context, takes about as long as computing 16 tokens with them.
-        pairs = sum(map(int.__mul__, plan.token_counts, plan.context_lengths)) + 16 * sum(plan.context_lengths)
+        pairs = math.sumprod(plan.token_counts, plan.context_lengths) + 16 * sum(plan.context_lengths)
         return (bucket + 16) * self.token + (len(plan.row_tokens) + 16) * self.row + pairs * self.pair
 
 

@@ -53,8 +53,8 @@ class Step:
         plan.context_lengths.append(end)
         if count == 1:
             plan.token_ids.append(tokens[start] if start < len(tokens) else ON_DEVICE)
-            for pages, table in zip(plan.token_pages, sequence.tables, strict=True):
-                pages.append(table[start // self.page_size])
+            for number, table in enumerate(sequence.tables):
+                plan.token_pages[number].append(table[start // self.page_size])
         else:
             known = [ON_DEVICE] * count if sequence.slot in plan.unsettled else tokens[start:end]
             self._add_tokens(sequence, known, range(start, end))

@@ -11,10 +11,10 @@ import asyncio
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -50,20 +50,35 @@ class _Overrun:
         return self.seconds > self.limit
 
 
+@dataclass(slots=True)
+class _Job:
+    """A mask to be made on another thread. A Future for each would cost more than most masks do."""
+
+    constraint: "_Constraint"
+    length: int
+    """The sequence's tokens that the mask comes after."""
+    unseen: list[int]
+    drafts: list[int]
+    mask: Mask | None = None
+
+    def run(self) -> None:
+        if self.constraint.job is self:
+            self.mask = self.constraint.matcher.mask_after(self.unseen, self.drafts)
+
+
 class _Constraint:
     def __init__(self, sequence: Sequence, matcher: Matcher) -> None:
         self.sequence = sequence
         self.matcher = matcher
-        self.job: Future[Mask] | None = None
-        self.job_length = 0
-        """The sequence's tokens that `job` makes the mask after."""
+        self.job: _Job | None = None
         self.until_slow = _Overrun(allowance=0.002, limit=0.05)
         self.until_failure = _Overrun(allowance=0.025, limit=1.0)
 
-    def next_mask(self, drafts: list[int]) -> Callable[[], Mask]:
+    def next_job(self, drafts: list[int]) -> _Job:
         tokens = self.sequence.tokens
-        self.job_length = len(tokens)
-        return partial(self.matcher.mask_after, tokens[self.sequence.prompt_length + self.matcher.num_seen :], drafts)
+        unseen = tokens[self.sequence.prompt_length + self.matcher.num_seen :]
+        self.job = _Job(self, len(tokens), unseen, drafts)
+        return self.job
 
     def problem_with(self, mask: Mask) -> str | None:
         """Call it once for each mask."""
@@ -150,25 +165,24 @@ class Constraints:
             self._awaited.discard(sequence_id)
             self._slow.pop(sequence_id, None)
             constraint = self._constraints.pop(sequence_id, None)
-            if constraint and constraint.job:
-                constraint.job.cancel()
+            if constraint:
+                constraint.job = None
 
     def start_slow_masks(self) -> None:
         for constraint in self._slow.values():
             sequence = constraint.sequence
-            has_mask = constraint.job is not None and constraint.job_length == len(sequence.tokens)
+            has_mask = constraint.job is not None and constraint.job.length == len(sequence.tokens)
             if sequence.is_running and not has_mask:
-                constraint.job = self._slow_threads.submit(constraint.next_mask([]))
-                self._wake_when_done(constraint.job)
+                self._wake_when_done(self._slow_threads.submit(constraint.next_job([]).run))
 
     def collect_slow_masks(self) -> list[SequenceFailed]:
         """Let each sequence whose mask is ready take another token. Returns those that cannot go on."""
         failures = []
         for sequence_id, constraint in self._slow.items():
             job = constraint.job
-            if job and job.done() and constraint.sequence.may_sample_up_to < constraint.job_length:
-                constraint.sequence.may_sample_up_to = constraint.job_length
-                problem = constraint.problem_with(job.result())
+            if job and job.mask and constraint.sequence.may_sample_up_to < job.length:
+                constraint.sequence.may_sample_up_to = job.length
+                problem = constraint.problem_with(job.mask)
                 if problem:
                     failures.append(SequenceFailed(id=sequence_id, reason=problem))
         return failures
@@ -186,26 +200,24 @@ class Constraints:
     async def _make_quick_masks(self, wanted: list[tuple[Chunk, _Constraint]], drafts: Drafts) -> None:
         # Those that have been quick for longest go first, so that they are not late behind a newcomer.
         wanted.sort(key=lambda pair: (pair[1].until_slow.seconds, -pair[1].matcher.num_seen))
-        jobs: deque[tuple[Future[Mask], Callable[[], Mask]]] = deque()
-        for chunk, constraint in wanted:
-            constraint.job = Future()
-            jobs.append((constraint.job, constraint.next_mask(drafts.get(chunk.sequence.slot, []))))
+        jobs = deque(constraint.next_job(drafts.get(chunk.sequence.slot, [])) for chunk, constraint in wanted)
         threads = [self._quick_threads.submit(_work_through, jobs) for _ in range(min(_THREADS, len(jobs)))]
-        if threads:
-            await asyncio.wait(map(asyncio.wrap_future, threads), timeout=DEADLINE_SECONDS)
+        if not threads:
+            return
+        _, late_threads = await asyncio.wait(map(asyncio.wrap_future, threads), timeout=DEADLINE_SECONDS)
+        for not_begun in _take_each(jobs):
+            not_begun.constraint.job = None
+        for thread in late_threads:
+            self._wake_when_done(thread)
 
     def _take_mask(self, chunk: Chunk, constraint: _Constraint, outcome: StepMasks) -> None:
         sequence, job, row = chunk.sequence, constraint.job, chunk.sampling_row
-        assert job and row is not None
-        if not job.done():
-            if job.cancel():
-                constraint.job = None
-            else:
-                self._wake_when_done(job)
+        assert row is not None
+        if not (job and job.mask):
             self._make_slow(constraint)
             outcome.late.append(sequence)
             return
-        mask = job.result()
+        mask = job.mask
         problem = None if sequence.id in self._slow else constraint.problem_with(mask)
         if problem:
             outcome.failures.append(SequenceFailed(id=sequence.id, reason=problem))
@@ -215,10 +227,10 @@ class Constraints:
         outcome.masks.rows.extend(range(row, row + len(bits)))
         if chunk.draft:
             outcome.drafts[sequence.slot] = outcome.drafts[sequence.slot][: len(bits) - 1]
-        is_behind = sequence.prompt_length + constraint.matcher.num_seen < constraint.job_length
+        is_behind = sequence.prompt_length + constraint.matcher.num_seen < job.length
         if constraint.until_slow.is_over or is_behind:
             self._slow[sequence.id] = constraint
-            sequence.may_sample_up_to = constraint.job_length
+            sequence.may_sample_up_to = job.length
         else:
             self._slow.pop(sequence.id, None)
             sequence.may_sample_up_to = sys.maxsize
@@ -227,8 +239,8 @@ class Constraints:
         self._slow[constraint.sequence.id] = constraint
         constraint.sequence.may_sample_up_to = 0
 
-    def _wake_when_done(self, job: Future[Mask]) -> None:
-        asyncio.wrap_future(job).add_done_callback(lambda _: self._post(MaskReady()))
+    def _wake_when_done(self, work: Future[None] | asyncio.Future[None]) -> None:
+        asyncio.wrap_future(work).add_done_callback(lambda _: self._post(MaskReady()))
 
     def _compile_if_awaited(self, request: Add) -> LLMatcher | None:
         assert request.sampling.grammar
@@ -241,12 +253,15 @@ class Constraints:
         return self._compiler.result().compile(lark)
 
 
-def _work_through(jobs: deque[tuple[Future[Mask], Callable[[], Mask]]]) -> None:
-    """Several threads may share the jobs. One task for each job would cost more than most masks do."""
+def _work_through(jobs: deque[_Job]) -> None:
+    for job in _take_each(jobs):
+        job.run()
+
+
+def _take_each(jobs: deque[_Job]) -> Iterator[_Job]:
+    """Several threads may share the jobs, and each job goes to one."""
     while True:
         try:
-            job, make = jobs.popleft()
+            yield jobs.popleft()
         except IndexError:
             return
-        if job.set_running_or_notify_cancel():
-            job.set_result(make())

@@ -5,12 +5,12 @@ whose step may yet be dropped, so a preemption costs it nothing, and a replay on
 """
 
 import time
-from dataclasses import dataclass
 from itertools import batched
 
 import numpy as np
 from llguidance import LLMatcher
 from llguidance.numpy import fill_next_token_bitmask
+from msgspec import Struct
 
 from jaxserve.protocol.messages import Sampling
 from jaxserve.text.grammars.compiler import raise_if_failed
@@ -19,8 +19,7 @@ _TOKENS_AT_ONCE = 16
 """Consuming tokens holds the GIL, so a long replay lets go of it now and then."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Mask:
+class Mask(Struct, frozen=True, kw_only=True):
     bits: np.ndarray
     """A row for the next token, and one after each draft that the grammar allows. Each row allows some token."""
     problem: str | None
