@@ -7,11 +7,11 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pydoc_data.topics import topics
 from random import Random
-from statistics import fmean, median
+from statistics import fmean, median, quantiles
 from typing import Any
 
 from jaxserve import LLM, SamplingParams, StructuredOutputsParams
-from jaxserve.bench.figures.harness import QUIET, Rows, Setup, timed
+from jaxserve.bench.figures.harness import PEOPLE, QUIET, Rows, Setup, timed
 from jaxserve.bench.workloads import random_jobs
 
 _CODE = inspect.getsource(textwrap.indent) + inspect.getsource(textwrap.shorten)
@@ -21,18 +21,6 @@ _QUESTIONS = {
     ],
     "open chat": ["Tell me about the history of bridges.", "Write a short story about a fox.", "How do tides work?"],
 }
-_PERSON = {
-    "type": "object",
-    "properties": {
-        "name": {"type": "string", "maxLength": 40},
-        "age": {"type": "integer", "minimum": 0, "maximum": 120},
-        "role": {"enum": ["engineer", "teacher", "pilot", "cook"]},
-        "hobbies": {"type": "array", "items": {"type": "string"}, "maxItems": 3},
-    },
-    "required": ["name", "age", "role", "hobbies"],
-    "additionalProperties": False,
-}
-_PEOPLE = {"type": "array", "items": _PERSON, "minItems": 1000}  # Too long to finish before max_tokens.
 
 
 def _answer(llm: LLM, questions: list[str]) -> list[int]:
@@ -94,17 +82,18 @@ def _list_people(llm: LLM, max_tokens: int, schema: dict[str, Any] | None) -> No
 
 
 def structured(setup: Setup) -> Rows:
-    schemas = {"free": None, "bound": _PEOPLE}
+    schemas = {"free": None, "bound": PEOPLE}
     losses = []
     with LLM(setup.model, **QUIET) as llm:
         for schema in schemas.values():
             _list_people(llm, 8, schema)
-        for number in range(6):
+        for number in range(20):
             order = sorted(schemas, reverse=number % 2 == 0)
             seconds = {name: timed(_list_people, llm, 96, schemas[name])[0] for name in order}
             losses.append(1 - seconds["free"] / seconds["bound"])
-    result = f"{median(losses):.1%}, from {min(losses):.0%} to {max(losses):.0%}"
-    return {"The speed that a JSON Schema costs 16 streams of 96 tokens; six rounds": result}
+    low, middle, high = quantiles(losses)
+    result = f"{middle:.1%}; half of the rounds from {low:.1%} to {high:.1%}"
+    return {"The speed that a JSON Schema costs 16 streams of 96 tokens; 20 rounds": result}
 
 
 def _perplexity(llm: LLM) -> float:

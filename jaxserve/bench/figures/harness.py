@@ -22,6 +22,21 @@ MIB = 1 << 20
 QUIET: dict[str, Any] = {"standby_core": False, "disable_log_stats": True}
 STANDBY_SECONDS = 5
 """Long enough for a standby core to do its imports, which would otherwise run beside a round."""
+EVERY_TOKEN = {"return_token_ids": True}
+"""Without these fields, half a character sends no chunk, and looks like a stall."""
+_PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 40},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "role": {"enum": ["engineer", "teacher", "pilot", "cook"]},
+        "hobbies": {"type": "array", "items": {"type": "string"}, "maxItems": 3},
+    },
+    "required": ["name", "age", "role", "hobbies"],
+    "additionalProperties": False,
+}
+PEOPLE = {"type": "array", "items": _PERSON, "minItems": 1000}
+"""A JSON Schema that is too long to finish before max_tokens."""
 
 type Rows = dict[str, str]
 """What was measured, and its result."""
@@ -77,11 +92,10 @@ class Server:
 
 @asynccontextmanager
 async def serving(
-    setup: Setup, *flags: str, environment: dict[str, str] | None = None, chunk_every_token: bool = False
+    setup: Setup, *flags: str, environment: dict[str, str] | None = None, fields: dict[str, Any] | None = None
 ) -> AsyncIterator[Server]:
-    """Without `chunk_every_token`, half a character sends no chunk, and looks like a stall."""
+    """`fields` go in every request."""
     all_flags = [*flags, *setup.flags]
-    fields = {"return_token_ids": True} if chunk_every_token else None
     with ServerProcess(setup.model, all_flags, environment) as process:
         if "--no-standby-core" not in all_flags:
             await asyncio.sleep(STANDBY_SECONDS)

@@ -18,7 +18,16 @@ import psutil
 from jaxserve import AsyncLLMEngine, EngineArgs
 from jaxserve.bench import standin_core
 from jaxserve.bench.client import open_session
-from jaxserve.bench.figures.harness import QUIET, STANDBY_SECONDS, Rows, Server, Setup, longest_wait, serving
+from jaxserve.bench.figures.harness import (
+    EVERY_TOKEN,
+    QUIET,
+    STANDBY_SECONDS,
+    Rows,
+    Server,
+    Setup,
+    longest_wait,
+    serving,
+)
 from jaxserve.bench.load import engine_target, run_jobs
 from jaxserve.bench.workloads import Job
 from jaxserve.protocol.secret import VARIABLE
@@ -40,7 +49,7 @@ async def _pause_after_killing(server: Server, victim: psutil.Process) -> float:
 
 async def _pauses_after_five_kills(setup: Setup, *flags: str) -> str:
     pauses = []
-    async with serving(setup, *flags, chunk_every_token=True) as server:
+    async with serving(setup, *flags, fields=EVERY_TOKEN) as server:
         for turn in range(5):
             cores = server.process.core_pids
             pauses.append(await _pause_after_killing(server, psutil.Process(cores[turn % len(cores)])))
@@ -59,7 +68,7 @@ async def replica_loss(setup: Setup) -> Rows:
 
 async def huge_prompt(setup: Setup) -> Rows:
     body = {"prompt": "the river runs " * 550_000, "truncate_prompt_tokens": 4}
-    async with serving(setup, chunk_every_token=True) as server, open_session() as session:
+    async with serving(setup, fields=EVERY_TOKEN) as server, open_session() as session:
         running = await server.start_streams(1, 600)
         started = time.monotonic()
         async with session.post(f"{server.process.url}/v1/completions", json=body, raise_for_status=True):
@@ -77,8 +86,8 @@ async def hosts(setup: Setup) -> Rows:
     alone_ms, group_ms, pauses = [], [], []
     try:
         async with (
-            serving(setup, *flags, environment=secret, chunk_every_token=True) as group,
-            serving(setup, "-tp", "2", chunk_every_token=True) as alone,
+            serving(setup, *flags, environment=secret, fields=EVERY_TOKEN) as group,
+            serving(setup, "-tp", "2", fields=EVERY_TOKEN) as alone,
         ):
             for _ in range(setup.rounds):
                 alone_ms.append(1e3 / (await alone.run(1, 8, 64)).output_tokens_per_second)

@@ -8,10 +8,10 @@ import sys
 import tempfile
 from collections import defaultdict
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxserve.bench import standin_core
-from jaxserve.bench.figures.harness import MIB, Rows, Setup, longest_wait, serving, timed
+from jaxserve.bench.figures.harness import EVERY_TOKEN, MIB, PEOPLE, Rows, Setup, longest_wait, serving, timed
 from jaxserve.bench.load import run_jobs
 from jaxserve.bench.measure import measure
 from jaxserve.bench.peaks import measure_peaks
@@ -124,21 +124,29 @@ async def neighbours(setup: Setup) -> Rows:
     }
 
 
+async def _on_the_stand_in(setup: Setup, step_ms: int, count: int, output_len: int, **fields: Any) -> str:
+    async with serving(
+        setup, "--no-standby-core", environment=standin_core.environment(step_ms), fields=fields
+    ) as server:
+        reports = [await server.run(count, 32, output_len) for _ in range(setup.rounds)]
+    busy = []
+    for report in reports:
+        assert report.device_use
+        steps = sum(bucket.steps for bucket in report.device_use.buckets.values())
+        busy.append(steps * step_ms / 1000 / report.seconds)
+    rate = median(report.output_tokens_per_second for report in reports)
+    result = f"{round(rate, -2):,.0f} tokens/s"
+    return f"{result}, with the device {median(busy):.0%} busy" if step_ms else result
+
+
 async def host(setup: Setup) -> Rows:
     rows = {}
     for step_ms in 5, 0:
-        async with serving(setup, "--no-standby-core", environment=standin_core.environment(step_ms)) as server:
-            reports = [await server.run(256, 32, 1800) for _ in range(setup.rounds)]
-        busy = []
-        for report in reports:
-            assert report.device_use
-            steps = sum(bucket.steps for bucket in report.device_use.buckets.values())
-            busy.append(steps * step_ms / 1000 / report.seconds)
-        rate = median(report.output_tokens_per_second for report in reports)
-        result = f"{round(rate, -3):,.0f} tokens/s"
-        if step_ms:
-            result += f", with the device {median(busy):.0%} busy"
-        rows[f"256 streams of (32, 1,800), on a stand-in device that takes {step_ms} ms a step"] = result
+        title = f"256 streams of (32, 1,800), on a stand-in device that takes {step_ms} ms a step"
+        rows[title] = await _on_the_stand_in(setup, step_ms, 256, 1800)
+    for count in 32, 256:
+        title = f"{count} streams of (32, 400) that each follow a JSON Schema, at 5 ms a step"
+        rows[title] = await _on_the_stand_in(setup, 5, count, 400, structured_outputs={"json": PEOPLE})
     return rows
 
 
@@ -152,7 +160,7 @@ async def padding(setup: Setup) -> Rows:
 
 
 async def long_prompts(setup: Setup) -> Rows:
-    async with serving(setup, chunk_every_token=True) as server:
+    async with serving(setup, fields=EVERY_TOKEN) as server:
         step_tokens = int(server.info["max_num_batched_tokens"])
         full_step = median([(await server.run(1, step_tokens, 1)).seconds for _ in range(5)])
         running = await server.start_streams(4, 128)

@@ -3,11 +3,11 @@
 import asyncio
 import socket
 import threading
-from dataclasses import replace
 from types import SimpleNamespace
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from jaxserve.protocol.messages import (
     Abort,
