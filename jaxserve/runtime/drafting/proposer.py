@@ -78,7 +78,8 @@ class Proposer(TargetRunner, ABC):
 def with_draft_cost(shapes: Shapes, target: Decoder, draft: Decoder) -> Shapes:
     """Tell the scheduler what a drafted token costs."""
     assert shapes.limits.speculation
-    ours, theirs = Flops.of(draft), Flops.of(target)
+    ours = Flops.of(draft)
+    theirs = Flops.of(target)
     cost = (ours.flops_per_token + ours.flops_per_row) / (theirs.flops_per_token + theirs.flops_per_row)
     settings = replace(shapes.limits.speculation, cost=min(cost, _HIGHEST_COST))
     return replace(shapes, limits=replace(shapes.limits, speculation=settings))

@@ -6,7 +6,6 @@ that step: see runtime/execution/recent_tokens.py. The same correction is made h
 
 from jaxserve.runtime.cache.caches import Caches
 from jaxserve.runtime.drafting.draft_pages import DraftPages
-from jaxserve.runtime.drafting.drafts import Speculation
 from jaxserve.runtime.scheduling.limits import Limits
 from jaxserve.runtime.scheduling.plan import ON_DEVICE, StepResult
 from jaxserve.runtime.scheduling.sequence import Sequence
@@ -41,13 +40,13 @@ class Speculator:
         spent = list(backlogs.values()).count(1)
 
         drafts = {}
-        for sequence in unsettled:
+        for sequence in unsettled:  # First, so that no stream sits out a step for the sake of another's drafts.
             extra = _beyond_a_decode(backlogs[sequence])
             if backlogs[sequence] and not sequence.has_slow_masks and spent + extra <= capacity:
                 drafts[sequence] = Draft([], sequence.num_dispatched, None)
                 spent += extra
 
-        least_chance = self._least_chance(settings, running)
+        least_chance = self._least_chance(running)
         for sequence, backlog in backlogs.items():
             unjudged = unsettled.get(sequence)
             least_backlog = backlog - len(unjudged.guesses) if unjudged else backlog
@@ -55,7 +54,8 @@ class Speculator:
                 continue
             extra = 0 if sequence in drafts else _beyond_a_decode(backlog)
             most = min(settings.room, capacity) - spent - extra
-            if draft := self._draft(sequence, unjudged, most, least_chance):
+            draft = self._draft(sequence, unjudged, most, least_chance)
+            if draft:
                 drafts[sequence] = draft
                 spent += extra + len(draft.guesses)
         return drafts
@@ -66,8 +66,8 @@ class Speculator:
         self._latest = {}
         for sequence, draft in drafts.items():
             self._latest[sequence] = step.add_with_draft(sequence, draft, after=unsettled.get(sequence))
-        if self._draft_pages and (settings := self._limits.speculation):
-            self._draft_pages.share_out(step, self._least_chance(settings, running))
+        if self._draft_pages:
+            self._draft_pages.share_out(step, self._least_chance(running))
 
     def judge(self, chunk: Chunk, result: StepResult) -> int:
         """How many drafts, from the first on, are what was sampled in their place."""
@@ -123,8 +123,9 @@ class Speculator:
             snapshots.share([backup])
         return Draft(guesses, sequence.num_dispatched, backup)
 
-    def _least_chance(self, settings: Speculation, running: list[Sequence]) -> float:
-        return settings.least_chance(len(running), self._limits.tokens_per_weight_read)
+    def _least_chance(self, running: list[Sequence]) -> float:
+        assert self._limits.speculation
+        return self._limits.speculation.least_chance(len(running), self._limits.tokens_per_weight_read)
 
     def _capacity(self, backlogs: dict[Sequence, int], max_tokens: int) -> int:
         """The tokens that decodes, replays and drafts may take. Prompts keep half of a step."""
