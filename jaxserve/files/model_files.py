@@ -30,6 +30,11 @@ _SMALL_FILES = [
     "additional_chat_templates/tool_use.jinja",
     "vocab.json",
     "merges.txt",
+    "vocab.txt",
+    "sentencepiece.bpe.model",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
     "1_Pooling/config.json",
 ]
 
@@ -64,7 +69,8 @@ class ModelFiles(msgspec.Struct, frozen=True):
         if path.exists():
             return path
         if self.repository is None:
-            raise StartupError(f"{self.folder} has no {filename}. Weights must be in the safetensors format.")
+            advice = " Weights must be in the safetensors format." if filename.endswith(".safetensors") else ""
+            raise StartupError(f"{self.folder} has no {filename}.{advice}")
         return download_file(self.repository, filename, Path(self.folder).name, self.download_dir)
 
     def shard_index(self) -> dict[str, str] | None:

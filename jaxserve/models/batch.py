@@ -32,6 +32,8 @@ class Batch:
     rope_positions: Int[Array, " tokens"]
     is_long: Bool[Array, " tokens"] | None = None
     """For LongRoPE: whether each token's sequence has outgrown the short context."""
+    token_types: Int[Array, " tokens"] | None = None
+    """For an encoder: 1 in the second text of a pair, and otherwise 0."""
     rows: Rows = ALL_ROWS
     previous_hidden: Float[Array, "tokens hidden"] | None = None
     """For a drafting head: the hidden state that came before each token."""
