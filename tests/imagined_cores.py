@@ -39,7 +39,7 @@ class Machine:
 
     def install(self, monkeypatch):
         monkeypatch.setattr(placement, "_gpus", lambda *_, **__: list("01234567"))
-        monkeypatch.setattr(launcher, "CoreProcess", lambda placement: _Process(self, int(placement.gpus[0])))
+        monkeypatch.setattr(launcher, "CoreProcess", lambda placement, stores: _Process(self, int(placement.gpus[0])))
         monkeypatch.setattr(launcher, "_RETRY_DELAYS", (0, 0.01, 0.01))
         return self
 

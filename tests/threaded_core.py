@@ -6,5 +6,5 @@ from jaxserve.runtime.scheduling.buckets import Ladder
 
 
 def install(monkeypatch):
-    monkeypatch.setattr(launcher, "CoreProcess", lambda placement: CoreThread())
+    monkeypatch.setattr(launcher, "CoreProcess", lambda placement, stores: CoreThread())
     monkeypatch.setattr(Ladder, "up_to", lambda largest, **_: Ladder((largest,)))

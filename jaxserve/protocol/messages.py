@@ -12,6 +12,7 @@ from jaxserve.files.identity import ModelIdentity
 from jaxserve.files.model_files import ModelFiles
 from jaxserve.protocol import framing
 from jaxserve.protocol.prompt_parts import Part
+from jaxserve.protocol.stores import Stores
 from jaxserve.sampling_params import KNOBS
 
 
@@ -100,7 +101,11 @@ class Start(_Message, frozen=True, kw_only=True):
     draft_files: ModelFiles | None = None
     """Those that the first core found for the draft model."""
     is_first: bool
+    is_standby: bool = False
+    """Get as ready as is possible beside a core that serves. A second Start says when to take its place."""
     trace_file: str | None = None
+    stores: Stores | None = None
+    """This host's."""
 
 
 class Vocabulary(_Message, frozen=True):

@@ -31,6 +31,7 @@ from jaxserve.protocol.host_messages import (
 )
 from jaxserve.protocol.messages import Ready, Refused, Start
 from jaxserve.protocol.secret import read_secret
+from jaxserve.protocol.stores import Stores
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +64,7 @@ class _Agent:
         self._args, self._files, self._secret, self._drain_seconds = args, files, secret, drain_seconds
         self._where = f"{args.master_addr}:{args.master_port}"
         self._standby: CoreProcess | None = None
+        self._stores = Stores.create()
         self._is_serving = self._is_draining = False
 
     async def run(self) -> None:
@@ -86,11 +88,15 @@ class _Agent:
 
     async def _take_turns(self) -> None:
         while not self._is_draining:
-            self._standby = self._standby or CoreProcess()  # It does its imports while host 0 is sought.
+            self._prepare_standby()  # It does its imports while host 0 is sought.
             channel = await self._connect()
-            process, self._standby = self._standby, None
+            process, self._standby = self._prepare_standby(), None
             with tempfile.TemporaryDirectory(prefix="jaxserve-") as scratch:
                 await self._take_turn(_Turn(channel, process, scratch, self._files))
+
+    def _prepare_standby(self) -> CoreProcess:
+        self._standby = self._standby or CoreProcess(stores=self._stores)
+        return self._standby
 
     async def _connect(self) -> Channel[ToAgent, FromAgent]:
         def connect() -> Channel[ToAgent, FromAgent]:
@@ -150,7 +156,7 @@ class _Agent:
                 case Start():
                     options = message.args | {name: getattr(self._args, name) for name in OWN_OPTIONS}
                     turn.start = structs.replace(
-                        message, args=options, files=turn.files, draft_files=None, trace_file=None
+                        message, args=options, files=turn.files, draft_files=None, trace_file=None, stores=self._stores
                     )
                     process.send(Follow(start=turn.start, scratch=turn.scratch))
                 case _:
@@ -177,7 +183,7 @@ class _Agent:
                 logger.info("Following host 0 at %s, as host %d.", self._where, self._args.node_rank)
                 self._is_serving = True
                 if self._args.standby_core:
-                    self._standby = self._standby or CoreProcess()
+                    self._prepare_standby()
         cause, details = await turn.process.bury(grace=0.5)
         logger.warning("The follower has ended (%s): %s", cause, details.rpartition("\n")[2])
         turn.channel.send(Ended(cause=cause, details=details[-8000:]))

@@ -18,6 +18,7 @@ from jaxserve.errors import EngineUnavailableError, StartupError
 from jaxserve.files.identity import ModelIdentity
 from jaxserve.files.model_files import ModelFiles
 from jaxserve.protocol.messages import Cause, CheckingKernel, CoreInfo, Ready, Refused, Reset, Start
+from jaxserve.protocol.stores import Stores
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Recipe:
     options: dict[str, Any]
     trace_file: str | None
     in_process: bool = False
+    stores: Stores | None = None
     files: ModelFiles | None = None
     draft_files: ModelFiles | None = None
     device: str | None = None
@@ -157,7 +159,7 @@ class Launcher:
         await self.bury()
 
     def _spawn(self) -> CoreLink:
-        return CoreThread() if self._recipe.in_process else CoreProcess(self.placement)
+        return CoreThread() if self._recipe.in_process else CoreProcess(self.placement, self._recipe.stores)
 
     async def _boot(self, *, is_first: bool, recipe: Recipe | None = None) -> CoreInfo:
         recipe = recipe or self._recipe
@@ -174,6 +176,7 @@ class Launcher:
                 draft_files=recipe.draft_files,
                 is_first=is_first,
                 trace_file=recipe.trace_file,
+                stores=recipe.stores,
             )
         )
         check: CheckingKernel | None = None

@@ -17,6 +17,7 @@ from jaxserve.engine.cores.oom_kills import OomKills
 from jaxserve.engine.cores.placement import Placement
 from jaxserve.protocol.host_messages import EXIT_CAUSES
 from jaxserve.protocol.messages import Cause, ToFront
+from jaxserve.protocol.stores import Stores
 
 CORE_MODULE_VARIABLE = "JAXSERVE_CORE_MODULE"
 """Names the module to run instead of jaxserve.runtime. The chaos run and the benchmarks bring their own."""
@@ -28,7 +29,7 @@ _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 class CoreProcess(CoreLink):
     """Make it on the engine's thread: on Linux, the child is killed when the thread that started it ends."""
 
-    def __init__(self, placement: Placement | None = None) -> None:
+    def __init__(self, placement: Placement | None = None, stores: Stores | None = None) -> None:
         placement = placement or Placement()
         ours, theirs = socket.socketpair()
         super().__init__(ours)
@@ -39,7 +40,7 @@ class CoreProcess(CoreLink):
         with theirs, placement.pinned():
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, *map(str, descriptors), str(os.getpid())],
-                pass_fds=descriptors,
+                pass_fds=descriptors + (stores.descriptors if stores else ()),
                 stdin=subprocess.DEVNULL,
                 env=os.environ | placement.environment | {"PYTHONPATH": import_path()},
                 start_new_session=True,  # Ctrl-C in a terminal is for the front alone.

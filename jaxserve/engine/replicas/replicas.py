@@ -19,6 +19,7 @@ from jaxserve.engine.stats import ReplicaStats, Stats
 from jaxserve.errors import EngineUnavailableError, StartupError
 from jaxserve.files.model_files import ModelFiles
 from jaxserve.protocol.messages import CoreInfo
+from jaxserve.protocol.stores import Stores
 from jaxserve.telemetry.tracing import Trace
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,9 @@ class Replicas:
     def __init__(self, args: EngineArgs, on_finished: Callable[[Request], None], *, in_process: bool = False) -> None:
         placements = place_replicas(args)
         self.stats, self.trace = Stats([ReplicaStats() for _ in placements]), Trace.begin(args.profile_dir)
-        self.recipe = Recipe(options=asdict(args), trace_file=self.trace.path, in_process=in_process)
+        self.recipe = Recipe(
+            options=asdict(args), trace_file=self.trace.path, in_process=in_process, stores=Stores.create()
+        )
         self.supervisors = [Supervisor(args, number, placement, self) for number, placement in enumerate(placements)]
         self._args, self._on_finished, self._suspects = args, on_finished, Suspects()
         self._held: list[Request] | None = None
@@ -74,6 +77,8 @@ class Replicas:
         for supervisor in self.supervisors:
             supervisor.fail_everyone(error)
         await _together(supervisor.launcher.close() for supervisor in self.supervisors)
+        if self.recipe.stores:
+            self.recipe.stores.close()
         self.trace.end()
 
     @asynccontextmanager
