@@ -32,6 +32,9 @@ def randomised(make_model, config, seed=0):
     with torch.no_grad():
         for name, parameter in model.named_parameters():  # transformers starts norms at one and biases at zero.
             parameter.normal_(float("norm" in name or "ln_" in name), 0.2)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("e_score_correction_bias", "layer_scalar")):  # Weights that no gradient trains.
+                buffer.add_(0.2 * torch.randn_like(buffer))
     return model
 
 

@@ -8,7 +8,7 @@ from jaxserve.models.config import Fields, ModelConfig
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.families.eagle3_config import is_eagle3
 from jaxserve.models.families.gemma import Gemma2, Gemma3
-from jaxserve.models.families.glm import Glm, Glm4
+from jaxserve.models.families.glm import Glm, Glm4, Glm4Moe
 from jaxserve.models.families.gpt2 import Gpt2
 from jaxserve.models.families.gpt_oss import GptOss
 from jaxserve.models.families.llama import Llama
@@ -19,7 +19,7 @@ from jaxserve.models.families.qwen_hybrid import Qwen3Next, Qwen35, Qwen35Moe
 
 FAMILIES: tuple[type[Decoder], ...] = (
     *(Llama, Mistral, Qwen2, Qwen3, Glm, Glm4, Gemma2, Gemma3, Phi3, Gpt2),
-    *(Mixtral, Qwen3Moe, GptOss),
+    *(Mixtral, Qwen3Moe, GptOss, Glm4Moe),
     *(Qwen3Next, Qwen35, Qwen35Moe),
 )
 

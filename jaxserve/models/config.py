@@ -11,9 +11,10 @@ from jaxserve.models.layers.rope import Rope
 
 type LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
 """How a layer sees earlier tokens: all of them, a window of them, or through a recurrent state of any kind."""
-type Activation = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh"]
+type Activation = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu2"]
 
 _SIZE = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+_COUNT = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _MOST_LAYERS = 1024
 
 
@@ -40,6 +41,10 @@ class Fields:
     def size(self, name: str, default: Any = ...) -> int:
         return self.get(name, _SIZE, default)
 
+    def count(self, name: str) -> int:
+        """A size that may be zero, as it is by default."""
+        return self.get(name, _COUNT, 0)
+
     def flag(self, name: str) -> bool:
         return self.get(name, bool, False)
 
@@ -64,6 +69,17 @@ class ExpertsConfig:
     intermediate_size: int
     renormalised: bool = True
     """Whether the chosen experts' weights are scaled to a sum of one."""
+    shared_size: int | None = None
+    """The intermediate size of an MLP that every token takes too."""
+    latent_size: int | None = None
+    """The width of the chosen experts' inputs and outputs, if that is not the hidden size."""
+
+    # For a `SigmoidRouter`.
+    groups: int = 1
+    active_groups: int = 1
+    """A token chooses its experts from only this many groups."""
+    scale: float = 1.0
+    """Of the weights, once they are renormalised."""
 
     @classmethod
     def in_place_of_the_mlp(cls, fields: Fields) -> "ExpertsConfig":
@@ -71,9 +87,32 @@ class ExpertsConfig:
         count, active = fields.size("num_local_experts"), fields.size("num_experts_per_tok")
         return cls(count=count, active=active, intermediate_size=fields.size("intermediate_size"))
 
+    @classmethod
+    def in_groups(cls, fields: Fields, **particulars: Any) -> "ExpertsConfig":
+        """As DeepSeek V3 spells it, and the families that took over its router."""
+        size = fields.size("moe_intermediate_size")
+        common = {
+            "count": fields.size("n_routed_experts"),
+            "active": fields.size("num_experts_per_tok"),
+            "intermediate_size": size,
+            "renormalised": fields.flag("norm_topk_prob"),
+            "shared_size": size * fields.count("n_shared_experts") or None,
+            "groups": fields.size("n_group", 1),
+            "active_groups": fields.size("topk_group", 1),
+            "scale": fields.get("routed_scaling_factor", float, 1.0),
+        }
+        return cls(**common | particulars)
+
     def __post_init__(self) -> None:
-        if self.active > self.count:
-            raise StartupError(f"config.json asks for {self.active} experts a token, and has only {self.count}.")
+        per_group, left_over = divmod(self.count, self.groups)
+        if left_over or self.active_groups > self.groups or (self.groups > 1 and per_group < 2):
+            raise StartupError(
+                f"config.json has {self.count} experts, n_group = {self.groups} and topk_group = {self.active_groups}. "
+                "The groups must be equal, of two experts or more, and at least as many as topk_group."
+            )
+        eligible = per_group * self.active_groups
+        if self.active > eligible:
+            raise StartupError(f"config.json asks for {self.active} experts a token, and has only {eligible}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +134,8 @@ class ModelConfig:
     window: int | None = None
     windowed_rope: Rope | None = None
     """For the sliding layers, if theirs differs."""
+    has_head_norms: bool = False
+    """Whether queries and keys are normed, in a family that leaves that open."""
     attention_scale: float | None = None
     """Default: head_dim ** -0.5."""
     scales_by_depth: bool = False
@@ -103,7 +144,6 @@ class ModelConfig:
     logit_cap: float | None = None
     embedding_scale: float = 1.0
     experts: ExpertsConfig | None = None
-    shared_expert_size: int | None = None
     mixer_config: Any = None
     """The frozen settings of a mixer other than `SelfAttention`, such as a `DeltaNetConfig`."""
     in_one_table: bool = False

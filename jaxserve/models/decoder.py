@@ -1,6 +1,6 @@
 """What every family has in common: an embedding, a run of blocks, a last norm and a head."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxserve.models import training_forward
 from jaxserve.models.batch import Batch
-from jaxserve.models.caches import Addresses, Cache, CacheLayout, LayerCache, PagedSpec
+from jaxserve.models.caches import Addresses, Cache, CacheLayout, CacheSpec, LayerCache, PagedSpec
 from jaxserve.models.config import Fields, LayerKind, LayerType, ModelConfig
 from jaxserve.models.layers.attention import KeyValueSpec, SelfAttention
 from jaxserve.models.layers.basic import MLP, Embedding, Head, Hidden, RMSNorm
@@ -109,6 +109,12 @@ class Decoder(nnx.Module):
         arrays = [*cache.pool, *cache.recurrent]
         specs = dict.fromkeys(spec for spec in self.cache_specs if spec)
         kernels = {spec: spec.for_step(self.layout, addresses, arrays[index_of(spec)]) for spec in specs}
+        return self.run_layers(batch, kernels, cache)
+
+    def run_layers(self, batch: Batch, kernels: Mapping[CacheSpec, Any], cache: Cache) -> tuple[Hidden, Cache]:
+        """From the embedding to the last norm, with a kernel for each kind of cache."""
+        index_of = self.cache_layout.index_of
+        arrays = [*cache.pool, *cache.recurrent]
         batch = replace(batch, rotations=self.rotations(batch))
         places = self.cache_layout.places[: len(self.entries)]
         lookup = jnp.asarray(np.column_stack([self.entries, places]), jnp.int32)

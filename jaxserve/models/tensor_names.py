@@ -29,10 +29,14 @@ def canonical_name(tensor: str) -> str | None:
 
 def split_experts(tensor: str, shape: tuple[int, ...], names: tuple[str, ...] = ()) -> dict[str, View]:
     """Views of a tensor that holds every expert, if this is one. `names` are an expert's gate, up and down."""
-    found = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", tensor)
+    found = re.fullmatch(r"(.*\.experts)\.(gate_up|up|down)_proj", tensor)
     if not found or len(shape) != 3:
         return {}
     gate, up, down = names or ("gate_proj", "up_proj", "down_proj")
     half = shape[1] // 2
-    rows = {gate: slice(half), up: slice(half, None)} if found[2] == "gate_up" else {down: slice(None)}
+    rows = {
+        "gate_up": {gate: slice(half), up: slice(half, None)},
+        "up": {up: slice(None)},
+        "down": {down: slice(None)},
+    }[found[2]]
     return {f"{found[1]}.{n}.{name}.weight": View((n, some)) for n in range(shape[0]) for name, some in rows.items()}

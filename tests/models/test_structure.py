@@ -16,11 +16,14 @@ from jaxserve.models.layers.block import find_repeats
 from jaxserve.models.layers.experts import _arrange
 
 arrange = jax.jit(_arrange, static_argnums=(1, 2))
+# transformers' own defaults for these make no model that could run.
+MENDED_DEFAULTS = {"glm4_moe": {"num_attention_heads": 32}}
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
 def test_a_key_that_config_json_leaves_out_means_what_it_does_to_transformers(family):
-    full = hf.AutoConfig.for_model(family.MODEL_TYPES[0]).to_dict()
+    model_type = family.MODEL_TYPES[0]
+    full = hf.AutoConfig.for_model(model_type, **MENDED_DEFAULTS.get(model_type, {})).to_dict()
     is_size = ("vocab_size", "hidden_size", "intermediate_size", "_layers", "_heads", "_head_dim", "n_", "num_experts")
     sizes = {key: value for key, value in full.items() if key.endswith(is_size) or key.startswith(is_size)}
     bare = {key: value for key, value in sizes.items() if key not in family.DEFAULTS}

@@ -19,6 +19,15 @@ _SIZES = {
     **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0),
 }
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 22}
+GROUPED_EXPERTS = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 22,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+}
 _HYBRID = {
     "num_hidden_layers": 4,
     "layer_types": ["linear_attention", "full_attention"] * 2,
@@ -79,6 +88,9 @@ CONFIGS = {
     "qwen3-next": partial(_sized, hf.Qwen3NextConfig, shared_expert_intermediate_size=30, **_HYBRID | _EXPERTS),
     "qwen3.5": partial(_sized, hf.Qwen3_5TextConfig, **_HYBRID),
     "qwen3.5-moe": _qwen35_moe,
+    "glm4.5": partial(
+        _sized, hf.Glm4MoeConfig, num_hidden_layers=3, attention_bias=True, use_qk_norm=True, **GROUPED_EXPERTS
+    ),
 }
 # As these two are published: with a part for pictures, which is not loaded.
 WITH_SIGHT = {

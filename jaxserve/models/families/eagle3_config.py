@@ -28,8 +28,6 @@ class Eagle3Config(ModelConfig):
     """`vocab_size` is the target's."""
 
     taps: TapsConfig
-    has_head_norms: bool
-    """Whether queries and keys are normed, as Qwen3's are."""
     norm_before_residual: bool
     norm_output: bool
     """Whether the next draft takes this one's state after the last norm, and not before."""

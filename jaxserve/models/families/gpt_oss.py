@@ -9,6 +9,7 @@ from jaxserve.models.layers.attention import SelfAttention
 from jaxserve.models.layers.basic import MLP
 from jaxserve.models.layers.block import Block
 from jaxserve.models.layers.experts import Experts
+from jaxserve.models.layers.router import Router
 from jaxserve.models.tensor_names import View
 from jaxserve.models.weights import Scope
 
@@ -43,7 +44,7 @@ class GptOss(Decoder):
 
     def make_block(self, scope: Scope, kind: LayerKind) -> Block:
         expert = partial(MLP, inner=("gate_up_proj",) * 2, interleaved=True, gate="clamped_swiglu")
-        experts = Experts(scope / "mlp", expert, router="router", router_bias=True)
+        experts = Experts(scope / "mlp", expert, router=Router(scope / "mlp", "router", bias=True))
         return Block(scope, SelfAttention(scope / "self_attn", kind.mixer, sinks=True), experts)
 
     @classmethod

@@ -56,7 +56,7 @@ class Qwen3Moe(Qwen3):
         return ModelConfig.from_fields(fields, mixer_of=all_sliding_if_windowed(fields), **read_experts(fields))
 
 
-def read_experts(fields: Fields) -> dict[str, Any]:
+def read_experts(fields: Fields, *, shared_size: int | None = None) -> dict[str, Any]:
     """The arguments of `ModelConfig.from_fields` that say which layers have which experts."""
     dense, step = fields.get("mlp_only_layers", list[int], []), fields.size("decoder_sparse_step", 1)
     experts = ExpertsConfig(
@@ -64,6 +64,7 @@ def read_experts(fields: Fields) -> dict[str, Any]:
         active=fields.size("num_experts_per_tok"),
         intermediate_size=fields.size("moe_intermediate_size"),
         renormalised=fields.flag("norm_topk_prob"),
+        shared_size=shared_size,
     )
     return {"experts": experts, "is_sparse": lambda layer: layer not in dense and (layer + 1) % step == 0}
 

@@ -58,7 +58,10 @@ class Qwen35(Decoder):
             if kind.mixer == "linear_attention"
             else SelfAttention(scope / "self_attn", kind.mixer, head_norm=self.NORM, gated=True)
         )
-        return Block(scope, mixer, (Experts if kind.sparse else MLP)(scope / "mlp"), norm=self.NORM)
+        if not kind.sparse:
+            return Block(scope, mixer, MLP(scope / "mlp"), norm=self.NORM)
+        experts = Experts(scope / "mlp", shared="shared_expert", shared_gate="shared_expert_gate")
+        return Block(scope, mixer, experts, norm=self.NORM)
 
 
 class Qwen35Moe(Qwen35):
@@ -69,7 +72,7 @@ class Qwen35Moe(Qwen35):
     @classmethod
     def read_config(cls, fields: Fields, **experts: Any) -> ModelConfig:
         shared = fields.size("shared_expert_intermediate_size")
-        return super().read_config(fields, shared_expert_size=shared, **read_experts(fields))
+        return super().read_config(fields, **read_experts(fields, shared_size=shared))
 
 
 class Qwen3Next(Qwen35Moe):

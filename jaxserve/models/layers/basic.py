@@ -84,8 +84,8 @@ class LayerNorm(RMSNorm):
 
 class MLP(nnx.Module):
     """`inner` names the gate and the up projection, or one projection that has no gate. A name that is given twice
-    holds both: in halves, or else `interleaved`. `gate` takes the place of the config's activation. The result
-    is a partial sum.
+    holds both: in halves, or else `interleaved`. `gate` takes the place of the config's activation. `width` is that
+    of its inputs and outputs, and `size` that in between. The result is a partial sum.
     """
 
     def __init__(
@@ -95,25 +95,35 @@ class MLP(nnx.Module):
         down: str = "down_proj",
         *,
         size: int | None = None,
+        width: int | None = None,
         interleaved: bool = False,
         gate: Gate | None = None,
     ) -> None:
         config, axis = scope.config, "expert_mlp" if scope.experts else "mlp"
         size = size or config.intermediate_size
+        width = width or config.hidden_size
         rows = scope.layout.split_evenly(size, axis)
         parts = [Part(name, size, rows) for name in inner]
         if len(set(inner)) < len(inner):
             stride, step = (2, 1) if interleaved else (1, size)
             parts = [Part(inner[0], 2 * size, spread(rows, 1, stride=stride, start=start)) for start in (0, step)]
-        self.inner = Linear(scope, parts, (axis, None), bias=config.mlp_bias)
-        self.down = Linear.to_hidden(scope, down, Part("", size, rows), axis, bias=config.mlp_bias)
+        self.inner = Linear(scope, parts, (axis, None), inputs=Part.whole("", width), bias=config.mlp_bias)
+        outputs = Part.whole(down, width)
+        self.down = Linear(scope, [outputs], (None, axis), inputs=Part("", size, rows), bias=config.mlp_bias)
         self.rowwise = scope.layout.backend.rowwise
-        self.activation = _ACTIVATIONS[config.activation]
-        self.gate: Gate | None = (gate or self.activation) if len(parts) > 1 else None
+        self.activation = config.activation
+        self.gate = gate
+        self.is_gated = len(parts) > 1
 
     def __call__(self, hidden: Array, at: Entry | RowTiles, batch: Batch | None = None) -> Array:
         """Experts' rows are not a batch's."""
         rows = batch.rows if batch else ALL_ROWS
         inner = self.inner.fused(hidden, at, rows)
-        activated = self.rowwise.gate(self.gate, inner) if self.gate else self.rowwise.activate(self.activation, inner)
-        return self.down.fused(activated, at, rows)
+        return self.down.fused(self._activate(inner), at, rows)
+
+    def _activate(self, inner: Array) -> Array:
+        if self.activation == "relu2":  # Each product is rounded once, so XLA's bits are the same in any batch.
+            gate, up = jnp.split(inner, 2, -1) if self.is_gated else (inner, 1)
+            return jnp.square(jnp.maximum(gate, 0)) * up
+        kind = _ACTIVATIONS[self.activation]
+        return self.rowwise.gate(self.gate or kind, inner) if self.is_gated else self.rowwise.activate(kind, inner)

@@ -17,41 +17,71 @@ from jaxserve.errors import StartupError
 from jaxserve.models.batch import Batch
 from jaxserve.models.layers.basic import MLP, Hidden
 from jaxserve.models.layers.linear import Linear
+from jaxserve.models.layers.router import Router, Routes
 from jaxserve.models.weights import Entry, Part, Scope
 from jaxserve.pallas_kernels.matmul.matrix import RowTiles
 
 
 class Experts(nnx.Module):
+    """`shared` names an MLP that every token takes, and `shared_gate` a module that weighs its output.
+
+    `latent` names the projections into and out of the narrower space in which some families' chosen experts work.
+    """
+
     def __init__(
-        self, scope: Scope, make_expert: Callable[..., MLP] = MLP, *, router: str = "gate", router_bias: bool = False
+        self,
+        scope: Scope,
+        make_expert: Callable[..., MLP] = MLP,
+        *,
+        router: Router | None = None,
+        shared: str = "shared_experts",
+        shared_gate: str | None = None,
+        latent: tuple[str, str] = ("fc1_latent_proj", "fc2_latent_proj"),
     ) -> None:
-        config, self.layout = scope.config.experts, scope.layout
+        config = scope.config.experts
         assert config
-        self.config, shares = config, self.layout.shares("experts")
+        self.config = config
+        self.layout = scope.layout
+        shares = self.layout.shares("experts")
         if config.count % shares:
             raise StartupError(
                 f"{config.count} experts cannot be shared evenly among {shares} devices. "
                 "Leave enable_expert_parallel out, or change tensor_parallel_size."
             )
         self.num_held = config.count // shares
-        parts = [Part.whole(router, config.count)]
-        self.router = Linear(scope, parts, (None, None), bias=router_bias, keep_unquantised=True)
+        self.router = router or Router(scope)
         each = replace(scope / "experts.{expert}", experts=config.count)
-        self.experts = make_expert(each, size=config.intermediate_size)
-        size = scope.config.shared_expert_size
-        self.shared = MLP(scope / "shared_expert", size=size) if size else None
-        gate = [Part.whole("shared_expert_gate", 1)]
-        self.shared_gate = Linear(scope, gate, (None, None), keep_unquantised=True) if size else None
+        self.experts = make_expert(each, size=config.intermediate_size, width=config.latent_size)
+        self.latent = _Latent(scope, *latent, config.latent_size) if config.latent_size else None
+        self.shared = make_expert(scope / shared, size=config.shared_size) if config.shared_size else None
+        self.shared_gate = (
+            Linear(scope, [Part.whole(shared_gate, 1)], (None, None), keep_unquantised=True) if shared_gate else None
+        )
 
     def __call__(self, hidden: Hidden, entry: Entry, batch: Batch) -> Hidden:
         """A partial sum."""
-        config, tokens, rowwise = self.config, len(hidden), self.layout.backend.rowwise
-        logits = self.router.fused(hidden, entry, batch.rows)
-        weights, chosen = rowwise.route(logits, config.active, renormalised=config.renormalised)
-        chosen -= self.layout.share_index("experts") * self.num_held
+        rowwise = self.layout.backend.rowwise
+        routes = self.router(hidden, entry, batch)
+        if self.latent:
+            narrow = self.latent.into.fused(hidden, entry, batch.rows)
+            mixed = self.latent.out_of.fused(self.follow(routes, narrow, entry, batch), entry, batch.rows)
+        else:
+            mixed = self.follow(routes, hidden, entry, batch)
+        if not self.shared:
+            return mixed
+        shared = self.shared(hidden, entry, batch)
+        if self.shared_gate:
+            gate = rowwise.activate("sigmoid", self.shared_gate.fused(hidden, entry, batch.rows))
+            shared = rowwise.weighted_sum(shared[:, None], gate)
+        return mixed + shared
+
+    def follow(self, routes: Routes, hidden: Hidden, entry: Entry, batch: Batch) -> Hidden:
+        """The weighted outputs of each token's chosen experts, as a partial sum."""
+        config = self.config
+        chosen = routes.experts - self.layout.share_index("experts") * self.num_held
         is_held = (chosen >= 0) & (chosen < self.num_held) & batch.is_real[:, None]
 
-        experts_in_use = config.count * (1 - (1 - config.active / config.count) ** tokens)
+        experts_in_use = config.count * (1 - (1 - config.active / config.count) ** len(hidden))
         height = self.layout.backend.matmul.tile_height(chosen.size / experts_in_use)
         rows, tiles = _arrange(jnp.where(is_held, chosen, self.num_held).ravel(), self.num_held, height)
         sources = jnp.zeros(len(tiles.matrices) * height, jnp.int32)
@@ -59,11 +89,16 @@ class Experts(nnx.Module):
         inputs = hidden.astype(self.layout.operand_dtype).at[sources.reshape(-1, height)].get(mode="clip")
         outputs = self.experts(inputs, replace(tiles, matrices=entry * self.num_held + tiles.matrices))
         outputs = outputs.reshape(len(sources), -1).at[rows.reshape(chosen.shape)].get(mode="clip")
-        mixed = rowwise.weighted_sum(jnp.where(is_held[..., None], outputs, 0), weights)
-        if self.shared and self.shared_gate:
-            gate = rowwise.activate("sigmoid", self.shared_gate.fused(hidden, entry, batch.rows))
-            mixed += rowwise.weighted_sum(self.shared(hidden, entry, batch)[:, None], gate)
-        return mixed
+        return self.layout.backend.rowwise.weighted_sum(jnp.where(is_held[..., None], outputs, 0), routes.weights)
+
+
+class _Latent(nnx.Module):
+    """Every device holds both projections whole. They have no bias, so a partial sum stays one."""
+
+    def __init__(self, scope: Scope, into: str, out_of: str, size: int) -> None:
+        self.into = Linear(scope, [Part.whole(into, size)], (None, None))
+        outputs = Part.whole(out_of, scope.config.hidden_size)
+        self.out_of = Linear(scope, [outputs], (None, None), inputs=Part.whole("", size))
 
 
 def _arrange(experts: Int[Array, " choices"], count: int, height: int) -> tuple[Int[Array, " choices"], RowTiles]:
