@@ -62,7 +62,11 @@ class Sampling(Struct, frozen=True, kw_only=True):
     grammar: Grammar | None = None
     adapter: Adapter | None = None
     embeds: bool = False
-    """With max_tokens 0: report the hidden state of the prompt's last token."""
+    """With max_tokens 0: report the prompt's pooled vector, or its last hidden state if the model generates."""
+    second_segment: int | None = None
+    """For a pair of texts: the first token whose type is 1."""
+    pooled_from: int = 0
+    """Pooling leaves out this many leading tokens."""
     cache_scope: bytes = b""
     """Empty, or a digest of whatever else two requests must have in common to share pages."""
     is_long: bool = False
@@ -186,6 +190,7 @@ class CoreInfo(Struct, frozen=True, kw_only=True):
     """For a query that meets a key, in all layers."""
     cuda_graphs: CudaGraphs = "none"
     hidden_size: int = 0
+    """The length of an embedding, or a classifier's number of labels."""
     has_head: bool = True
     """A checkpoint without one can only embed."""
     has_equal_bits: bool = False

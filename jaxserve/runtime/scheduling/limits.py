@@ -29,6 +29,12 @@ class Limits:
     num_host_pages: int = 0
     num_adapter_slots: int = 0
     speculation: Speculation | None = None
+    whole_input_tokens: int | None = None
+    """Set for a model without a cache: a step takes whole inputs of up to this many tokens, or a longer one alone."""
+
+    @property
+    def step_tokens(self) -> int:
+        return self.whole_input_tokens or self.token_buckets.sizes[-1]
 
     def pages_for(self, length: int) -> int:
         """The most pages that a sequence holds on its way to `length` tokens."""

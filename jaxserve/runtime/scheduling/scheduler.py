@@ -40,7 +40,7 @@ class _Preparations:
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.max_step_tokens = limits.token_buckets.sizes[-1]
+        self.max_step_tokens = limits.step_tokens
         self.caches = Caches(limits)
         self.sequences: dict[int, Sequence] = {}
         self._turns = Turns(limits)
@@ -170,6 +170,8 @@ class Scheduler:
     def _spend_budget(self, drafts: dict[Sequence, Draft]) -> list[Share]:
         """The tokens that each sequence without drafts computes: decodes first, then prefills in order of rank."""
         backlogs = {sequence: backlog for sequence in self.running if (backlog := sequence.backlog)}
+        if self.limits.whole_input_tokens:
+            return self._turns.whole_inputs(backlogs, self.max_step_tokens)
         for sequence in drafts | self._speculator.unsettled:
             backlogs.pop(sequence, None)
         decodes: list[Share] = []

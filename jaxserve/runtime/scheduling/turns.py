@@ -102,6 +102,18 @@ class Turns:
                 sequence.last_turn = next(self._clock)
         return {sequence: granted[sequence] for sequence in wanted if sequence in granted}
 
+    def whole_inputs(self, lengths: dict[Sequence, int], max_tokens: int) -> list[tuple[Sequence, int]]:
+        """Fill a step with inputs that cannot be cut, in the order in which they started. The first always goes."""
+        for sequence in lengths:
+            sequence.last_turn = sequence.last_turn or next(self._clock)
+        shares: list[tuple[Sequence, int]] = []
+        left = max_tokens
+        for sequence in sorted(lengths, key=attrgetter("priority", "last_turn")):
+            if lengths[sequence] <= left or not shares:
+                shares.append((sequence, lengths[sequence]))
+                left -= lengths[sequence]
+        return shares
+
     def _allowances(self, wanted: dict[Sequence, int], max_tokens: int) -> dict[str, int]:
         demands: Counter[str] = Counter()
         for sequence, num_tokens in wanted.items():
