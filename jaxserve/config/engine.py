@@ -168,6 +168,11 @@ class EngineArgs:
         at_least=0.1,
     )
     standby_core: bool = option(True, "Keep a spare process ready, so that recovery is quick.", group="Recovery")
+    keep_weights: bool = option(
+        True,
+        "Keep the weights in the host's memory if there is room, so that a new core reads no file.",
+        group="Recovery",
+    )
     incident_dir: str | None = option(
         None, "Where incident reports go. Default: incidents/ in the cache folder.", group="Recovery"
     )

@@ -105,8 +105,10 @@ class Start(_Message, frozen=True, kw_only=True):
     draft_files: ModelFiles | None = None
     """Those that the first core found for the draft model."""
     is_first: bool
+    identity: ModelIdentity | None = None
+    """That of the cores before this one."""
     is_standby: bool = False
-    """Get as ready as is possible beside a core that serves. A second Start says when to take its place."""
+    """Get as ready as is possible beside a core that serves, and say StandingBy."""
     trace_file: str | None = None
     stores: Stores | None = None
     """This host's."""
@@ -155,6 +157,10 @@ class Alive(_Message, frozen=True):
 
     awaits_grammars: bool = False
     """There is work, and no step can run until a grammar has been compiled or a mask made."""
+
+
+class StandingBy(_Message, frozen=True):
+    """A standby can go no further. Sending this returns once a second Start has told it to take over."""
 
 
 class CheckingKernel(_Message, frozen=True):
@@ -294,7 +300,9 @@ class Fault(_Message, frozen=True):
 
 
 type ToCore = Start | Vocabulary | Add | Abort | Pace | Reset
-type ToFront = Alive | CheckingKernel | Ready | Refused | StepStarted | StepFinished | SequenceFailed | Fault
+type ToFront = (
+    Alive | StandingBy | CheckingKernel | Ready | Refused | StepStarted | StepFinished | SequenceFailed | Fault
+)
 
 
 def frame(message: ToCore | ToFront) -> bytes:
