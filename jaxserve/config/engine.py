@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from jaxserve.config.generation import check_overrides
 from jaxserve.config.options import check_options, option
+from jaxserve.config.pooling import read_pooler_config
 from jaxserve.config.speculation import complete_speculation
 from jaxserve.config.vllm import takes_vllm_keywords
 from jaxserve.errors import StartupError
@@ -74,6 +75,17 @@ class EngineArgs:
     )
     seed: int | None = option(None, "Seeds the requests that bring no seed. Default: random.", group="Model")
     max_logprobs: int = option(20, "The most alternatives a request may ask logprobs for.", group="Model", at_least=0)
+    runner: Literal["auto", "generate", "pooling"] = option(
+        "auto", "Whether the model generates, or only embeds or classifies. auto reads its folder.", group="Model"
+    )
+    convert: Literal["auto", "none", "embed", "classify"] = option(
+        "auto", "embed makes any model an embedder. classify insists on a classifier.", group="Model"
+    )
+    pooler_config: dict[str, Any] | None = option(
+        None,
+        "Replaces the folder's pooling_type (CLS, MEAN, LAST), use_activation, dimensions, logit_mean or logit_sigma.",
+        group="Model",
+    )
 
     tensor_parallel_size: int = option(
         1, "Shard the model over this many devices.", group="Devices and memory", at_least=1, short="-tp"
@@ -196,6 +208,7 @@ class EngineArgs:
             logger.warning("max_loras and max_lora_rank have no effect without enable_lora.")
             self.max_loras, self.max_lora_rank = EngineArgs.max_loras, EngineArgs.max_lora_rank
         check_overrides(self.override_generation_config or {})
+        read_pooler_config(self.pooler_config)
         if self.speculative_config is not None:
             self.speculative_config = complete_speculation(self.speculative_config)
         self._check_hosts()
@@ -212,6 +225,12 @@ class EngineArgs:
     def asked_context(self) -> int | None:
         """max_model_len, if it is a length."""
         return None if self.max_model_len == AS_MUCH_AS_FITS else self.max_model_len
+
+    @property
+    def pooling_options(self) -> dict[str, Any]:
+        """The keywords of `read_pooler`."""
+        pooling_type = read_pooler_config(self.pooler_config).pooling_type
+        return {"runner": self.runner, "convert": self.convert, "pooling_type": pooling_type}
 
     def _check_hosts(self) -> None:
         if self.node_rank >= self.nnodes:

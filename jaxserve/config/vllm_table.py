@@ -39,6 +39,7 @@ IGNORED = {
         monokernel disable_cascade_attn override_attention_dtype= enable_bf16x3_router_gemm use_fp64_gumbel
         sparse_indexer_topk_backend= gdn_prefill_backend= kda_prefill_backend= kda_decode_backend= mamba_backend=
         mamba_prefill_backend= mamba_ssu_algorithm= use_replayssm replayssm_buffer_len= enable_flash_late_interaction
+        pooler_config.enable_flash_late_interaction
         speculative_disable_mqa_scorer additional_config= override_neuron_config= engram_config=""",
     "The layout over devices follows from --tensor-parallel-size and --enable-expert-parallel alone.": """
         disable_custom_all_reduce all2all_backend= enable_eplb eplb_config= eplb_window_size= eplb_step_interval=
@@ -105,11 +106,10 @@ IGNORED = {
 }
 
 REFUSED = {
-    "A decoder both generates and embeds, with no flag. It cannot classify, score or transcribe.": """
-        runner=auto|generate|pooling task=auto|generate|embed|embedding convert=auto|none|embed""",
-    "An embedding is the last token's hidden state, normalised.": """
-        pooler_config= pooler_config.pooling_type=LAST pooler_config.seq_pooling_type=LAST pooler_config.task=embed
-        pooler_config.normalize=True pooler_config.use_activation=True""",
+    "An input gives one vector, and not one for each token.": """
+        pooler_config.tok_pooling_type= pooler_config.step_tag_id= pooler_config.returned_token_ids=""",
+    "An input that is too long is cut, and not pooled in chunks. Split it first.": """
+        pooler_config.enable_chunked_processing pooler_config.max_embed_len=""",
     "A model is split by --tensor-parallel-size alone, over several hosts too. Multiply that instead.": """
         pipeline_parallel_size=1 prefill_context_parallel_size=1""",
     "One server runs a fixed number of replicas. For more, start several servers behind a load balancer.": """
@@ -140,7 +140,7 @@ REFUSED = {
     "Replies cannot carry this. A request may ask for return_token_ids.": """
         return_tokens_as_token_ids enable_return_routed_experts return_sampling_mask aux_output_config=
         enable_per_request_metrics per_request_spec_decode_metrics=none""",
-    "A prompt is text or token ids, and the model is a decoder of text.": """
+    "A prompt is text or token ids, and the model reads only text.": """
         enable_prompt_embeds mm_encoder_only diffusion_config=""",
     "An adapter is a LoRA, and is applied whole.": """
         lora_target_modules+ long_lora_scaling_factors= qlora_adapter_name_or_path= enable_prompt_adapter
@@ -167,6 +167,12 @@ RENAMED = {
     "ngram_prompt_lookup_max": "speculative_config.prompt_lookup_max",
     "structured_outputs_config.reasoning_parser": "reasoning_parser",
     "override_pooler_config": "pooler_config",
+    "task": "convert",
+    "pooler_config.task": "convert",
+    "pooler_config.seq_pooling_type": "pooler_config.pooling_type",
+    "pooler_config.normalize": "pooler_config.use_activation",
+    "pooler_config.activation": "pooler_config.use_activation",
+    "pooler_config.softmax": "pooler_config.use_activation",
 }
 
 # vLLM's values of a declared option, in lower case, and ours for each.
@@ -176,6 +182,7 @@ SYNONYMS: dict[str, Mapping[str, str | int | None]] = {
     "quantization": {"none": None, "auto_awq": "awq", "auto_gptq": "gptq", "gpt_oss_mxfp4": "mxfp4"},
     "tool_call_parser": {"qwen3_json": "hermes"},
     "reasoning_parser": {"": None},
+    "convert": {"generate": "none", "embedding": "embed", "score": "auto"},  # The values of vLLM's old --task.
 }
 
 # Values of a declared option that leave it at its default, and why.

@@ -11,6 +11,7 @@ from jaxserve.cli import build_parser, flags, main
 from jaxserve.cli.flags import engine_args, given_options, server_command
 from jaxserve.config import ServerArgs, engine, vllm
 from jaxserve.config.vllm import RULES, as_flag, translate
+from jaxserve.config.vllm_table import RENAMED
 
 HERE = Path(__file__).parent
 CARD_LINES = [line for line in (HERE / "model_card_lines.txt").read_text().splitlines() if line.startswith("vllm ")]
@@ -47,7 +48,8 @@ def test_each_flag_on_a_model_cards_line_is_either_used_or_gets_a_notice(line, n
     options = asdict(args) | asdict(server) | (args.hf_overrides or {})
     for name in re.findall(r" --(?:no-)?([\w-]+)", line):
         is_noticed = any(notice.startswith(as_flag(name)) for notice in notices)
-        assert is_noticed or options[name.replace("-", "_")] is not None
+        keyword = name.replace("-", "_")
+        assert is_noticed or options[keyword if keyword in options else RENAMED[keyword]] is not None
 
 
 @pytest.mark.parametrize(
@@ -67,6 +69,12 @@ def test_each_flag_on_a_model_cards_line_is_either_used_or_gets_a_notice(line, n
         ("--max-model-len auto -q None", {"max_model_len": -1}),
         ("--max-model-len -1", {"max_model_len": -1}),
         ("-n 2 -r 1 -tp 2", {"nnodes": 2, "node_rank": 1, "tensor_parallel_size": 2}),
+        ("--task embedding", {"convert": "embed"}),
+        ("--task score --runner pooling", {"runner": "pooling"}),
+        (
+            """--override-pooler-config '{"seq_pooling_type": "MEAN", "normalize": false, "task": "embed"}'""",
+            {"pooler_config": {"pooling_type": "MEAN", "use_activation": False}, "convert": "embed"},
+        ),
         ("--device-memory-utilization 0.5", {"gpu_memory_utilization": 0.5}),
         (
             """--rope-scaling '{"rope_type": "yarn", "factor": 4.0}' --hf-overrides '{"a": [true]}' --rope-theta 1e6""",
@@ -101,7 +109,6 @@ def test_vllms_spellings_become_ours_without_a_notice_and_pass_on_unchanged(line
         "--no-enable-chunked-prefill",
         "--distributed-executor-backend ray",
         "--distributed_executor_backend=mp",
-        "--task embed",
         "-pp 1",
         "-O3",
         "-cc.mode 0",
@@ -159,10 +166,11 @@ def test_vllms_environment_variables_are_not_ignored_in_silence(monkeypatch, not
     ("line", "message"),
     [
         ("serve m -pp 2", "--pipeline-parallel-size is not supported. A model is split by"),
-        ("serve m --task classify", "--task 'classify' is not supported"),
+        ("serve m --task reward", "convert must be one of"),
         ("serve m --hf-token hf_secret", "comes from HF_TOKEN"),
         ("serve m --revision a --tokenizer-revision b", "come from the model's revision"),
-        ("""serve m --override-pooler-config '{"pooling_type": "MEAN"}'""", "the last token's"),
+        ("""serve m --override-pooler-config '{"pooling_type": "ALL"}'""", "pooling_type"),
+        ("""serve m --pooler-config '{"enable_chunked_processing": true}'""", "not pooled in chunks"),
         ("serve m --structured-outputs-config.disable_any_whitespace true", "Each request sets this"),
         ("serve m --kv-cache-dtype fp8_e5m2", "must be one of"),
         ("serve m --dtype bflaot16", "Did you mean bfloat16?"),
