@@ -42,6 +42,13 @@ class ChatTemplate:
         except Exception:
             return False
 
+    def fill(self, variables: Mapping[str, Any]) -> str:
+        """For what is no chat, such as a reranker's query and document. The caller has checked the values."""
+        try:
+            return self._template.render({**self._variables, **variables})
+        except Exception as error:
+            raise InvalidRequestError(f"The chat template rejects this input: {error}") from error
+
     def render(
         self,
         messages: Any,

@@ -15,7 +15,14 @@ from jaxserve.files.disk_cache import DiskCache
 from jaxserve.files.model_files import ModelFiles
 from jaxserve.text.grammars.compiler import SPECIAL_MARK
 
-_TOKENIZER_FILES = "tokenizer.json", "tekken.json", "tokenizer.model", "vocab.json"
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tekken.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "sentencepiece.bpe.model",
+)
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _PRINTABLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # Byte-level vocabularies spell a printable byte as itself, and number the others from U+0100.
@@ -23,6 +30,14 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
     chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE_BYTES)))
 }
 _AS_LATIN_1 = {ord(letter): byte for letter, byte in _BYTE_OF.items()}
+
+
+class InputRules(msgspec.Struct, frozen=True, kw_only=True):
+    """What transformers' tokenizer does to an input that an embedder or a classifier takes whole."""
+
+    max_length: int
+    cuts_left: bool
+    has_token_types: bool
 
 
 class _Prepared(msgspec.Struct):
@@ -34,6 +49,7 @@ class _Prepared(msgspec.Struct):
     special_tokens: dict[str, Any]
     eos_token_id: int | None
     is_byte_level: bool
+    input_rules: InputRules
 
 
 class Tokenizer:
@@ -48,6 +64,7 @@ class Tokenizer:
         self.tool_template = prepared.tool_template
         """The one named tool_use, which some models have for chats with tools."""
         self.eos_token_id = prepared.eos_token_id
+        self.input_rules = prepared.input_rules
         self._is_byte_level = prepared.is_byte_level
         self._added = set(self.backend.get_added_tokens_decoder())
         self.fixed_text = cache(self._fixed_text)
@@ -138,6 +155,11 @@ def _prepare(files: ModelFiles) -> _Prepared:
         special_tokens={name: str(token) for name, token in loaded.special_tokens_map.items()},
         eos_token_id=loaded.eos_token_id,
         is_byte_level="ByteLevel" in str(msgspec.json.decode(backend).get("decoder")),
+        input_rules=InputRules(
+            max_length=int(min(loaded.model_max_length, 2**31)),
+            cuts_left=loaded.truncation_side == "left",
+            has_token_types="token_type_ids" in loaded.model_input_names,
+        ),
     )
     store.put(key, msgspec.msgpack.encode(prepared))
     return prepared
