@@ -22,6 +22,7 @@ _SMALL_FILES = [
     "tokenizer.json",
     "tokenizer.model",
     "tekken.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

@@ -42,6 +42,8 @@ class Batch:
 
     # The model fills these in.
     rotations: dict[LayerType | None, Rotation] = field(default_factory=dict)
+    layer_inputs: Float[Array, "layers tokens size"] | None = None
+    """What each layer is given of the tokens themselves, as in Gemma 4."""
     layer: Int[Array, ""] | int = 0
     """The number of the layer that is running."""
 
