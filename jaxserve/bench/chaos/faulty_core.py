@@ -16,7 +16,7 @@ import numpy as np
 from jaxserve.bench.chaos.faults import FOLDER_VARIABLE, Action, Fault, FaultFolder
 from jaxserve.errors import StartupError
 from jaxserve.pallas_kernels.attention.pool_types import to_pool
-from jaxserve.protocol.messages import Add, CheckingKernel, Start, ToFront
+from jaxserve.protocol.messages import Add, CheckingKernel, StandingBy, Start, ToFront
 from jaxserve.protocol.prompt_parts import token_ids_of
 from jaxserve.runtime import process
 from jaxserve.runtime.core import Core, Device
@@ -109,18 +109,27 @@ def _strike(fault: Fault) -> None:
             raise IndexError("injected in a step")
 
 
-def _start(message: Start, send: Callable[[ToFront], None]) -> Device:
+def _strike_at_start() -> None:
     for _ in _due(("no_device",), lambda _: True):
         raise StartupError("JAX found no device (injected).")
     for _ in _due(("hang_at_start",), lambda _: True):
         _strike(Fault("hang"))
+
+
+def _start(message: Start, send: Callable[[ToFront], None]) -> Device:
+    if not message.is_standby:
+        _strike_at_start()
 
     def send_and_strike(news: ToFront) -> None:
         send(news)
         for _ in _due(("kernel_check",), lambda _: isinstance(news, CheckingKernel)):
             _strike(Fault("segfault"))
 
-    return startup.start(message, send_and_strike)
+    device = startup.start(message, send_and_strike)
+    if message.is_standby:  # They are meant for the core that takes over.
+        send(StandingBy())
+        _strike_at_start()
+    return device
 
 
 if __name__ == "__main__":
