@@ -1,4 +1,4 @@
-"""The recurrences of a gated delta net on the CPU kernels, which take every token by itself."""
+"""The recurrences of gated delta nets and of Mamba2 on the CPU kernels, which take every token by itself."""
 
 from dataclasses import dataclass, field
 
@@ -8,20 +8,21 @@ from jaxtyping import Array, Int
 
 from jaxserve.cpu_kernels.library import Library
 from jaxserve.pallas_kernels.attention.batch import RaggedBatch
+from jaxserve.pallas_kernels.recurrence.tiles import Tokens
 
 
 @dataclass(frozen=True, kw_only=True)
-class NativeDeltaRule:
+class NativeRecurrence:
     library: Library
 
-    def for_step(self, batch: RaggedBatch, positions: Int[Array, " tokens"]) -> "NativeRecurrence":
-        return NativeRecurrence(batch=batch, library=self.library)
+    def for_step(self, batch: RaggedBatch, positions: Int[Array, " tokens"]) -> "NativeRaggedRecurrence":
+        return NativeRaggedRecurrence(batch=batch, library=self.library)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
-class NativeRecurrence:
-    """Stands in for `delta_rule.Recurrence`."""
+class NativeRaggedRecurrence:
+    """Stands in for `RaggedRecurrence`."""
 
     batch: RaggedBatch
     library: Library = field(metadata={"static": True})
@@ -29,17 +30,11 @@ class NativeRecurrence:
     def convolve(self, inputs: Array, taps: Array, recent: Array, layer: Array) -> tuple[Array, Array]:
         return self._call("convolve", inputs.shape, recent, layer, inputs, taps)
 
-    def delta_rule(
-        self,
-        queries: Array,
-        keys: Array,
-        values: Array,
-        log_decays: Array,
-        strengths: Array,
-        matrices: Array,
-        layer: Array,
-    ) -> tuple[Array, Array]:
-        return self._call("delta_rule", values.shape, matrices, layer, queries, keys, values, log_decays, strengths)
+    def delta_rule(self, tokens: Tokens, matrices: Array, layer: Array) -> tuple[Array, Array]:
+        return self._call("delta_rule", tokens.values.shape, matrices, layer, *tokens)
+
+    def mamba(self, tokens: Tokens, skips: Array, matrices: Array, layer: Array) -> tuple[Array, Array]:
+        return self._call("mamba", tokens.values.shape, matrices, layer, *tokens, skips)
 
     def _call(
         self, kernel: str, shape: tuple[int, ...], states: Array, layer: Array, *arguments: Array

@@ -8,13 +8,13 @@ from typing import Any
 
 import jax
 
-from jaxserve.cpu_kernels.recurrence import NativeDeltaRule
+from jaxserve.cpu_kernels.recurrence import NativeRecurrence
 from jaxserve.cpu_kernels.rowwise import NativeRowwise
 from jaxserve.cpu_kernels.sampler import NativeSampler
 from jaxserve.pallas_kernels.attention.kernel import AttentionKernel, XlaAttention
 from jaxserve.pallas_kernels.attention.xla import CPU_BLOCKING, GPU_BLOCKING, Blocking
-from jaxserve.pallas_kernels.delta_rule.xla import XlaDeltaRule
 from jaxserve.pallas_kernels.matmul.xla import XlaMatmul
+from jaxserve.pallas_kernels.recurrence.xla import XlaRecurrence
 from jaxserve.pallas_kernels.rowwise_xla import XlaRowwise
 
 
@@ -33,7 +33,7 @@ class DeviceDefaults:
     tokens_per_weight_read: int
     parallel_compiles: int
     attention_blocking: Blocking
-    delta_rule: XlaDeltaRule
+    recurrence: XlaRecurrence
 
 
 CPU = DeviceDefaults(
@@ -47,7 +47,7 @@ CPU = DeviceDefaults(
     tokens_per_weight_read=6,
     parallel_compiles=8,
     attention_blocking=CPU_BLOCKING,
-    delta_rule=XlaDeltaRule(has_fixed_loops=False),
+    recurrence=XlaRecurrence(has_fixed_loops=False),
 )
 GPU = DeviceDefaults(
     has_host_memory=False,
@@ -63,7 +63,7 @@ GPU = DeviceDefaults(
     parallel_compiles=4,
     # It pays for every turn of a loop with kernel launches, so it takes few and large ones.
     attention_blocking=GPU_BLOCKING,
-    delta_rule=XlaDeltaRule(has_fixed_loops=True),
+    recurrence=XlaRecurrence(has_fixed_loops=True),
 )
 
 
@@ -77,7 +77,7 @@ class Backend:
     attention: AttentionKernel
     matmul: XlaMatmul
     rowwise: XlaRowwise
-    delta_rule: XlaDeltaRule | NativeDeltaRule
+    recurrence: XlaRecurrence | NativeRecurrence
     sampler: NativeSampler | None
     """Without one, XLA samples."""
 
@@ -97,7 +97,7 @@ class Backend:
             self.attention.name == self.matmul.name == "native"
             and isinstance(self.rowwise, NativeRowwise)
             and isinstance(self.sampler, NativeSampler)
-            and (isinstance(self.delta_rule, NativeDeltaRule) or not is_recurrent)
+            and (isinstance(self.recurrence, NativeRecurrence) or not is_recurrent)
         )
 
     @classmethod
@@ -107,7 +107,7 @@ class Backend:
             "attention": XlaAttention(blocking=defaults.attention_blocking),
             "matmul": XlaMatmul(),
             "rowwise": XlaRowwise(),
-            "delta_rule": defaults.delta_rule,
+            "recurrence": defaults.recurrence,
             "sampler": None,
         }
         return cls(defaults=defaults, **fallbacks | kernels)

@@ -17,7 +17,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jaxserve.cpu_kernels.attention import NativeAttention
 from jaxserve.cpu_kernels.library import load_library, open_library
 from jaxserve.cpu_kernels.matmul import NativeMatmul
-from jaxserve.cpu_kernels.recurrence import NativeDeltaRule
+from jaxserve.cpu_kernels.recurrence import NativeRecurrence
 from jaxserve.cpu_kernels.rowwise import NativeRowwise
 from jaxserve.cpu_kernels.sampler import NativeSampler
 from jaxserve.cpu_kernels.targets import runnable_targets
@@ -224,9 +224,9 @@ def test_values_are_rounded_into_the_pool_exactly_as_by_xla(library, pool_dtype)
     key_dim=st.sampled_from([7, 1, 128]),
     value_dim=st.sampled_from([67, 3, 128]),
 )
-def test_the_delta_rule_and_its_convolution_match(library, steps, key_heads, key_dim, value_dim):
+def test_the_recurrences_and_their_convolution_match(library, steps, key_heads, key_dim, value_dim):
     sizes = {"key_heads": key_heads, "key_dim": key_dim, "value_dim": value_dim}
-    assert cpu_checks.check_delta_rule(NativeDeltaRule(library=library), steps, **sizes) is None
+    assert cpu_checks.check_recurrence(NativeRecurrence(library=library), steps, **sizes) is None
 
 
 @examples()

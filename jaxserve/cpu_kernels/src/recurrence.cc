@@ -1,5 +1,5 @@
-// The recurrences of a gated delta net, as delta_rule.py defines them. A prompt is taken a token at a time, exactly as
-// decodes are, so the state's bits do not depend on where its chunks were cut. States are changed in place.
+// The recurrences that pallas_kernels/recurrence/ defines. A prompt is taken a token at a time, exactly as decodes are,
+// so the state's bits do not depend on where its chunks were cut. States are changed in place.
 
 #include "call.h"
 #include "threads.h"
@@ -80,13 +80,19 @@ struct Columns {
   INLINE void scale(float factor) { UNROLL for (int v = 0; v < kColumnVectors; v++) vectors[v] *= factor; }
 };
 
+enum Rule { kDeltaRule, kMamba };
+
 // Takes one token into the state, and returns its output.
+template <Rule rule>
 INLINE Columns advance(Columns* state, int64_t rows, const float* query, const float* key, Columns change, float decay,
                        float strength) {
-  Columns expected = {}, output = {};
-  for (int64_t row = 0; row < rows; row++) expected.add(state[row], key[row]);
-  change.add(expected, -decay);
+  if constexpr (rule == kDeltaRule) {
+    Columns expected = {};
+    for (int64_t row = 0; row < rows; row++) expected.add(state[row], key[row]);
+    change.add(expected, -decay);
+  }
   change.scale(strength);
+  Columns output = {};
   for (int64_t row = 0; row < rows; row++) {
     Columns updated = state[row];
     updated.scale(decay);
@@ -97,9 +103,11 @@ INLINE Columns advance(Columns* state, int64_t rows, const float* query, const f
   return output;
 }
 
-Problem delta_rule(Call call) {
+template <Rule rule>
+Problem recur(Call call) {
   Array states = call.argument(), queries = call.argument(), keys = call.argument(), values = call.argument();
   Array log_decays = call.argument(), strengths = call.argument(), outputs = call.result();
+  const float* skips = rule == kMamba ? call.argument().as<float>() : nullptr;
   Sequences sequences(call);
   int64_t key_heads = keys.dim(1), key_dim = keys.dim(2), heads = values.dim(1), value_dim = values.dim(2);
   int64_t pieces = divide_up(value_dim, kColumnVectors * kLanes);
@@ -118,8 +126,9 @@ Problem delta_rule(Call call) {
       int64_t own = token * heads + head, shared = (token * key_heads + head / (heads / key_heads)) * key_dim;
       Columns value = Columns::read(values.as<float>() + own * value_dim + column, left);
       float decay = exponential(log_decays.as<float>()[own])[0], strength = strengths.as<float>()[own];
-      Columns output =
-          advance(state, key_dim, queries.as<float>() + shared, keys.as<float>() + shared, value, decay, strength);
+      Columns output = advance<rule>(state, key_dim, queries.as<float>() + shared, keys.as<float>() + shared, value,
+                                     decay, strength);
+      if constexpr (rule == kMamba) output.add(value, skips[head]);
       output.write(outputs.as<float>() + own * value_dim + column, left);
     }
     for (int64_t row = 0; row < key_dim; row++) state[row].write(stored + row * value_dim, left);
@@ -128,7 +137,11 @@ Problem delta_rule(Call call) {
   return nullptr;
 }
 
+Problem delta_rule(Call call) { return recur<kDeltaRule>(call); }
+Problem mamba(Call call) { return recur<kMamba>(call); }
+
 }  // namespace
 
 EXPORT_KERNEL(convolve)
 EXPORT_KERNEL(delta_rule)
+EXPORT_KERNEL(mamba)

@@ -1,53 +1,31 @@
 """The gated delta net: linear attention, whose memory of a sequence is a state of fixed size."""
 
 from dataclasses import dataclass
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jaxserve.errors import StartupError
 from jaxserve.models.batch import Batch
-from jaxserve.models.caches import Addresses, LayerCache, RecurrentSpec
+from jaxserve.models.caches import LayerCache
 from jaxserve.models.layers.basic import Hidden, RMSNorm
 from jaxserve.models.layers.block import Mixer
 from jaxserve.models.layers.linear import Linear
-from jaxserve.models.sharding import Layout, spread
+from jaxserve.models.layers.matrix_state import MatrixStateSpec
+from jaxserve.models.sharding import spread
 from jaxserve.models.weights import Entry, Part, Scope, Vector
-from jaxserve.pallas_kernels.delta_rule.xla import PlainRecurrence, RecurrentState
+from jaxserve.pallas_kernels.recurrence.tiles import Tokens
+from jaxserve.pallas_kernels.recurrence.xla import RecurrentState
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeltaNetConfig(RecurrentSpec):
+class DeltaNetConfig(MatrixStateSpec):
     """The sizes of a delta net, and so of its state."""
-
-    num_key_heads: int
-    num_value_heads: int
-    key_dim: int
-    value_dim: int
-    conv_width: int
 
     def __post_init__(self) -> None:
         if self.num_value_heads % self.num_key_heads or self.conv_width < 2:
             raise StartupError(f"The linear_* settings in config.json do not fit together: {self}.")
-
-    def declare(self, layout: Layout, *, layers: int, slots: int) -> RecurrentState:
-        value_heads, key_heads = layout.place_heads(self.num_value_heads, self.num_key_heads)
-        channels = 2 * key_heads.size * self.key_dim + value_heads.size * self.value_dim
-        matrices = (layers, slots, value_heads.size, self.key_dim, self.value_dim)
-        recent = (layers, slots, self.conv_width - 1, channels)
-        return RecurrentState(
-            matrices=jax.ShapeDtypeStruct(matrices, jnp.float32, sharding=layout.sharding(None, None, "heads")),
-            recent=jax.ShapeDtypeStruct(recent, jnp.float32, sharding=layout.sharding(None, None, None, "heads")),
-        )
-
-    def for_step(self, layout: Layout, addresses: Addresses, arrays: RecurrentState) -> Any:
-        return layout.backend.delta_rule.for_step(addresses.sequences, addresses.positions)
-
-    def for_training(self, layout: Layout, length: int) -> PlainRecurrence:
-        return PlainRecurrence(length)
 
 
 class GatedDeltaNet(Mixer):
@@ -104,15 +82,14 @@ class GatedDeltaNet(Mixer):
         *queries_and_keys, values = jnp.split(activate("silu", mixed), self.wide.edges[:2], -1)
         values = values.reshape(tokens, -1, config.value_dim)
         queries, keys = (self._unit(part.reshape(tokens, -1, config.key_dim)) for part in queries_and_keys)
-        outputs, matrices = cache.kernel.delta_rule(
-            queries * config.key_dim**-0.5,
-            keys,
-            values,
-            -activate("exp", self.log_rates[entry]) * activate("softplus", steps + self.step_bias[entry]),
-            activate("sigmoid", strengths),
-            state.matrices,
-            cache.depth,
+        inputs = Tokens(
+            queries=queries * config.key_dim**-0.5,
+            keys=keys,
+            values=values,
+            log_decays=-activate("exp", self.log_rates[entry]) * activate("softplus", steps + self.step_bias[entry]),
+            strengths=activate("sigmoid", strengths),
         )
+        outputs, matrices = cache.kernel.delta_rule(inputs, state.matrices, cache.depth)
         gated = self.norm(outputs, entry).reshape(tokens, -1) * activate("silu", gates)
         return self.output.fused(gated, entry, batch.rows), RecurrentState(matrices, recent)
 

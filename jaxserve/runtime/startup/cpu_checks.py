@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxserve.cpu_kernels.attention import NativeAttention
 from jaxserve.cpu_kernels.matmul import NativeMatmul
-from jaxserve.cpu_kernels.recurrence import NativeDeltaRule
+from jaxserve.cpu_kernels.recurrence import NativeRecurrence
 from jaxserve.cpu_kernels.rowwise import NativeRowwise
 from jaxserve.cpu_kernels.sampler import NativeSampler
 from jaxserve.models.backend import CPU
@@ -25,6 +25,7 @@ from jaxserve.pallas_kernels.attention.pool_types import FP8, FP8_NAN
 from jaxserve.pallas_kernels.matmul.examples import random_stack
 from jaxserve.pallas_kernels.matmul.matrix import Matrix, MatrixForm
 from jaxserve.pallas_kernels.matmul.xla import XlaMatmul
+from jaxserve.pallas_kernels.recurrence.tiles import Tokens
 from jaxserve.pallas_kernels.rowwise_xla import ACTIVATIONS, Rotation, XlaRowwise
 from jaxserve.runtime.execution import sampler
 from jaxserve.runtime.scheduling.plan import SAMPLE, mask_words
@@ -145,19 +146,20 @@ def check_attention(
     return difference(run(kernel), run(XlaAttention()), _TOLERANCE)
 
 
-def check_delta_rule(
-    kernel: NativeDeltaRule, steps: Steps = _STEPS, *, key_heads: int = 2, key_dim: int = 9, value_dim: int = 70
+def check_recurrence(
+    kernel: NativeRecurrence, steps: Steps = _STEPS, *, key_heads: int = 2, key_dim: int = 9, value_dim: int = 70
 ) -> str | None:
     batches, heads, width = example_batches(steps, 16), 2 * key_heads, 4
 
-    def step(rule: Any, batch: RaggedBatch, positions: Any, states: Any, *tokens: Any) -> tuple[Any, Any]:
-        recurrence = rule.for_step(batch, positions)
-        outputs, matrices = recurrence.delta_rule(*tokens, states[0], 1)
+    def step(kernel: Any, batch: RaggedBatch, positions: Any, states: Any, *tokens: Any) -> tuple[Any, Any]:
+        recurrence = kernel.for_step(batch, positions)
+        by_delta_rule, matrices = recurrence.delta_rule(Tokens(*tokens), states[0], 1)
+        by_mamba, matrices = recurrence.mamba(Tokens(*tokens), _normal(heads), matrices, 0)
         mixed, recent = recurrence.convolve(tokens[2][:, 0], _normal(width, value_dim), states[1], 1)
         is_real = jnp.arange(len(positions)) < batch.query_starts[-1]
-        return (outputs, jnp.where(is_real[:, None], mixed, 0)), (matrices, recent)
+        return (by_delta_rule, by_mamba, jnp.where(is_real[:, None], mixed, 0)), (matrices, recent)
 
-    def run(rule: Any) -> list[Any]:
+    def run(kernel: Any) -> list[Any]:
         shapes = (heads, key_dim, value_dim), (width - 1, value_dim)
         states = tuple(np.full((2, len(steps[0]), *shape), np.nan, np.float32) for shape in shapes)
         advance, outputs = _jit(step, static_argnums=0), []
@@ -166,11 +168,11 @@ def check_delta_rule(
             keys /= np.linalg.norm(keys, axis=-1, keepdims=True)
             values = _normal(len(positions), heads, value_dim, seed=number)
             rates, strengths = np.abs(np.tanh(_normal(2, len(positions), heads, seed=number)))
-            output, states = advance(rule, batch, positions, states, queries, keys, values, -rates, strengths)
+            output, states = advance(kernel, batch, positions, states, queries, keys, values, -rates, strengths)
             outputs.append(output)
         return outputs
 
-    return difference(run(kernel), run(CPU.delta_rule), _TOLERANCE)
+    return difference(run(kernel), run(CPU.recurrence), _TOLERANCE)
 
 
 def check_rowwise(kernel: NativeRowwise, dtype: Any, *, rows: int = 5, size: int = 38, rank: int = 20) -> str | None:

@@ -14,7 +14,7 @@ from jaxserve.config import EngineArgs
 from jaxserve.cpu_kernels.attention import NativeAttention
 from jaxserve.cpu_kernels.library import open_library
 from jaxserve.cpu_kernels.matmul import NativeMatmul
-from jaxserve.cpu_kernels.recurrence import NativeDeltaRule
+from jaxserve.cpu_kernels.recurrence import NativeRecurrence
 from jaxserve.cpu_kernels.rowwise import NativeRowwise
 from jaxserve.cpu_kernels.sampler import NativeSampler
 from jaxserve.cpu_kernels.targets import Target, processor_features, runnable_targets
@@ -23,7 +23,6 @@ from jaxserve.files.disk_cache import DiskCache
 from jaxserve.models.backend import Backend
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers.attention import SelfAttention
-from jaxserve.models.layers.delta_net import GatedDeltaNet
 from jaxserve.models.layers.linear import Matrices
 from jaxserve.models.weights import find_modules
 from jaxserve.pallas_kernels.attention.kernel import PallasAttention
@@ -135,8 +134,8 @@ class KernelChooser:
             "rowwise": (NativeRowwise, cpu_checks.check_rowwise, [(dtype,)]),
             "sampler": (NativeSampler, cpu_checks.check_sampler, [()]),
         }
-        if find_modules(self._model, GatedDeltaNet):
-            operations["delta_rule"] = NativeDeltaRule, cpu_checks.check_delta_rule, [()]
+        if self._model.cache_layout.num_recurrent_layers:
+            operations["recurrence"] = NativeRecurrence, cpu_checks.check_recurrence, [()]
         targets = self._targets()
         return {operation: self._native(operation, targets, *how) for operation, how in operations.items()}
 

@@ -74,8 +74,8 @@ def compile_as_a_core():
     return report_of("tests.runtime.startup.compile_as_a_core")
 
 
-def test_so_is_the_delta_rule_even_by_the_flags_that_a_stored_program_goes_by():
-    assert_one_graph(compile_as_a_core()["delta_rule"])
+def test_so_are_the_recurrences_even_by_the_flags_that_a_stored_program_goes_by():
+    assert_one_graph(compile_as_a_core()["recurrences"])
 
 
 def test_a_standby_opens_no_gpu_and_is_ready_to_link_stored_kernels():

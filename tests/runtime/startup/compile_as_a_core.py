@@ -1,4 +1,4 @@
-"""Sets a process up as a GPU's core does, and compiles the delta rule with graphs that only XLA_FLAGS asks for."""
+"""Sets a process up as a GPU's core does, and compiles the recurrences with graphs that only XLA_FLAGS asks for."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from jax._src import xla_bridge
 from jaxserve.models.backend import GPU
 from jaxserve.models.sharding import make_mesh
 from jaxserve.pallas_kernels.attention.batch import RaggedBatch
+from jaxserve.pallas_kernels.recurrence.tiles import Tokens
 from jaxserve.runtime import process
 from jaxserve.runtime.startup import compiling, devices
 
@@ -28,7 +29,7 @@ def import_as_a_standby():
     }
 
 
-def compile_the_delta_rule():
+def compile_the_recurrences():
     from tests.gpu_support import absent_gpus  # Not sooner, since it imports Mosaic.
     from tests.runtime.compile_step import compile_with_launches, describe
 
@@ -38,8 +39,10 @@ def compile_the_delta_rule():
         return jax.ShapeDtypeStruct(shape, dtype, sharding=on_gpu)
 
     def step(batch, positions, vectors, scalars, matrices):
-        recurrence = GPU.delta_rule.for_step(batch, positions)
-        return recurrence.delta_rule(vectors, vectors, vectors, scalars, scalars, matrices, 1)
+        recurrence = GPU.recurrence.for_step(batch, positions)
+        tokens = Tokens(vectors, vectors, vectors, scalars, scalars)
+        outputs, matrices = recurrence.delta_rule(tokens, matrices, 1)
+        return recurrence.mamba(tokens._replace(values=outputs), scalars[0], matrices, 0)
 
     batch = RaggedBatch(
         query_starts=array(SLOTS + 1),
@@ -59,4 +62,4 @@ if __name__ == "__main__":
     standby = import_as_a_standby()
     devices._set_up_xla(compiling.graph_flags("step"))
     jax.config.update("jax_platforms", "cpu")
-    print(json.dumps({"standby": standby, "delta_rule": compile_the_delta_rule()}))
+    print(json.dumps({"standby": standby, "recurrences": compile_the_recurrences()}))

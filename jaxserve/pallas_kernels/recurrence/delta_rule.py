@@ -1,4 +1,7 @@
-"""The delta rule over a tile of one sequence's tokens, as matrix products."""
+"""The delta rule over a tile of one sequence's tokens, as matrix products.
+
+S <- decay * S        S <- S + key (x) strength * (value - key @ S)        output = query @ S
+"""
 
 from typing import NamedTuple
 
@@ -6,29 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-
-class Tokens(NamedTuple):
-    queries: Array
-    keys: Array
-    values: Array
-    log_decays: Array
-    strengths: Array
-
-    def take(self, rows: Array, live: Array) -> "Tokens":
-        """Rows that are not live become tokens that change nothing. Each value head gets its own query and key."""
-
-        def take_one(array: Array) -> Array:
-            taken = array.at[rows].get(mode="clip")
-            taken = jnp.where(jnp.expand_dims(live, range(live.ndim, taken.ndim)), taken, 0)
-            return jnp.repeat(taken, self.values.shape[1] // array.shape[1], rows.ndim)
-
-        return Tokens(*map(take_one, self))
+from jaxserve.pallas_kernels.recurrence.tiles import Tokens, decays_between
 
 
-class Tile(NamedTuple):
-    """All that can be worked out of a tile without the state before it. Arrays are [..., heads, tokens, ...].
+class DeltaTile(NamedTuple):
+    """Arrays are [..., heads, tokens, ...].
 
-    With S that state, the tile's tokens add `key (x) change`, where `changes = fresh - overlaps @ S`.
+    With S the state before it, the tile's tokens add `key (x) change`, where `changes = fresh - overlaps @ S`.
     """
 
     fresh: Array
@@ -41,11 +28,10 @@ class Tile(NamedTuple):
     decay: Array
 
     @classmethod
-    def solve(cls, tokens: Tokens) -> "Tile":
-        queries, keys, values, log_decays, strengths = tokens
-        places = jnp.arange(keys.shape[-2])
+    def solve(cls, tokens: Tokens) -> "DeltaTile":
+        queries, keys, values, log_decays, strengths = tokens.for_each_head(tokens.values.ndim - 3)
         elapsed = jnp.cumsum(log_decays, -1)[..., None]
-        decays = jnp.exp(jnp.where(places[:, None] >= places, elapsed - elapsed.mT, -jnp.inf))
+        decays = decays_between(elapsed)
         inverse = _invert_unit_lower(strengths[..., None] * decays * (keys @ keys.mT)) * strengths[..., None, :]
         return cls(
             fresh=inverse @ values,
@@ -57,9 +43,13 @@ class Tile(NamedTuple):
         )
 
     def apply(self, state: Array) -> tuple[Array, Array]:
-        """The tile's outputs, and the state after it."""
         changes = self.fresh - self.overlaps @ state
         return self.queries @ state + self.scores @ changes, self.decay * state + self.keys.mT @ changes
+
+    @staticmethod
+    def change(state: Array, token: Tokens) -> Array:
+        expected = (state * token.keys[..., None]).sum(-2)
+        return token.strengths[..., None] * (token.values - expected)
 
 
 def _invert_unit_lower(matrix: Float[Array, "... size size"]) -> Float[Array, "... size size"]:

@@ -1,8 +1,7 @@
-"""The recurrences of a gated delta net over a ragged batch, in plain XLA.
+"""Recurrences over a ragged batch, in plain XLA.
 
-Each head of each sequence has a matrix S, which a token with a query, a key and a value changes and then reads:
-
-    S <- decay * S        S <- S + key (x) strength * (value - key @ S)        output = query @ S
+Each head of each sequence has a matrix, which a token with a query, a key and a value changes and then reads. How it
+changes it is the *rule*: that of delta_rule.py, or of mamba.py.
 
 Tokens are taken a tile at a time, by matrix products. On a CPU, a decode takes that one step. A slot may hold anything,
 NaN included, until a sequence writes to it: what lies before position 0 is masked by selection.
@@ -19,7 +18,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxserve.pallas_kernels.attention.batch import RaggedBatch
-from jaxserve.pallas_kernels.delta_rule.tiles import Tile, Tokens
+from jaxserve.pallas_kernels.recurrence.delta_rule import DeltaTile
+from jaxserve.pallas_kernels.recurrence.mamba import MambaTile
+from jaxserve.pallas_kernels.recurrence.tiles import Tile, Tokens
 
 type _Matrices = Float[Array, "layers slots heads key_dim value_dim"]
 type _Recent = Float[Array, "layers slots width-1 channels"]
@@ -46,25 +47,25 @@ class _Tiling(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class XlaDeltaRule:
+class XlaRecurrence:
     has_fixed_loops: bool
     """Every loop is as long as any batch in the bucket could need, so that a GPU never waits for the host."""
 
-    def for_step(self, batch: RaggedBatch, positions: Int[Array, " tokens"]) -> "Recurrence":
+    def for_step(self, batch: RaggedBatch, positions: Int[Array, " tokens"]) -> "RaggedRecurrence":
         owners = (jnp.arange(len(positions))[:, None] >= batch.query_starts[1:]).sum(-1)
-        return Recurrence(batch=batch, positions=positions, owners=owners, rule=self)
+        return RaggedRecurrence(batch=batch, positions=positions, owners=owners, kernel=self)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
-class Recurrence:
+class RaggedRecurrence:
     """One step's recurrences."""
 
     batch: RaggedBatch
     positions: Int[Array, " tokens"]
     owners: Int[Array, " tokens"]
     """Each token's sequence. Padding names one past the last that the batch has room for."""
-    rule: XlaDeltaRule = field(metadata={"static": True})
+    kernel: XlaRecurrence = field(metadata={"static": True})
 
     def convolve(
         self,
@@ -92,27 +93,26 @@ class Recurrence:
         slots = jnp.where(jnp.arange(len(batch.slots)) < batch.num_sequences, batch.slots, recent.shape[1])
         return outputs, recent.at[layer, slots].set(latest, mode="drop")
 
-    def delta_rule(
-        self,
-        queries: Float[Array, "tokens key_heads key_dim"],
-        keys: Float[Array, "tokens key_heads key_dim"],
-        values: Float[Array, "tokens heads value_dim"],
-        log_decays: Float[Array, "tokens heads"],
-        strengths: Float[Array, "tokens heads"],
-        matrices: _Matrices,
-        layer: Int[Array, ""],
-    ) -> tuple[Float[Array, "tokens heads value_dim"], _Matrices]:
+    def delta_rule(self, tokens: Tokens, matrices: _Matrices, layer: Array) -> _Carried:
         """Padding rows come out as zeros."""
-        tokens = Tokens(queries, keys, values, log_decays, strengths)
-        carried = jnp.zeros_like(values), matrices
-        if self.rule.has_fixed_loops:
-            return self._in_fixed_loops(tokens, layer, carried)
-        return self._in_open_loops(tokens, layer, carried)
+        return self._run(DeltaTile, tokens, matrices, layer)
 
-    def _in_open_loops(self, tokens: Tokens, layer: Array, carried: _Carried) -> _Carried:
+    def mamba(self, tokens: Tokens, skips: Float[Array, " heads"], matrices: _Matrices, layer: Array) -> _Carried:
+        """Each head adds its skip times the token's own value. Padding rows come out as zeros."""
+        outputs, matrices = self._run(MambaTile, tokens, matrices, layer)
+        is_real = jnp.arange(len(outputs)) < self.batch.query_starts[-1]
+        return jnp.where(is_real[:, None, None], outputs + skips[:, None] * tokens.values, 0), matrices
+
+    def _run(self, rule: type[Tile], tokens: Tokens, matrices: _Matrices, layer: Array) -> _Carried:
+        carried = jnp.zeros_like(tokens.values), matrices
+        if self.kernel.has_fixed_loops:
+            return self._in_fixed_loops(rule, tokens, layer, carried)
+        return self._in_open_loops(rule, tokens, layer, carried)
+
+    def _in_open_loops(self, rule: type[Tile], tokens: Tokens, layer: Array, carried: _Carried) -> _Carried:
         """A turn for each decode and for each tile that the batch has."""
         batch, size = self.batch, len(self.positions)
-        decode = partial(self._decode, tokens, layer)
+        decode = partial(self._decode, rule, tokens, layer)
         carried = decode(0, carried) if len(batch.slots) == 1 else lax.fori_loop(0, batch.num_decodes, decode, carried)
         if size == 1:
             return carried
@@ -120,9 +120,9 @@ class Recurrence:
         is_prefill = jnp.arange(len(batch.slots)) >= batch.num_decodes
         counts = jnp.where(is_prefill, -(-jnp.diff(batch.query_starts) // height), 0)
         tiling = _Tiling(batch.query_starts[:-1], counts, height, in_order=True)
-        return lax.fori_loop(0, counts.sum(), partial(self._take_tiles, tokens, layer, tiling, 1), carried)
+        return lax.fori_loop(0, counts.sum(), partial(self._take_tiles, rule, tokens, layer, tiling, 1), carried)
 
-    def _in_fixed_loops(self, tokens: Tokens, layer: Array, carried: _Carried) -> _Carried:
+    def _in_fixed_loops(self, rule: type[Tile], tokens: Tokens, layer: Array, carried: _Carried) -> _Carried:
         """Whole tiles go in order, and the bucket holds few of those. Then each sequence has one tile left.
 
         Those go side by side. They are as many as the sequences, so short ones, such as decodes, get a lower tile.
@@ -144,26 +144,32 @@ class Recurrence:
         ):
             if most:
                 turns = math.ceil(most / most_per_turn)
-                turn = partial(self._take_tiles, tokens, layer, tiling, math.ceil(most / turns))
+                turn = partial(self._take_tiles, rule, tokens, layer, tiling, math.ceil(most / turns))
                 carried = lax.fori_loop(0, turns, turn, carried)
         return carried
 
-    def _decode(self, tokens: Tokens, layer: Array, row: Array | int, carried: _Carried) -> _Carried:
+    def _decode(self, rule: type[Tile], tokens: Tokens, layer: Array, row: Array | int, carried: _Carried) -> _Carried:
         outputs, matrices = carried
         rows = row + jnp.arange(1)
         live = rows < self.batch.num_decodes
-        query, key, value, log_decay, strength = tokens.take(rows, live)
+        token = tokens.take(rows, live).for_each_head(1)
         slots = jnp.where(live, self.batch.slots.at[rows].get(mode="clip"), matrices.shape[1])
         has_past = live & (self.positions.at[rows].get(mode="clip") > 0)
         state = jnp.where(has_past[:, None, None, None], matrices.at[layer, slots].get(mode="clip"), 0)
-        state *= jnp.exp(log_decay)[..., None, None]
-        change = strength[..., None] * (value - (state * key[..., None]).sum(-2))
-        state += key[..., None] * change[..., None, :]
-        outputs = outputs.at[rows].set((state * query[..., None]).sum(-2), mode="drop")
+        state *= jnp.exp(token.log_decays)[..., None, None]
+        state += token.keys[..., None] * rule.change(state, token)[..., None, :]
+        outputs = outputs.at[rows].set((state * token.queries[..., None]).sum(-2), mode="drop")
         return outputs, matrices.at[layer, slots].set(state, mode="drop")
 
     def _take_tiles(
-        self, tokens: Tokens, layer: Array, tiling: _Tiling, per_turn: int, turn: Array, carried: _Carried
+        self,
+        rule: type[Tile],
+        tokens: Tokens,
+        layer: Array,
+        tiling: _Tiling,
+        per_turn: int,
+        turn: Array,
+        carried: _Carried,
     ) -> _Carried:
         outputs, matrices = carried
         ends = jnp.cumsum(tiling.counts)
@@ -182,7 +188,7 @@ class Recurrence:
             output, state = tile.apply(jnp.where(has_past[..., None, None, None], stored, 0))
             return matrices.at[layer, slot].set(state, mode="drop"), output
 
-        solved = Tile.solve(Tokens(*(part.swapaxes(1, 2) for part in tokens.take(rows, live))))
+        solved = rule.solve(Tokens(*(part.swapaxes(1, 2) for part in tokens.take(rows, live))))
         advance_by_all = partial(lax.scan, advance) if tiling.in_order else advance
         matrices, results = advance_by_all(matrices, (solved, slots, has_past))
         return outputs.at[jnp.where(live, rows, len(outputs))].set(results.swapaxes(1, 2), mode="drop"), matrices
@@ -191,7 +197,7 @@ class Recurrence:
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class PlainRecurrence:
-    """Stands in for `Recurrence`, over whole sequences of one length. It keeps no state, and can be differentiated."""
+    """Stands in for `RaggedRecurrence` over whole sequences of one length. It keeps no state, and has gradients."""
 
     length: int
 
@@ -200,22 +206,20 @@ class PlainRecurrence:
         windows = jnp.stack([padded[:, start : start + self.length] for start in range(len(taps))], -2)
         return (windows * taps).sum(-2).reshape(inputs.shape), recent
 
-    def delta_rule(
-        self,
-        queries: Array,
-        keys: Array,
-        values: Array,
-        log_decays: Array,
-        strengths: Array,
-        matrices: _Matrices,
-        layer: Array,
-    ) -> tuple[Array, _Matrices]:
-        height, batch = min(_TILE, self.length), len(values) // self.length
+    def delta_rule(self, tokens: Tokens, matrices: _Matrices, layer: Array) -> _Carried:
+        return self._run(DeltaTile, tokens), matrices
+
+    def mamba(self, tokens: Tokens, skips: Array, matrices: _Matrices, layer: Array) -> _Carried:
+        return self._run(MambaTile, tokens) + skips[:, None] * tokens.values, matrices
+
+    def _run(self, rule: type[Tile], tokens: Tokens) -> Array:
+        size, heads, value_dim = tokens.values.shape
+        height = min(_TILE, self.length)
+        batch = size // self.length
         places = jnp.arange(self.length + -self.length % height).reshape(-1, 1, height)
         rows = places + self.length * jnp.arange(batch)[:, None]  # [tiles, batch, height]
-        tokens = Tokens(queries, keys, values, log_decays, strengths).take(rows, places < self.length)
-        solved = Tile.solve(Tokens(*(part.swapaxes(2, 3) for part in tokens)))
-        empty = jnp.zeros((batch, values.shape[1], keys.shape[-1], values.shape[-1]))
+        solved = rule.solve(Tokens(*(part.swapaxes(2, 3) for part in tokens.take(rows, places < self.length))))
+        empty = jnp.zeros((batch, heads, tokens.keys.shape[-1], value_dim))
         _, outputs = lax.scan(lambda state, tile: tile.apply(state)[::-1], empty, solved)
-        outputs = outputs.transpose(1, 0, 3, 2, 4).reshape(batch, -1, *values.shape[1:])
-        return outputs[:, : self.length].reshape(values.shape), matrices
+        outputs = outputs.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, value_dim)
+        return outputs[:, : self.length].reshape(tokens.values.shape)

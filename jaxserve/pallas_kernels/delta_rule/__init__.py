@@ -1,1 +1,0 @@
-"""The recurrences of a gated delta net."""

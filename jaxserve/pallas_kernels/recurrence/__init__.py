@@ -1,0 +1,1 @@
+"""The recurrences of gated delta nets and of Mamba2."""
