@@ -7,14 +7,22 @@ never looks inside them. There are two kinds:
     RecurrentSpec    [layers, slots, ...]     has a fixed size
 
 Paged layers are dealt into page *tables*, of one window each. Any page can serve any table, so all tables draw on one
-pool. The pool has an array for each distinct shape, and a page has the same number in all of them.
+pool. A page has the same number in all of the pool's arrays.
+
+Windowed and full layers may differ in shape. With an array for each, every page would leave one of them empty. So
+shapes share an array where they can, and smaller ones put several layers in one *entry* of its first axis:
+
+    entry                     0               1               2
+    a windowed table's page   | layer 0       | layer 1       | layer 2       |
+    a full table's page       | 5     | 11    | 17    | 23    | 29    | 35    |
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import batched
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +31,9 @@ from jaxtyping import Array, Float, Int
 from jaxserve.models.sharding import Layout
 from jaxserve.pallas_kernels.attention.batch import RaggedBatch
 from jaxserve.pallas_kernels.attention.kernel import Placement
+
+type _Entry = tuple[PagedSpec, tuple[int, ...]]
+"""A shape, and the layers of it that lie in one entry."""
 
 _TOLERATED_WASTE = 0.15
 
@@ -60,6 +71,13 @@ class PagedSpec(CacheSpec):
     def declare(self, layout: Layout, *, layers: int, pages: int, page_size: int, dtype: Any) -> jax.ShapeDtypeStruct:
         """An abstract array of [layers, pages, ...]."""
 
+    def shareable_size(self, layout: Layout) -> int | None:
+        """A token's elements on one device, if this spec can share an array with others that have such a size.
+
+        Its array's third axis then grows with the layers in an entry, and its kernel may be given another's shape.
+        """
+        return None
+
     @property
     @abstractmethod
     def flops_per_pair(self) -> int:
@@ -79,7 +97,7 @@ class LayerCache(NamedTuple):
     arrays: Any = None
     table: Int[Array, ""] | int = 0
     depth: Int[Array, ""] | int = 0
-    """This layer's index on the arrays' first axis."""
+    """This layer's index on the arrays' first axis, counted in layers even where an entry has several."""
 
 
 class Cache(NamedTuple):
@@ -96,49 +114,76 @@ class Place(NamedTuple):
     depth: int
 
 
+class PoolArray(NamedTuple):
+    layers_per_entry: dict[PagedSpec, int]
+    """For each shape that it holds."""
+    entries: int
+
+    def declare(self, layout: Layout, **sizes: Any) -> jax.ShapeDtypeStruct:
+        """In the first of its shapes."""
+        spec, layers = next(iter(self.layers_per_entry.items()))
+        array = spec.declare(layout, layers=self.entries, **sizes)
+        entries, pages, planes, *rest = array.shape
+        return array.update(shape=(entries, pages, layers * planes, *rest))
+
+
 @dataclass(frozen=True, kw_only=True)
 class CacheLayout:
     windows: tuple[int | None, ...]
     """One for each table."""
-    paged: tuple[tuple[PagedSpec, int], ...]
-    """Each distinct shape in the pool, and how many layers of it a page holds."""
+    paged: tuple[PoolArray, ...]
     recurrent: tuple[tuple[RecurrentSpec, int], ...]
     """Each distinct state, and how many layers have it."""
     places: tuple[Place, ...]
     """One for each layer."""
 
     @classmethod
-    def of(cls, specs: Sequence[CacheSpec | None], *, in_one_table: bool = False) -> "CacheLayout":
-        """`specs` has an entry for each layer. At least one must be paged."""
+    def of(
+        cls,
+        specs: Sequence[CacheSpec | None],
+        layout: Layout | None = None,
+        *,
+        sources: Mapping[int, int] | None = None,
+        in_one_table: bool = False,
+    ) -> "CacheLayout":
+        """`specs` has an entry for each layer. At least one must be paged. Without a layout, no shapes share an array.
 
-        def window_of(spec: PagedSpec) -> int | None:
-            return None if in_one_table else spec.window
+        `sources` maps each layer that stores nothing to the earlier one whose pages it reads.
+        """
+        sources = sources or {}
+        groups: dict[tuple[PagedSpec, int | None], list[int]] = {}
+        for layer, spec in enumerate(specs):
+            if isinstance(spec, PagedSpec) and layer not in sources:
+                groups.setdefault((_shape_of(spec), None if in_one_table else spec.window), []).append(layer)
 
-        paged = [(_shape_of(spec), window_of(spec)) for spec in specs if isinstance(spec, PagedSpec)]
-        windows = _deal_into_tables(Counter(window for _, window in paged))
-        depths: dict[PagedSpec, int] = {}
-        for (shape, window), count in Counter(paged).items():
-            layers_per_table = math.ceil(count / windows.count(window))
-            depths[shape] = max(depths.get(shape, 0), layers_per_table)
+        arrays = _share_arrays([shape for shape, _ in groups], layout)
+        # For each array, the layers in each of the entries of each window.
+        filled: list[dict[int | None, list[_Entry]]] = [{} for _ in arrays]
+        for array, by_window in zip(arrays, filled, strict=True):
+            for (shape, window), layers in groups.items():
+                if shape in array:
+                    by_window.setdefault(window, []).extend((shape, some) for some in batched(layers, array[shape]))
+        windows = _deal_into_tables(sum(map(_count_entries, filled), Counter()))
 
-        places = []
-        seen_paged: Counter[tuple[PagedSpec, int | None]] = Counter()
-        seen_recurrent: Counter[RecurrentSpec] = Counter()
-        for spec in specs:
-            if isinstance(spec, PagedSpec):
-                shape = _shape_of(spec)
-                window = window_of(spec)
-                table, depth = divmod(seen_paged[shape, window], depths[shape])
-                places.append(Place(windows.index(window) + table, depth))
-                seen_paged[shape, window] += 1
+        places = [Place(0, 0)] * len(specs)
+        paged = []
+        for array, by_window in zip(arrays, filled, strict=True):
+            depth = max(math.ceil(len(entries) / windows.count(window)) for window, entries in by_window.items())
+            paged.append(PoolArray(array, depth))
+            for window, entries in by_window.items():
+                for number, (shape, some) in enumerate(entries):
+                    table, entry = divmod(number, depth)
+                    for index, layer in enumerate(some):
+                        places[layer] = Place(windows.index(window) + table, entry * array[shape] + index)
+
+        recurrent: Counter[RecurrentSpec] = Counter()
+        for layer, spec in enumerate(specs):
+            if layer in sources:
+                places[layer] = places[sources[layer]]
             elif isinstance(spec, RecurrentSpec):
-                places.append(Place(0, seen_recurrent[spec]))
-                seen_recurrent[spec] += 1
-            else:
-                places.append(Place(0, 0))
-        return cls(
-            windows=windows, paged=tuple(depths.items()), recurrent=tuple(seen_recurrent.items()), places=tuple(places)
-        )
+                places[layer] = Place(0, recurrent[spec])
+                recurrent[spec] += 1
+        return cls(windows=windows, paged=tuple(paged), recurrent=tuple(recurrent.items()), places=tuple(places))
 
     @property
     def num_recurrent_layers(self) -> int:
@@ -146,26 +191,40 @@ class CacheLayout:
 
     def declare_pool(self, layout: Layout, **sizes: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
         """`sizes` are those of `PagedSpec.declare`, but for the layers."""
-        return tuple(spec.declare(layout, layers=layers, **sizes) for spec, layers in self.paged)
+        return tuple(array.declare(layout, **sizes) for array in self.paged)
 
     def declare_recurrent(self, layout: Layout, *, slots: int) -> tuple[Any, ...]:
         return tuple(spec.declare(layout, layers=layers, slots=slots) for spec, layers in self.recurrent)
 
     def index_of(self, spec: CacheSpec) -> int:
         """Where a spec's arrays are among those of the pool, followed by the recurrent ones."""
-        shapes = [shape for shape, _ in (*self.paged, *self.recurrent)]
-        return shapes.index(_shape_of(spec) if isinstance(spec, PagedSpec) else spec)
+        if isinstance(spec, PagedSpec):
+            return next(index for index, array in enumerate(self.paged) if _shape_of(spec) in array.layers_per_entry)
+        return len(self.paged) + [state for state, _ in self.recurrent].index(spec)  # type: ignore[arg-type]
 
 
 def _shape_of(spec: PagedSpec) -> PagedSpec:
     return replace(spec, window=None)
 
 
-def _deal_into_tables(layers_by_window: Counter[int | None]) -> tuple[int | None, ...]:
+def _share_arrays(shapes: list[PagedSpec], layout: Layout | None) -> list[dict[PagedSpec, int]]:
+    """For each array, its shapes, and how many layers of each fill one entry."""
+    sizes = {shape: shape.shareable_size(layout) if layout else None for shape in shapes}
+    shared = {shape: size for shape, size in sizes.items() if size}
+    entry_size = math.lcm(*shared.values())
+    apart = [{shape: 1} for shape in sizes if shape not in shared]
+    return [{shape: entry_size // size for shape, size in shared.items()}, *apart] if shared else apart
+
+
+def _count_entries(by_window: dict[int | None, list[_Entry]]) -> Counter[int | None]:
+    return Counter({window: len(entries) for window, entries in by_window.items()})
+
+
+def _deal_into_tables(entries_by_window: Counter[int | None]) -> tuple[int | None, ...]:
     """Each table's window. Tables are as few as they can be without leaving much of their pages empty."""
-    counts = layers_by_window.values()
+    counts = entries_by_window.values()
     tolerated = sum(counts) * _TOLERATED_WASTE
     depth = min(counts)
     while sum(-count % depth for count in counts) > tolerated:
         depth -= 1
-    return tuple(window for window, count in layers_by_window.items() for _ in range(math.ceil(count / depth)))
+    return tuple(window for window, count in entries_by_window.items() for _ in range(math.ceil(count / depth)))

@@ -4,6 +4,7 @@ import math
 import os
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 import jax
@@ -186,27 +187,37 @@ def test_attention_matches_with_every_option_at_once(library):
     assert cpu_checks.check_attention(NativeAttention(library=library), jnp.bfloat16) is None
 
 
-def attend_in_chunks(library, chunks, queries, keys, values, pool_dtype, window=None):
-    """One sequence's outputs."""
+def attend_in_chunks(library, chunks, queries, keys, values, pool_dtype, **settings):
+    """One sequence's outputs. Latents have no `values`."""
     batches = cpu_checks.example_batches([[count] for count in chunks], 16)
-    pool = jnp.zeros((1, batches[0][0].page_table.size, 2, keys.shape[1], 16, keys.shape[2]), pool_dtype)
+    pool = jnp.zeros(
+        (1, batches[0][0].page_table.size, 1 if values is None else 2, keys.shape[1], 16, keys.shape[2]), pool_dtype
+    )
     attend, outputs = jax.jit(partial(PagedAttention.__call__, scale=0.3, softcap=None, sinks=None)), []
     for count, (batch, positions, pages) in zip(chunks, batches, strict=True):
         placement = Placement(pages=pages[None], offsets=positions % 16)
         step = PagedAttention(
-            kernel=NativeAttention(library=library), batch=batch, placement=placement, dtype=jnp.float32, window=window
+            kernel=NativeAttention(library=library), batch=batch, placement=placement, dtype=jnp.float32, **settings
         )
-        output, pool = attend(step, queries[positions], keys[positions], values[positions], pool, 0, 0)
+        output, pool = attend(step, *jax.tree.map(itemgetter(positions), (queries, keys, values)), pool, 0, 0)
         outputs.append(output[:count])
     return np.concatenate(outputs)
 
 
-@pytest.mark.parametrize("window", [None, 300])
-def test_attention_has_the_same_bits_wherever_a_context_is_cut(library, window):
+@pytest.mark.parametrize("settings", [{}, {"window": 300}, {"value_dim": 20}], ids=["full", "windowed", "latent"])
+def test_attention_has_the_same_bits_wherever_a_context_is_cut(library, settings):
     queries, keys, values = (np.random.default_rng(n).standard_normal((700, n, 32), np.float32) for n in (6, 2, 2))
-    whole = attend_in_chunks(library, [700], queries, keys, values, jnp.bfloat16, window)
+    arguments = queries, keys, None if "value_dim" in settings else values, jnp.bfloat16
+    whole = attend_in_chunks(library, [700], *arguments, **settings)
     chunks = [1, 2, 250, 1, 1, 1, 1, 3, 37, 200, 8, 5, 4, 1, 183, 1, 1]
-    np.testing.assert_array_equal(attend_in_chunks(library, chunks, queries, keys, values, jnp.bfloat16, window), whole)
+    np.testing.assert_array_equal(attend_in_chunks(library, chunks, *arguments, **settings), whole)
+
+
+def test_latents_give_the_bits_that_they_would_as_keys_and_values(library):
+    queries, latents = (np.random.default_rng(n).standard_normal((300, n, 576), np.float32) for n in (3, 1))
+    as_both = attend_in_chunks(library, [299, 1], queries, latents, latents, FP8)
+    alone = attend_in_chunks(library, [299, 1], queries, latents, None, FP8, value_dim=512)
+    np.testing.assert_array_equal(alone, as_both[..., :512])
 
 
 @pytest.mark.parametrize("pool_dtype", [jnp.bfloat16, jnp.float16, FP8], ids=lambda t: jnp.dtype(t).name)

@@ -1,12 +1,14 @@
 // Paged attention: stores the step's keys and values in the pool, and reads the pages where they lie.
 //
-// Within a page, every 16 keys are transposed, as [head_dim][16], so that their scores are whole vectors.
+// Within a page, every 16 keys are transposed, as [head_dim][16], so that their scores are whole vectors. A pool
+// of latents has only the keys. Their first elements are the values, and are transposed back as they are read.
 //
 // A context is cut into *segments* at fixed positions. A query gets a softmax of its own over each, and these are
 // merged in order. Keys that it cannot see add exact zeros. So its bits do not depend on the queries beside it, nor on
 // whether one thread or several took its segments.
 
 #include <cmath>
+#include <utility>
 
 #include "call.h"
 #include "threads.h"
@@ -33,14 +35,46 @@ INLINE void narrow(Floats x, Float8* target) {
   store(target, convert<Vector<uint8_t>>(absolute(x) < kInfinity ? code : Words(0x7F)));
 }
 
+// The lanes of two vectors in turn, from lane `First` of each on.
+template <int First, size_t... Lane>
+INLINE Floats interleave(Floats a, Floats b, std::index_sequence<Lane...>) {
+  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
+}
+
+INLINE void transpose(Floats (&square)[kLanes]) {
+  constexpr int kHalf = kLanes / 2;
+  constexpr auto kEachLane = std::make_index_sequence<kLanes>();
+  UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    Floats mixed[kLanes];
+    UNROLL for (int row = 0; row < kHalf; row++) {
+      mixed[2 * row] = interleave<0>(square[row], square[row + kHalf], kEachLane);
+      mixed[2 * row + 1] = interleave<kHalf>(square[row], square[row + kHalf], kEachLane);
+    }
+    UNROLL for (int row = 0; row < kLanes; row++) square[row] = mixed[row];
+  }
+}
+
+// From a strip of latents, as [head_dim][16], to their values, as [16][size].
+void take_values(const float* latents, int64_t size, float* values) {
+  for (int64_t at = 0; at < size; at += kLanes) {
+    for (int key = 0; key < kStrip; key += kLanes) {
+      Floats square[kLanes];
+      UNROLL for (int row = 0; row < kLanes; row++) square[row] = load<Floats>(latents + (at + row) * kStrip + key);
+      transpose(square);
+      UNROLL for (int row = 0; row < kLanes; row++) store(values + (key + row) * size + at, square[row]);
+    }
+  }
+}
+
 struct Operands {
-  Array queries, keys, values, pool;
+  Array queries, keys, values, pool;  // Keys or values that are not to be stored are empty.
   int64_t layer;
   Array query_starts, context_lengths, slots, page_table;
   int64_t num_sequences, first_slot;
   Array sinks, outputs;
   float scale, softcap;  // No cap is 0.
   int64_t window;
+  int64_t planes, kv_heads, pool_head_dim;  // The pool may have been declared in another layer's shape.
 };
 
 // Some neighbouring tokens of a sequence, with the query heads of one KV head. A *row* is one head of one token.
@@ -176,14 +210,16 @@ class Attention : Operands {
   explicit Attention(const Operands& operands) : Operands(operands) {}
 
   Problem run() {
-    Scratch<Queries> all(tokens_ * kv_heads_);
+    Scratch<Queries> all(tokens_ * kv_heads);
     if (!all || !workspaces_) return kOutOfMemory;
     int64_t count = cut_into_queries(all);
-    for_each_row(count, 2 * size_ * tokens_ / std::max<int64_t>(num_sequences, 1),
-                 [&](int64_t n) { store_new(all[n]); });
-    int64_t real = query_starts.as<int32_t>()[num_sequences] * heads_ * head_dim_;
+    if (keys.size()) {
+      for_each_row(count, 2 * size_ * tokens_ / std::max<int64_t>(num_sequences, 1),
+                   [&](int64_t n) { store_new(all[n]); });
+    }
+    int64_t real = query_starts.as<int32_t>()[num_sequences] * heads_ * value_dim_;
     memset(outputs.as<float>() + real, 0, (outputs.size() - real) * sizeof(float));
-    if (count < 4 * num_threads() && num_threads() > 1 && real <= 8 * num_sequences * heads_ * head_dim_) {
+    if (count < 4 * num_threads() && num_threads() > 1 && real <= 8 * num_sequences * heads_ * value_dim_) {
       return attend_by_segment(all, count);
     }
     in_parallel(count, [&](int64_t number, int thread) { attend(all[number], all[(number + 1) % count], thread); });
@@ -209,7 +245,7 @@ class Attention : Operands {
     for (int32_t sequence = 0; sequence < num_sequences; sequence++) {
       int32_t end = query_starts.as<int32_t>()[sequence + 1];
       int32_t shift = context_lengths.as<int32_t>()[sequence] - end;
-      for (int32_t kv_head = 0; kv_head < kv_heads_; kv_head++) {
+      for (int32_t kv_head = 0; kv_head < kv_heads; kv_head++) {
         for (int32_t token = query_starts.as<int32_t>()[sequence]; token < end; token += most_tokens_) {
           all[count++] = {sequence, kv_head, token, std::min<int32_t>(most_tokens_, end - token), token + shift};
         }
@@ -223,19 +259,20 @@ class Attention : Operands {
     int64_t slot = first_slot + slots.as<int32_t>()[some.sequence];
     int64_t column = std::min(position >> page_bits_, page_table.dim(1) - 1);
     int64_t page = std::clamp<int64_t>(page_table.as<int32_t>()[slot * page_table.dim(1) + column], 0, pool.dim(1) - 1);
-    int64_t head = (layer * pool.dim(1) + page) * 2 * kv_heads_ + some.kv_head;
+    int64_t head = ((entry_ * pool.dim(1) + page) * planes + first_plane_) * kv_heads + some.kv_head;
     return pool.as<T>() + (head * page_size_ + (position & (page_size_ - kStrip))) * size_;
   }
 
   void store_new(const Queries& some) const {
     for (int64_t token = 0; token < some.tokens; token++) {
       int64_t place = (some.first_position + token) % kStrip;
-      int64_t source = ((some.first_token + token) * kv_heads_ + some.kv_head) * head_dim_;
+      int64_t source = ((some.first_token + token) * kv_heads + some.kv_head) * head_dim_;
       T* strip = strip_at(some, some.first_position + token);
       for (int64_t at = 0; at < size_; at += kLanes) {
         T key[kLanes];
         narrow(load_up_to(keys.as<float>() + source + at, head_dim_ - at), key);
         UNROLL for (int lane = 0; lane < kLanes; lane++) strip[(at + lane) * kStrip + place] = key[lane];
+        if (is_latent_) continue;
         narrow(load_up_to(values.as<float>() + source + at, head_dim_ - at),
                strip + values_offset_ + place * size_ + at);
       }
@@ -246,14 +283,14 @@ class Attention : Operands {
   int64_t first_segment(const Queries& some) const { return first_visible(some.first_position) / kSegment; }
   int64_t end_segment(const Queries& some) const { return divide_up(some.first_position + some.tokens, kSegment); }
 
-  // Where a row is in `queries` and in `outputs`.
-  int64_t offset_of(const Queries& some, int64_t row) const {
-    return ((some.first_token + row / group_) * heads_ + some.kv_head * group_ + row % group_) * head_dim_;
+  // Which of the rows of `queries` and of `outputs` a row is.
+  int64_t index_of(const Queries& some, int64_t row) const {
+    return (some.first_token + row / group_) * heads_ + some.kv_head * group_ + row % group_;
   }
 
   void gather_queries(const Queries& some, float* target) const {
     for (int64_t row = 0; row < some.tokens * group_; row++) {
-      const float* source = queries.as<float>() + offset_of(some, row);
+      const float* source = queries.as<float>() + index_of(some, row) * head_dim_;
       for (int64_t at = 0; at < size_; at += kLanes) {
         store(target + row * size_ + at, load_up_to(source + at, head_dim_ - at) * scale);
       }
@@ -266,15 +303,15 @@ class Attention : Operands {
       whole.peak(row) =
           sinks.size() ? std::max(sinks.as<float>()[some.kv_head * group_ + row % group_], kMasked) : kMasked;
       whole.weight(row) = 1;
-      memset(whole.sums(row), 0, size_ * sizeof(float));
+      memset(whole.sums(row), 0, value_size_ * sizeof(float));
     }
   }
 
   void finish(const Queries& some, Softmaxes whole) const {
     for (int64_t row = 0; row < some.tokens * group_; row++) {
-      float* target = outputs.as<float>() + offset_of(some, row);
-      for (int64_t at = 0; at < head_dim_; at += kLanes) {
-        store_up_to(target + at, load<Floats>(whole.sums(row) + at) / whole.weight(row), head_dim_ - at);
+      float* target = outputs.as<float>() + index_of(some, row) * value_dim_;
+      for (int64_t at = 0; at < value_dim_; at += kLanes) {
+        store_up_to(target + at, load<Floats>(whole.sums(row) + at) / whole.weight(row), value_dim_ - at);
       }
     }
   }
@@ -292,7 +329,7 @@ class Attention : Operands {
         int first = place_of(first_visible(position_of(r))), last = place_of(position_of(r) + 1) - 1;
         soften(scores[r], segment.begin, segment.end, first, last, softcap, out.from(row + r));
       }
-      weigh<Stored, Height, tile_vectors(Height, 4)>(segment, scores, size_, out.from(row));
+      weigh<Stored, Height, tile_vectors(Height, 4)>(segment, scores, value_size_, out.from(row));
     });
   }
 
@@ -305,7 +342,7 @@ class Attention : Operands {
       segment.keys[strip] = strip_at(some, segment.start + strip * kStrip);
       segment.values[strip] = segment.keys[strip] + values_offset_;
     }
-    if (some.tokens * group_ <= 2 * kTileRows) {
+    if (some.tokens * group_ <= 2 * kTileRows && !is_latent_) {
       bool goes_on = number + 1 < end_segment(some);
       const Queries& next = goes_on ? some : following;
       int64_t start = (goes_on ? number + 1 : first_segment(next)) * kSegment;
@@ -318,12 +355,21 @@ class Attention : Operands {
     Segment<float> widened = {.start = segment.start, .is_contiguous = true};
     for (int64_t strip = begin; strip < end; strip++) {
       float* keys = own.widened + strip * kStrip * size_;
-      float* values = keys + kSegment * size_;
-      for (int64_t at = 0; at < kStrip * size_; at += kLanes) {
-        fetch(segment.keys[std::min(strip + 1, end - 1)] + at);
-        fetch(segment.values[std::min(strip + 1, end - 1)] + at);
-        store(keys + at, widen(segment.keys[strip] + at));
-        store(values + at, widen(segment.values[strip] + at));
+      float* values = own.widened + kSegment * size_ + strip * kStrip * value_size_;
+      int64_t next = std::min(strip + 1, end - 1);
+      if (is_latent_) {
+        for (int64_t at = 0; at < kStrip * size_; at += kLanes) {
+          fetch(segment.keys[next] + at);
+          store(keys + at, widen(segment.keys[strip] + at));
+        }
+        take_values(keys, value_size_, values);
+      } else {
+        for (int64_t at = 0; at < kStrip * size_; at += kLanes) {
+          fetch(segment.keys[next] + at);
+          fetch(segment.values[next] + at);
+          store(keys + at, widen(segment.keys[strip] + at));
+          store(values + at, widen(segment.values[strip] + at));
+        }
       }
       widened.keys[strip] = keys;
       widened.values[strip] = values;
@@ -337,7 +383,7 @@ class Attention : Operands {
     start(some, own.whole);
     for (int64_t number = first_segment(some); number < end_segment(some); number++) {
       attend_segment(some, following, number, own, own.part);
-      merge(own.whole, own.part, some.tokens * group_, size_);
+      merge(own.whole, own.part, some.tokens * group_, value_size_);
     }
     finish(some, own.whole);
   }
@@ -367,7 +413,7 @@ class Attention : Operands {
       for (int64_t number = 0; number < count; number++) {
         start(all[number], whole);
         for (int64_t task = first_tasks[number]; task < first_tasks[number + 1]; task++) {
-          merge(whole, parts.from(task * rows), all[number].tokens * group_, size_);
+          merge(whole, parts.from(task * rows), all[number].tokens * group_, value_size_);
         }
         finish(all[number], whole);
       }
@@ -376,21 +422,40 @@ class Attention : Operands {
   }
 
   const int64_t tokens_ = queries.dim(0), heads_ = queries.dim(1), head_dim_ = queries.dim(2);
-  const int64_t kv_heads_ = pool.dim(3), page_size_ = pool.dim(4), size_ = pool.dim(5);
+  const int64_t page_size_ = pool.dim(4), size_ = pool_head_dim;
+  const int64_t value_dim_ = outputs.dim(2), value_size_ = round_up(value_dim_, kStrip);
+  const int64_t layers_per_entry_ = divide_up(planes, 2);
+  const int64_t entry_ = layer / layers_per_entry_, first_plane_ = layer % layers_per_entry_ * 2;
+  const bool is_latent_ = planes == 1;
   const int64_t page_bits_ = std::countr_zero<uint64_t>(page_size_);
-  const int64_t group_ = heads_ / kv_heads_, values_offset_ = kv_heads_ * page_size_ * size_;
+  const int64_t group_ = heads_ / kv_heads, values_offset_ = kv_heads * page_size_ * size_;
   const int64_t most_tokens_ = divide_up(kTaskRows, group_), most_rows_ = most_tokens_ * group_;
-  const int64_t softmax_size_ = Softmaxes::kHeader + size_;
+  const int64_t softmax_size_ = Softmaxes::kHeader + value_size_;
   const int64_t workspace_size_ = (most_rows_ + 2 * kSegment) * size_ + 2 * most_rows_ * softmax_size_;
   const Scratch<float> workspaces_{num_threads() * workspace_size_};
 };
 
 Problem attention(Call call) {
   // The pool is changed in place: XLA gives it the same memory as the second result.
-  Operands operands = {call.argument(),        call.argument(),        call.argument(),        call.argument(),
-                       call.scalar_argument(), call.argument(),        call.argument(),        call.argument(),
-                       call.argument(),        call.scalar_argument(), call.scalar_argument(), call.argument(),
-                       call.result(),          call.real("scale"),     call.real("softcap"),   call.integer("window")};
+  Operands operands = {call.argument(),
+                       call.argument(),
+                       call.argument(),
+                       call.argument(),
+                       call.scalar_argument(),
+                       call.argument(),
+                       call.argument(),
+                       call.argument(),
+                       call.argument(),
+                       call.scalar_argument(),
+                       call.scalar_argument(),
+                       call.argument(),
+                       call.result(),
+                       call.real("scale"),
+                       call.real("softcap"),
+                       call.integer("window"),
+                       call.integer("planes"),
+                       call.integer("kv_heads"),
+                       call.integer("pool_head_dim")};
   if (operands.pool.type() == XLA_FFI_DataType_U8) return Attention<Float8>(operands).run();
   return with_float_type(operands.pool.type(), [&]<class T>() { return Attention<T>(operands).run(); });
 }

@@ -3,7 +3,11 @@
 The pool holds every layer's keys and values in one array, so that a kernel takes the whole of it
 and a layer index, and no slice is ever copied:
 
-    pool[layer, page, 0 (keys) or 1 (values), kv_head, offset in page, head_dim]
+    pool[entry, page, plane, kv_head, offset in page, head_dim]
+
+    planes    1    latents, each of which is a key and begins with its value
+              2    keys, values
+              4    one layer's keys and values, then the next one's; and so on
 
 A step's tokens lie on one flat axis, sequence after sequence, decodes first, then padding:
 
@@ -21,10 +25,23 @@ first token in the step.
 from dataclasses import dataclass
 
 import jax
+from jax import lax
 from jaxtyping import Array, Int, Shaped
 
-type Pool = Shaped[Array, "layers pages 2 kv_heads page_size head_dim"]
+type Pool = Shaped[Array, "entries pages planes kv_heads page_size head_dim"]
 """Floats, or bytes that hold 8-bit floats: see `pool_types`."""
+
+
+def planes_per_layer(pool_shape: tuple[int, ...]) -> int:
+    return min(pool_shape[2], 2)
+
+
+def locate_layer(pool_shape: tuple[int, ...], layer: Int[Array, ""]) -> tuple[Array, Array | int]:
+    """A layer's entry, and the plane of its keys. Kernels can call this."""
+    layers_per_entry = pool_shape[2] // 2
+    if layers_per_entry <= 1:
+        return layer, 0
+    return lax.div(layer, layers_per_entry), 2 * lax.rem(layer, layers_per_entry)
 
 
 @jax.tree_util.register_dataclass

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxserve.pallas_kernels.attention.batch import Pool
+type _Stored = Float[Array, "tokens 2 kv_heads head_dim"]
 
 _QUERIES_AT_ONCE = 256
 
@@ -27,18 +27,21 @@ class PlainAttention:
     def __call__(
         self,
         queries: Float[Array, "tokens heads head_dim"],
-        keys: Float[Array, "tokens kv_heads head_dim"],
-        values: Float[Array, "tokens kv_heads head_dim"],
-        pool: Pool,
+        keys: Float[Array, "tokens kv_heads head_dim"] | None,
+        values: Float[Array, "tokens kv_heads head_dim"] | None,
+        stored: _Stored | None,
         table: Int[Array, ""],
         layer: Int[Array, ""],
         *,
         scale: float,
         softcap: float | None,
         sinks: Float[Array, " heads"] | None,
-    ) -> tuple[Float[Array, "tokens heads head_dim"], Pool]:
-        *_, kv_heads, head_dim = keys.shape
-        stored = jnp.stack([keys, values], axis=1).astype(self.stored_dtype).astype(self.dtype)
+    ) -> tuple[Float[Array, "tokens heads head_dim"], _Stored]:
+        """A layer that has no keys and values of its own passes what another layer's call returned."""
+        if keys is not None and values is not None:
+            stored = jnp.stack([keys, values], axis=1).astype(self.stored_dtype).astype(self.dtype)
+        assert stored is not None
+        *_, kv_heads, head_dim = stored.shape
         keys, values = jnp.unstack(stored.reshape(-1, self.length, 2, kv_heads, head_dim), axis=2)
         places = jnp.arange(self.length)
 
@@ -57,7 +60,7 @@ class PlainAttention:
 
         grouped = queries.astype(self.dtype).reshape(len(keys), self.length, kv_heads, -1, head_dim)
         attended = map_in_pieces(attend, (grouped.swapaxes(0, 1), places), _QUERIES_AT_ONCE)
-        return attended.swapaxes(0, 1).reshape(queries.shape), pool
+        return attended.swapaxes(0, 1).reshape(queries.shape), stored
 
 
 def map_in_pieces(function: Any, rows: tuple[Array, ...], size: int) -> Array:

@@ -22,6 +22,7 @@ def example_step(
     page_size: int,
     dtype: Any,
     pool_dtype: Any = None,
+    planes: int = 2,
 ) -> tuple[Array, Pool, Array, RaggedBatch]:
     """A kernel's arguments, from each sequence's tokens in the step and its context.
 
@@ -38,7 +39,7 @@ def example_step(
     @jax.jit
     def draw(filled: Array) -> tuple[Array, Pool]:
         query_key, pool_key = jax.random.split(jax.random.key(0))
-        pool = jax.random.normal(pool_key, (2, len(filled), 2, kv_heads, page_size, head_dim), dtype)
+        pool = jax.random.normal(pool_key, (2, len(filled), planes, kv_heads, page_size, head_dim), dtype)
         live = (jnp.arange(page_size) < filled[:, None])[:, None, None, :, None]
         pool = to_pool(jnp.where(live, pool, jnp.nan), dtype if pool_dtype is None else pool_dtype)
         return jax.random.normal(query_key, (tokens, kv_heads * group, head_dim), dtype), pool

@@ -32,7 +32,7 @@ def unsupported(
             f"in uint8, not {jnp.dtype(pool_dtype).name}."
         )
     if head_dim not in HEAD_DIMS:
-        return f"The GPU attention kernel takes heads of size 64, 96, 128, 192 or 256, not {head_dim}."
+        return f"The GPU attention kernel takes heads of size {', '.join(map(str, HEAD_DIMS))}, not {head_dim}."
     if page_size not in (16, 32, 64):
         return f"The GPU attention kernel takes pages of 16, 32 or 64 tokens, not {page_size}."
     return None
@@ -47,6 +47,7 @@ def plan_work(
     head_dim: int,
     page_size: int,
     window: int | None = None,
+    value_dim: int | None = None,
     tiles: Tiles,
 ) -> Work:
     """Plan a step once, for all the layers that share a window. Head counts are those of one device."""
@@ -54,10 +55,13 @@ def plan_work(
         raise ValueError(f"{heads} query heads cannot be shared evenly between {kv_heads} KV heads.")
     if window is not None and window < 1:
         raise ValueError(f"A window holds at least 1 token, not {window}. Pass None for full attention.")
-    geometry = Geometry(
-        tokens=tokens, heads=heads, kv_heads=kv_heads, head_dim=head_dim, page_size=page_size, window=window
-    )
-    return plan_launches(batch, geometry, tiles)
+    shape = {"tokens": tokens, "heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "page_size": page_size}
+    return plan_launches(batch, Geometry(**shape, window=window, value_dim=_summed(value_dim, head_dim)), tiles)
+
+
+def _summed(value_dim: int | None, head_dim: int) -> int:
+    """How many of a value's elements are summed. They are read from shared memory in whole pieces."""
+    return head_dim if value_dim is None else min(value_dim + -value_dim % 64, head_dim)
 
 
 def paged_attention(
@@ -71,23 +75,23 @@ def paged_attention(
     softcap: float | None = None,
     sinks: Float[Array, " heads"] | None = None,
     slot_offset: Int[Array, ""] | int = 0,
+    value_dim: int | None = None,
     compute_capability: int,
     tiles: Tiles,
     work: Work | None = None,
     interpret: Any = None,
-) -> Float[Array, "tokens heads head_dim"]:
+) -> Float[Array, "tokens heads value_dim"]:
     """Attend each token to itself and the earlier tokens of its own sequence. Padding tokens get zeros.
 
-    `softcap`, `sinks` and `slot_offset` are as in `attention_xla.paged_attention`, and one plan serves any of them.
+    The options are as in `xla.paged_attention`, and one plan serves any `softcap`, `sinks` and `slot_offset`.
     `compute_capability` must be that of the card that JAX lowers for: it selects TMA from 90 up and cp.async below.
     `work` is the result of `plan_work`, and brings its own tiles. `interpret` is passed on to Pallas.
     """
     tokens, heads, head_dim = queries.shape
     _, _, _, kv_heads, page_size, _ = pool.shape
     _check(queries, pool, compute_capability)
-    geometry = Geometry(
-        tokens=tokens, heads=heads, kv_heads=kv_heads, head_dim=head_dim, page_size=page_size, window=window
-    )
+    shape = {"tokens": tokens, "heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "page_size": page_size}
+    geometry = Geometry(**shape, window=window, value_dim=_summed(value_dim, head_dim))
     if work is None:
         work = plan_work(batch, **vars(geometry), tiles=tiles)
     elif work.geometry != geometry:
@@ -100,13 +104,13 @@ def paged_attention(
     sinks = None if sinks is None else sinks.astype(jnp.float32).reshape(kv_heads, geometry.group) * LOG2_E
     scoring = Scoring(scale=scale, softcap=softcap, sinks=sinks)
     target = {"compute_capability": compute_capability, "interpret": interpret}
-    result = jnp.zeros_like(queries)
+    result = jnp.zeros((tokens, heads, geometry.value_dim), queries.dtype)
     for launch in work.launches:
         tiled = attend_tiles(rows, pool, layer, batch.page_table, slot_offset, launch, work, scoring, **target)
         kv_head, member = jnp.divmod(jnp.arange(heads), geometry.group)
-        picked = tiled.reshape(kv_heads, -1, head_dim)[kv_head, launch.result_rows[:, None] + member]
+        picked = tiled.reshape(kv_heads, -1, geometry.value_dim)[kv_head, launch.result_rows[:, None] + member]
         result = jnp.where(launch.serves[:, None, None], picked, result)
-    return result
+    return result[..., :value_dim]
 
 
 def _check(queries: Array, pool: Pool, compute_capability: int) -> None:

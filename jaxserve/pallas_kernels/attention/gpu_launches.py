@@ -17,7 +17,7 @@ from jaxserve.pallas_kernels.attention.gpu_block import Block, store
 from jaxserve.pallas_kernels.attention.gpu_loads import PageRing, Ref, ring_scratch, swizzled
 from jaxserve.pallas_kernels.attention.gpu_plan import Geometry, Launch, Merge, Split, Work
 from jaxserve.pallas_kernels.attention.gpu_softmax import NO_SCORE, Rows, Scoring, Softmax
-from jaxserve.pallas_kernels.attention.gpu_tiles import MMA_ROWS
+from jaxserve.pallas_kernels.attention.gpu_tiles import MMA_ROWS, WIDEST_IN_REGISTERS
 
 _ITEM, _HEAD = "attention_item", "attention_head"
 
@@ -34,10 +34,11 @@ def attend_tiles(
     *,
     compute_capability: int,
     interpret: Any,
-) -> Float[Array, "kv_heads tiles tile_rows head_dim"]:
+) -> Float[Array, "kv_heads tiles tile_rows value_dim"]:
     """Attend every tile of a launch to its keys. The results of empty tiles are uninitialised."""
     kv_heads, _, head_dim = queries.shape
     tile, dtype, num_splits = launch.tile, queries.dtype, len(launch.splits)
+    value_dim = work.geometry.value_dim
 
     def attend(
         queries_ref: Ref,
@@ -62,6 +63,7 @@ def attend_tiles(
             layer=layer_ref[0],
             head=head,
             split=split._replace(slot=split.slot + slot_offset_ref[0]),
+            value_dim=value_dim,
             compute_capability=compute_capability,
             **ring_buffers,
         )
@@ -79,17 +81,17 @@ def attend_tiles(
             (gpu_wgmma if tile.wgmma else gpu_mma).attend(block, **own_buffers)
 
     scratch: dict[str, Any] = {
-        "ring_buffers": ring_scratch(tile, work, dtype=dtype, pool_dtype=pool.dtype, tma=compute_capability >= 90),
-        "own_buffers": gpu_wgmma.scratch(tile) if tile.wgmma else gpu_mma.scratch(tile, work.chunk_keys, dtype),
+        "ring_buffers": ring_scratch(tile, work, dtype=dtype, pool=pool, tma=compute_capability >= 90),
+        "own_buffers": gpu_wgmma.scratch(tile) if tile.wgmma else gpu_mma.scratch(tile, work, dtype),
     }
     column = jax.ShapeDtypeStruct((kv_heads, launch.num_parts, tile.rows), jnp.float32)
-    sums = jax.ShapeDtypeStruct((*column.shape, head_dim), jnp.float32)
+    sums = jax.ShapeDtypeStruct((*column.shape, value_dim), jnp.float32)
     result = jax.ShapeDtypeStruct(sums.shape, dtype)
     if launch.merges is not None:
         out_types = [column, column, sums]
     elif tile.wgmma:  # It has an SM to itself, and so the room to fold in shared memory.
         out_types = [result]
-        scratch["folded_sums"] = swizzled((tile.rows, head_dim), jnp.float32, 32)
+        scratch["folded_sums"] = swizzled((tile.rows, value_dim), jnp.float32, 32)
     else:
         out_types = [result, sums]
     threads = gpu_wgmma.THREADS if tile.wgmma else {}
@@ -108,13 +110,14 @@ def _merge_parts(
     scoring: Scoring,
     dtype: DTypeLike,
     interpret: Any,
-) -> Float[Array, "kv_heads tiles tile_rows head_dim"]:
+) -> Float[Array, "kv_heads tiles tile_rows value_dim"]:
     """Fold each tile's parts in order, and finish it. A block takes one band of 16 rows."""
-    kv_heads, _, tile_rows, head_dim = parts.sums.shape
+    kv_heads, _, tile_rows, value_dim = parts.sums.shape
     bands = tile_rows // MMA_ROWS
     layout = plgpu.Layout.MMA_ACC(dtype, m_warps=1)
     layouts = Softmax(peak=layout.reduce(1), total=layout.reduce(1), sums=layout)
-    at_once = 4  # The loop is bound by the latency of its loads, so each turn has several in flight.
+    # The loop is bound by the latency of its loads, so each turn has as many in flight as the registers hold.
+    at_once = 4 if value_dim <= WIDEST_IN_REGISTERS else 1
 
     def merge_band(parts_refs: Softmax[Ref], merges_ref: Ref, scoring: Scoring, results_ref: Ref) -> None:
         item, head = lax.axis_index(_ITEM), lax.axis_index(_HEAD)
@@ -142,7 +145,7 @@ def _merge_parts(
             softmax = lax.fori_loop(0, turns, fold_parts, rows.nothing_seen())
             store(results_ref.at[head, tile, band], rows.finish(softmax))
 
-    out_type = jax.ShapeDtypeStruct((kv_heads, len(merges), tile_rows, head_dim), dtype)
+    out_type = jax.ShapeDtypeStruct((kv_heads, len(merges), tile_rows, value_dim), dtype)
     return _kernel(merge_band, out_type, (len(merges) * bands, kv_heads), interpret)(parts, merges, scoring)
 
 

@@ -1,6 +1,7 @@
 """Streams a split's pages from the pool through a ring of shared-memory buffers, by TMA or by cp.async.
 
 An FP8 pool's bytes stream through the ring as they are, and each chunk is then widened into a buffer of its own.
+A pool of latents has one plane, which is loaded once and serves as both keys and values.
 """
 
 import math
@@ -14,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jaxserve.pallas_kernels.attention.batch import Pool, locate_layer, planes_per_layer
 from jaxserve.pallas_kernels.attention.gpu_plan import Split, Work
 from jaxserve.pallas_kernels.attention.gpu_tiles import MMA_ROWS, Tile
 from jaxserve.pallas_kernels.attention.pool_types import FP8, from_pool
@@ -37,23 +39,24 @@ def _piece_width(head_dim: int, *, tma: bool) -> int:
     return math.gcd(64, head_dim if tma else head_dim // 2)
 
 
-def ring_scratch(tile: Tile, work: Work, *, dtype: DTypeLike, pool_dtype: DTypeLike, tma: bool) -> dict[str, Any]:
+def ring_scratch(tile: Tile, work: Work, *, dtype: DTypeLike, pool: Pool, tma: bool) -> dict[str, Any]:
     """The buffers of a `PageRing`."""
-    keys, head_dim = work.chunk_keys, work.geometry.head_dim
-    buffer = swizzled((tile.stages, keys, head_dim), pool_dtype, _piece_width(head_dim, tma=tma))
-    scratch = {"keys": buffer, "values": buffer}
-    if pool_dtype == FP8:
+    keys, head_dim, planes = work.chunk_keys, work.geometry.head_dim, planes_per_layer(pool.shape)
+    buffer = swizzled((tile.stages, keys, head_dim), pool.dtype, _piece_width(head_dim, tma=tma))
+    scratch: dict[str, Any] = {"planes": (buffer,) * planes}
+    if pool.dtype == FP8:
         widened_stages = tile.stages if tile.wgmma else 1  # A warpgroup that only loads works ahead of the others.
-        scratch["widened"] = (swizzled((widened_stages, keys, head_dim), dtype, math.gcd(64, head_dim)),) * 2
+        widened = swizzled((widened_stages, keys, head_dim), dtype, math.gcd(64, head_dim))
+        scratch["widened"] = (widened,) * (planes if tile.wgmma else 1)
     if tma:
-        copies = 2 * keys // math.gcd(keys, work.geometry.page_size)
+        copies = planes * keys // math.gcd(keys, work.geometry.page_size)
         scratch["barriers"] = plgpu.Barrier(num_arrivals=copies, num_barriers=tile.stages)
     return scratch
 
 
 @dataclass(frozen=True, kw_only=True)
 class PageRing:
-    """One block's view of the pool. Chunk `i` of its split lands in stage `i % stages` of `keys` and `values`.
+    """One block's view of the pool. Chunk `i` of its split lands in stage `i % stages` of each of `planes`.
 
     Chunks begin at multiples of their length, wherever the split does, so that a key always has the same neighbours.
     """
@@ -65,21 +68,22 @@ class PageRing:
     layer: Array
     head: Array
     split: Split[Array]
-    keys: Ref
-    values: Ref
+    planes: tuple[Ref, ...]
+    """Keys and values, or latents."""
+    value_dim: int
     barriers: Ref | None = None
     """TMA signals these. cp.async has none."""
-    widened: tuple[Ref, Ref] | None = None
-    """With an FP8 pool, the received chunks' keys and values in the queries' type."""
+    widened: tuple[Ref, ...] | None = None
+    """With an FP8 pool, the received chunks in the queries' type. If there is one, values take the place of keys."""
     compute_capability: int
 
     @property
     def stages(self) -> int:
-        return self.keys.shape[0]
+        return self.planes[0].shape[0]
 
     @property
     def chunk_keys(self) -> int:
-        return self.keys.shape[1]
+        return self.planes[0].shape[1]
 
     @property
     def num_chunks(self) -> Array:
@@ -108,7 +112,8 @@ class PageRing:
 
     def fetch(self, chunk: Array, pages: list[Array]) -> None:
         """Start to copy a chunk into its stage, which must no longer be in use."""
-        _, num_pages, _, kv_heads, page_size, _ = self.pool_shape
+        _, num_pages, num_planes, kv_heads, page_size, _ = self.pool_shape
+        entry, first_plane = locate_layer(self.pool_shape, self.layer)
         size, stage = self._keys_per_copy, self.stage(chunk)
         if self.barriers is None:
             copy = partial(plgpu.copy_gmem_to_smem, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
@@ -117,16 +122,22 @@ class PageRing:
             copy = partial(plgpu.copy_gmem_to_smem, barrier=self.barriers.at[stage])
         for index, (page, key) in enumerate(zip(pages, self._first_keys(chunk), strict=True)):
             offset = 0 if size == page_size else lax.rem(key, page_size)
-            for half, buffer in enumerate((self.keys, self.values)):
-                row = (((self.layer * num_pages + page) * 2 + half) * kv_heads + self.head) * page_size + offset
+            page_start = (entry * num_pages + page) * num_planes + first_plane
+            for plane, buffer in enumerate(self.planes):
+                row = ((page_start + plane) * kv_heads + self.head) * page_size + offset
                 source = self.pool.at[pl.ds(pl.multiple_of(row, size), size)]
                 copy(source, buffer.at[stage, pl.ds(index * size, size)])
 
-    def receive(self, chunk: Array) -> None:
-        """Wait for a chunk, and make its `buffers` fit to use. With cp.async, the ring must have been refilled."""
+    def receive_keys(self, chunk: Array) -> None:
+        """Wait for a chunk, and make its keys fit to use. With cp.async, the ring must have been refilled."""
         self._wait(chunk)
         if self.widened is not None:
-            self._widen(chunk)
+            self._widen(self.planes[0], self.widened[0], chunk)
+
+    def receive_values(self, chunk: Array) -> None:
+        """Then make its values fit to use. Without wgmma, this may spoil its keys."""
+        if self.widened is not None and len(self.planes) == 2:
+            self._widen(self.planes[1], self.widened[-1], chunk)
         start = self.split.key_start - self.first_key(chunk)
         stop = self.split.key_stop - self.first_key(chunk)
         _, values_ref = self.buffers(chunk)
@@ -134,25 +145,24 @@ class PageRing:
 
     def buffers(self, chunk: Array) -> tuple[Ref, Ref]:
         """A received chunk's keys and values, in the queries' type."""
-        keys, values = self.widened or (self.keys, self.values)
-        stage = lax.rem(chunk, keys.shape[0])
-        return keys.at[stage], values.at[stage]
+        planes = self.widened or self.planes
+        stage = lax.rem(chunk, planes[0].shape[0])
+        return planes[0].at[stage], planes[-1].at[stage, :, : self.value_dim]
 
-    def _widen(self, chunk: Array) -> None:
+    def _widen(self, source: Ref, target: Ref, chunk: Array) -> None:
         # Each thread takes 8 bytes of a row, and a warp 8 rows of 32.
         tiling = plgpu.Tiling(((32, 32), (8, 32), (8,)))
         layout = plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
         is_swizzled = _piece_width(self.pool_shape[5], tma=self.barriers is not None) >= _NARROWEST_SWIZZLE
-        for source, target in zip((self.keys, self.values), self.buffers(chunk), strict=True):
-            stored = plgpu.load(source.at[self.stage(chunk)], layout=layout, optimized=is_swizzled)
-            target[...] = _fp8_to_float16(stored, self.compute_capability).astype(target.dtype)
+        stored = plgpu.load(source.at[self.stage(chunk)], layout=layout, optimized=is_swizzled)
+        target[lax.rem(chunk, target.shape[0])] = _fp8_to_float16(stored, self.compute_capability).astype(target.dtype)
 
     def _wait(self, chunk: Array) -> None:
         if self.barriers is not None:
             plgpu.barrier_wait(self.barriers.at[self.stage(chunk)])
             return
         # cp.async waits until only so many copies are in flight. Near the end, fewer follow this chunk's.
-        later_copies = (self.stages - 1) * 2 * self.chunk_keys // self._keys_per_copy
+        later_copies = (self.stages - 1) * len(self.planes) * self.chunk_keys // self._keys_per_copy
         ring_is_full = chunk + self.stages <= self.num_chunks
         lax.cond(ring_is_full, lambda: plgpu.wait_gmem_to_smem(later_copies), lambda: plgpu.wait_gmem_to_smem(0))
 

@@ -82,6 +82,7 @@ class Geometry:
     heads: int
     kv_heads: int
     head_dim: int
+    value_dim: int
     page_size: int
     window: int | None
 
@@ -177,7 +178,7 @@ def _plan(
     merges = None
     spare_parts = 0
     if wanted > min_tiles:
-        spare_parts = _SPARE_PART_BYTES // (geometry.kv_heads * tile.rows * geometry.head_dim * 4)
+        spare_parts = _SPARE_PART_BYTES // (geometry.kv_heads * tile.rows * geometry.value_dim * 4)
         spare_parts = min(spare_parts, wanted * 4 * spans.per_doubling)  # Small launches have no use for more.
         splits, merges = _split(splits, spans, wanted, spare_parts)
 

@@ -69,7 +69,7 @@ class Rows:
     scoring: Scoring
 
     def nothing_seen(self) -> Softmax[Array]:
-        return Softmax(self._column(NO_SCORE), self._column(0), self.zeros(self.geometry.head_dim))
+        return Softmax(self._column(NO_SCORE), self._column(0), self.zeros(self.geometry.value_dim))
 
     def zeros(self, width: int) -> Array:
         return plgpu.layout_cast(jnp.zeros((self.count, width), jnp.float32), self.layout)

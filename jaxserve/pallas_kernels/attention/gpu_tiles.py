@@ -6,13 +6,17 @@ from dataclasses import asdict, dataclass
 from jaxserve.pallas_kernels.gpus import architecture_of
 from jaxserve.pallas_kernels.tuning import Entries, tuned_tiles
 
-HEAD_DIMS = (64, 96, 128, 192, 256)
+HEAD_DIMS = (64, 96, 128, 192, 256, 512, 576)
+WIDEST_IN_REGISTERS = 256
+"""Wider queries wait in shared memory."""
 MMA_ROWS = 16
 """The fewest rows that a tensor-core instruction multiplies."""
 WGMMA_ROWS = 64
 """The rows that a warpgroup multiplies with wgmma."""
 WARPS = 4
 """Warps in a warpgroup."""
+_OTHER_SHARED_KIB = 6
+"""For a chunk's weights, for barriers and reductions, and what the driver keeps."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,8 +68,12 @@ def takes_wgmma(*, compute_capability: int, head_dim: int) -> bool:
     return compute_capability == 90 and head_dim <= 128
 
 
-def default_tiles(*, compute_capability: int, head_dim: int, fp8: bool = False, wgmma: bool = True) -> Tiles:
-    """The tuned tiles, if this case has any. `fp8` describes the pool, and `wgmma` allows that instruction."""
+def default_tiles(
+    *, compute_capability: int, head_dim: int, fp8: bool = False, latent: bool = False, wgmma: bool = True
+) -> Tiles:
+    """The tuned tiles, if this case has any. `fp8` and `latent` describe the pool. `wgmma` allows that instruction."""
+    if head_dim > WIDEST_IN_REGISTERS:
+        return _wide_tiles(compute_capability, head_dim, fp8, latent)
     wgmma = wgmma and takes_wgmma(compute_capability=compute_capability, head_dim=head_dim)
     tuned = tuned_tiles("attention", compute_capability)
     name = _entry_name(head_dim, fp8, wgmma)
@@ -105,3 +113,19 @@ def _untuned_tiles(compute_capability: int, head_dim: int, fp8: bool, wgmma: boo
     else:
         prefill = Tile(rows=64 if head_dim <= 128 else 32, stages=2, blocks=2 * processors)
     return Tiles(keys=keys, decode=decode, prefill=prefill)
+
+
+def _wide_tiles(compute_capability: int, head_dim: int, fp8: bool, latent: bool) -> Tiles:
+    """Registers hold the sums of only a few such rows, and a small card's shared memory may hold only one chunk."""
+    architecture = architecture_of(compute_capability)
+    keys = 32
+    stage_bytes = keys * head_dim * (1 if latent else 2) * (1 if fp8 else 2)
+    widened_bytes = 2 * keys * head_dim if fp8 else 0
+
+    def tile(rows: int, blocks: int) -> Tile:
+        room = (architecture.shared_kib - _OTHER_SHARED_KIB) * 1024 - 2 * rows * head_dim - widened_bytes
+        return Tile(rows=rows, stages=2 if room >= 2 * stage_bytes else 1, blocks=blocks)
+
+    processors = architecture.multiprocessors
+    prefill_rows = 32 if architecture.shared_kib > 100 else 16
+    return Tiles(keys=keys, decode=tile(16, 4 * processors), prefill=tile(prefill_rows, 2 * processors))

@@ -60,7 +60,8 @@ def _load(ring: PageRing, ready: Ref, consumed: Ref) -> None:
     def _(chunk: Array) -> None:
         refill = chunk - lag + ring.stages
         next_pages = ring.locate(refill)
-        ring.receive(chunk)
+        ring.receive_keys(chunk)
+        ring.receive_values(chunk)
         plgpu.commit_smem()  # wgmma must see what was widened or zeroed.
         plgpu.barrier_arrive(ready.at[ring.stage(chunk)])
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxserve.pallas_kernels.attention.batch import Pool, RaggedBatch
+from jaxserve.pallas_kernels.attention.batch import Pool, RaggedBatch, locate_layer, planes_per_layer
 from jaxserve.pallas_kernels.attention.pool_types import from_pool
 
 _MASKED = -1e30
@@ -48,19 +48,22 @@ def paged_attention(
     softcap: float | None = None,
     sinks: Float[Array, " heads"] | None = None,
     slot_offset: Int[Array, ""] | int = 0,
+    value_dim: int | None = None,
     blocking: Blocking = CPU_BLOCKING,
-) -> Float[Array, "tokens heads head_dim"]:
+) -> Float[Array, "tokens heads value_dim"]:
     """Attend each token to the earlier tokens of its own sequence. Padding rows come out as zeros.
 
     `softcap` turns each scaled score s into softcap * tanh(s / softcap). `sinks` is one more logit for each head, which
     has no value, and is neither scaled nor capped. `slot_offset` is added to each sequence's row of the page table.
+    Values are cut to their first `value_dim` elements.
     """
-    tokens, _, head_dim = queries.shape
+    tokens, heads, head_dim = queries.shape
     grouped = queries.astype(jnp.float32).reshape(tokens, pool.shape[3], -1, head_dim) * scale
     sinks = None if sinks is None else sinks.astype(jnp.float32).reshape(grouped.shape[1:3])
-    context = _Context(pool, layer, replace(batch, slots=batch.slots + slot_offset), window, softcap, sinks)
+    batch = replace(batch, slots=batch.slots + slot_offset)
+    context = _Context(pool, layer, batch, window, softcap, sinks, value_dim or head_dim)
     decodes = _attend_decodes(grouped[: len(batch.slots)], context, blocking)
-    return _attend_prefills(grouped, decodes, context, blocking).reshape(queries.shape).astype(queries.dtype)
+    return _attend_prefills(grouped, decodes, context, blocking).reshape(tokens, heads, -1).astype(queries.dtype)
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,7 @@ class _Context:
     window: int | None
     softcap: float | None
     sinks: Float[Array, "kv_heads group"] | None
+    value_dim: int
 
     def capped(self, scores: Array) -> Array:
         return scores if self.softcap is None else self.softcap * jnp.tanh(scores / self.softcap)
@@ -89,19 +93,22 @@ class _Context:
 
     def read(
         self, sequences: Int[Array, " blocks"], starts: Int[Array, " blocks"], live: Bool[Array, "blocks keys"]
-    ) -> tuple[Float[Array, "blocks kv_heads keys head_dim"], Float[Array, "blocks kv_heads keys head_dim"]]:
+    ) -> tuple[Float[Array, "blocks kv_heads keys head_dim"], Float[Array, "blocks kv_heads keys value_dim"]]:
         """Gather blocks of keys and values. Values that are not live are zeroed, since 0 * NaN is NaN."""
-        _, pages, _, kv_heads, page_size, head_dim = self.pool.shape
+        _, pages, planes, kv_heads, page_size, head_dim = self.pool.shape
         blocks, size = live.shape
         columns = starts[:, None] // page_size + jnp.arange(size // page_size)
         page_ids = self.batch.page_table.at[self.batch.slots[sequences][:, None], columns].get(mode="clip")
-        key_rows = (self.layer * pages + page_ids[:, None]) * 2 * kv_heads + jnp.arange(kv_heads)[:, None]
+        entry, plane = locate_layer(self.pool.shape, self.layer)
+        key_rows = ((entry * pages + page_ids[:, None]) * planes + plane) * kv_heads + jnp.arange(kv_heads)[:, None]
         flat = self.pool.reshape(-1, page_size, head_dim)
-        keys, values = (
-            from_pool(flat.at[rows].get(mode="clip").reshape(blocks, kv_heads, size, head_dim))
-            for rows in (key_rows, key_rows + kv_heads)
-        )
-        return keys, jnp.where(live[:, None, :, None], values, 0)
+
+        def gather(rows: Array) -> Array:
+            return from_pool(flat.at[rows].get(mode="clip").reshape(blocks, kv_heads, size, head_dim))
+
+        keys = gather(key_rows)
+        values = gather(key_rows + kv_heads) if planes_per_layer(self.pool.shape) == 2 else keys
+        return keys, jnp.where(live[:, None, :, None], values[..., : self.value_dim], 0)
 
 
 def _locate(items: Array, counts: Int[Array, " sequences"]) -> tuple[Array, Array]:
@@ -111,14 +118,14 @@ def _locate(items: Array, counts: Int[Array, " sequences"]) -> tuple[Array, Arra
     return sequences, items - (ends - counts)[sequences]
 
 
-def _start_softmax(peaks: Array, head_dim: int) -> _Softmax:
+def _start_softmax(peaks: Array, value_dim: int) -> _Softmax:
     """A softmax that has seen one score in each row, which had no value."""
-    return peaks, jnp.ones_like(peaks), jnp.zeros((*peaks.shape, head_dim), jnp.float32)
+    return peaks, jnp.ones_like(peaks), jnp.zeros((*peaks.shape, value_dim), jnp.float32)
 
 
 def _attend_decodes(
     queries: Float[Array, "sequences kv_heads group head_dim"], context: _Context, blocking: Blocking
-) -> Float[Array, "sequences kv_heads group head_dim"]:
+) -> Float[Array, "sequences kv_heads group value_dim"]:
     """Cut every decode's context into blocks, and attend to several blocks a turn, whoever they belong to."""
     batch, size = context.batch, context.whole_pages(blocking.decode_keys)
     per_turn = min(blocking.decode_blocks, blocking.blocks_per_decode * len(queries))
@@ -148,17 +155,17 @@ def _attend_decodes(
             (output * decay[..., None]).at[owners].add(jnp.einsum("bhgk,bhkd->bhgd", weights, values)),
         )
 
-    softmax = _start_softmax(context.first_peaks(queries.shape[:-1]), queries.shape[-1])
+    softmax = _start_softmax(context.first_peaks(queries.shape[:-1]), context.value_dim)
     _, total, output = lax.fori_loop(0, -(-num_blocks // per_turn), attend, softmax)
     return jnp.where((counts > 0)[: len(queries), None, None, None], output / total[..., None], 0)
 
 
 def _attend_prefills(
     queries: Float[Array, "tokens kv_heads group head_dim"],
-    decodes: Float[Array, "sequences kv_heads group head_dim"],
+    decodes: Float[Array, "sequences kv_heads group value_dim"],
     context: _Context,
     blocking: Blocking,
-) -> Float[Array, "tokens kv_heads group head_dim"]:
+) -> Float[Array, "tokens kv_heads group value_dim"]:
     """Cut the other sequences' queries into tiles, each of which reads its context once."""
     tokens, kv_heads, group, head_dim = queries.shape
     batch, size = context.batch, context.whole_pages(blocking.prefill_keys)
@@ -192,11 +199,12 @@ def _attend_prefills(
             output = output * decay[..., None] + jnp.einsum("hqk,hkd->hqd", weights, values[0])
             return new_peak, total * decay + weights.sum(-1), output
 
-        _, total, output = lax.fori_loop(first // size, -(-end // size), attend_block, _start_softmax(peaks, head_dim))
+        softmax = _start_softmax(peaks, context.value_dim)
+        _, total, output = lax.fori_loop(first // size, -(-end // size), attend_block, softmax)
         output = jnp.where(row_positions < length, output / total[..., None], 0)
         # The zeros that overhang this sequence land on rows that later tiles overwrite, or on padding.
         return lax.dynamic_update_slice_in_dim(
-            result, output.reshape(kv_heads, height, group, head_dim).swapaxes(0, 1), row, 0
+            result, output.reshape(kv_heads, height, group, -1).swapaxes(0, 1), row, 0
         )
 
     return lax.fori_loop(0, counts.sum(), attend_tile, with_overhang(decodes))[:tokens]

@@ -54,14 +54,15 @@ def find_problem(
     window: int | None = None,
     softcap: float | None = None,
     sinks: bool = False,
+    value_dim: int | None = None,
     **shape: Any,
 ) -> str | None:
     """Why `kernel` cannot stand in for `fallback` at this shape, if there is a reason."""
-    options = {"scale": shape["head_dim"] ** -0.5, "window": window, "softcap": softcap}
+    options = {"scale": shape["head_dim"] ** -0.5, "window": window, "softcap": softcap, "value_dim": value_dim}
     options["sinks"] = np.linspace(0, 6, shape["kv_heads"] * shape["group"], dtype=np.float32) if sinks else None
 
     def check() -> str | None:
-        if reason := kernel.unsupported(**{key: shape[key] for key in shape.keys() - {"kv_heads", "group"}}):
+        if reason := kernel.unsupported(**{key: shape[key] for key in shape.keys() - {"kv_heads", "group", "planes"}}):
             return reason
         step = example_step(_CHECKED_STEP, **shape)
         expected = partial(fallback, **options)

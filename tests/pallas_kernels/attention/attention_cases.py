@@ -26,6 +26,7 @@ class Case:
     softcap: float | None
     sinks: np.ndarray | None
     slot_offset: int
+    value_dim: int | None
     keys: tuple[np.ndarray, ...]
     values: tuple[np.ndarray, ...]
 
@@ -35,7 +36,7 @@ class Case:
 
     def run(self, kernel, compiler_options=None, **options):
         """The kernel's result, with the sinks and the slot offset traced, as they are in a loop over layers."""
-        options |= {"scale": self.scale, "window": self.window, "softcap": self.softcap}
+        options |= {"scale": self.scale, "window": self.window, "softcap": self.softcap, "value_dim": self.value_dim}
         attend = jax.jit(partial(kernel, **options), compiler_options=compiler_options)
         return np.asarray(attend(*self.arguments, sinks=self.sinks, slot_offset=self.slot_offset))
 
@@ -58,6 +59,8 @@ def build_case(
     softcap=None,
     sinks=False,
     table=0,
+    value_dim=None,
+    layers_per_entry=1,
     tokens=None,
     sequences=None,
     poisoned=(),
@@ -67,13 +70,15 @@ def build_case(
 
     `tokens` and `sequences` are the padded sizes; by default each has a little padding. Padding tokens' queries
     are NaN, as are the queries, keys and values of the sequences listed in `poisoned`. The sequences' page table
-    follows `table` others, and names a page of NaN for each page that has left the window.
+    follows `table` others, and names a page of NaN for each page that has left the window. With `value_dim`, the
+    pool holds latents.
     """
     rng = np.random.default_rng(seed)
     tokens = sum(count for count, _ in lengths) + 3 if tokens is None else tokens
     sequences = min(tokens, len(lengths) + 2) if sequences is None else sequences
     page_counts = [-(-context // page_size) for _, context in lengths]
-    layers, layer, pages = 3, 1, sum(page_counts) + 3
+    entries, entry, pages = 3, 1, sum(page_counts) + 3
+    planes = 1 if value_dim else 2
     stored = jnp.float8_e4m3fn if fp8 else dtype
 
     def draw(sequence, dtype, *shape):
@@ -85,21 +90,21 @@ def build_case(
     slot_offset = table * (sequences + 1)
     page_table = rng.integers(pages, size=(slot_offset + sequences + 1, max(page_counts, default=0) + 1))
     slots = rng.permutation(sequences + 1)[: len(lengths)]
-    pool = np.full((layers, pages, 2, kv_heads, page_size, head_dim), np.nan, np.float32)
+    pool = np.full((entries, pages, planes * layers_per_entry, kv_heads, page_size, head_dim), np.nan, np.float32)
     queries = np.full((tokens, heads, head_dim), np.nan, np.float32)
     starts = np.cumsum([0, *(count for count, _ in lengths)])
     keys, values = [], []
     for sequence, (count, context) in enumerate(lengths):
         queries[starts[sequence] : starts[sequence + 1]] = draw(sequence, dtype, count, heads, head_dim)
         keys.append(draw(sequence, stored, context, kv_heads, head_dim))
-        values.append(draw(sequence, stored, context, kv_heads, head_dim))
+        values.append(keys[-1][..., :value_dim] if value_dim else draw(sequence, stored, context, kv_heads, head_dim))
         expired = 0 if window is None else max(0, context - count - window + 1) // page_size
         page_table[slot_offset + slots[sequence], :expired] = 0
         for index in range(expired, page_counts[sequence]):
             page = page_table[slot_offset + slots[sequence], index] = next(free_pages)
-            for half, dense in enumerate((keys[-1], values[-1])):
+            for half, dense in enumerate([keys[-1], values[-1]][:planes]):
                 held = dense[index * page_size : (index + 1) * page_size]
-                pool[layer, page, half, :, : len(held)] = held.swapaxes(0, 1)
+                pool[entry, page, planes * (layers_per_entry - 1) + half, :, : len(held)] = held.swapaxes(0, 1)
 
     def padded(entries, size, fill=0):
         return jnp.asarray(np.array([*entries, *[fill] * (size - len(entries))], np.int32))
@@ -115,7 +120,7 @@ def build_case(
     return Case(
         queries=jnp.asarray(queries.astype(dtype)),
         pool=jnp.asarray(pool.astype(stored).view(FP8 if fp8 else dtype)),
-        layer=jnp.int32(layer),
+        layer=jnp.int32((entry + 1) * layers_per_entry - 1),
         batch=batch,
         scale=head_dim**-0.5,
         window=window,
@@ -125,6 +130,7 @@ def build_case(
         if sinks
         else None,
         slot_offset=slot_offset,
+        value_dim=value_dim,
         keys=tuple(keys),
         values=tuple(values),
     )
@@ -133,7 +139,7 @@ def build_case(
 def reference(case: Case) -> np.ndarray:
     """Dense causal attention in float64, one token at a time. Padding tokens' rows are zero."""
     queries = np.asarray(case.queries).astype(np.float64)
-    result = np.zeros_like(queries)
+    result = np.zeros_like(queries[..., : case.value_dim])
     for sequence, (keys, values) in enumerate(zip(case.keys, case.values, strict=True)):
         rows = case.rows(sequence)
         group = queries.shape[1] // keys.shape[1]
@@ -150,7 +156,7 @@ def reference(case: Case) -> np.ndarray:
 
 def assert_matches_reference(result, case: Case):
     """Compare every row, padding included. A poisoned sequence's own rows may hold anything."""
-    assert result.shape == case.queries.shape
+    assert result.shape == case.queries[..., : case.value_dim].shape
     assert result.dtype == case.queries.dtype
     expected = reference(case)
     healthy = np.isfinite(expected).all(axis=(1, 2))

@@ -23,7 +23,7 @@ from jaxserve.pallas_kernels.attention.gpu_tiles import default_tiles
 from jaxserve.pallas_kernels.attention.pool_types import FP8
 from tests.gpu_support import absent_gpus, compile_with_log, compiling_for
 
-LAYERS, KV_HEADS, POOL_BYTES = 32, 8, 64 * 10**9
+LAYERS, POOL_BYTES = 32, 64 * 10**9
 LOADS = r"(cp\.async\.(?:ca|cg|bulk\.tensor))(?:\.\dd(\.shared::\w+))?"
 
 
@@ -32,6 +32,9 @@ class Variant:
     tokens: int = 2048
     group: int = 4
     head_dim: int = 128
+    value_dim: int | None = None
+    """For a pool of latents."""
+    kv_heads: int = 8
     page_size: int = 16
     window: int | None = None
     softcap: int | None = None
@@ -51,10 +54,10 @@ def lower(sm, variant):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
     dtype, sequences = jnp.float16 if variant.float16 else jnp.bfloat16, min(variant.tokens, 256)
-    page = (2, KV_HEADS, variant.page_size, variant.head_dim)
+    page = (1 if variant.value_dim else 2, variant.kv_heads, variant.page_size, variant.head_dim)
     pool_dtype = FP8 if variant.fp8 else jnp.dtype(dtype)
     pool = array(LAYERS, POOL_BYTES // (pool_dtype.itemsize * LAYERS * int(np.prod(page))), *page, dtype=pool_dtype)
-    queries = array(variant.tokens, KV_HEADS * variant.group, variant.head_dim, dtype=dtype)
+    queries = array(variant.tokens, variant.kv_heads * variant.group, variant.head_dim, dtype=dtype)
     batch = RaggedBatch(
         query_starts=array(sequences + 1),
         context_lengths=array(sequences),
@@ -63,12 +66,12 @@ def lower(sm, variant):
         num_sequences=array(),
         num_decodes=array(),
     )
-    tiles = default_tiles(compute_capability=sm, head_dim=variant.head_dim, fp8=variant.fp8, wgmma=variant.wgmma)
+    kinds = {"fp8": variant.fp8, "latent": bool(variant.value_dim), "wgmma": variant.wgmma}
+    tiles = default_tiles(compute_capability=sm, head_dim=variant.head_dim, **kinds)
     rows, stages = variant.prefill_rows or tiles.prefill.rows, variant.prefill_stages or tiles.prefill.stages
     tiles = replace(tiles, keys=variant.keys or tiles.keys, prefill=replace(tiles.prefill, rows=rows, stages=stages))
-    attend = partial(
-        paged_attention, scale=0.1, window=variant.window, softcap=variant.softcap, compute_capability=sm, tiles=tiles
-    )
+    options = {"window": variant.window, "softcap": variant.softcap, "value_dim": variant.value_dim}
+    attend = partial(paged_attention, scale=0.1, **options, compute_capability=sm, tiles=tiles)
     sinks = array(queries.shape[1], dtype=jnp.float32) if variant.sinks else None
     with compiling_for(sm):
         return jax.jit(attend).lower(queries, pool, array(), batch, sinks=sinks, slot_offset=array())

@@ -68,13 +68,18 @@ def test_a_mixed_batch_matches_the_reference_and_the_xla_fallback(sm, tiles, opt
         (86, 7, 96, 64, jnp.float16, {"sinks": True, "fp8": True}),
         (90, 8, 128, 32, jnp.bfloat16, {}),
         (89, 16, 192, 32, jnp.bfloat16, {}),
-        (90, 20, 64, 16, jnp.bfloat16, {"sinks": True, "table": 2}),
+        (90, 20, 64, 16, jnp.bfloat16, {"sinks": True, "table": 2, "layers_per_entry": 2}),
+        (86, 8, 512, 16, jnp.bfloat16, {"fp8": True, "layers_per_entry": 2}),
+        (90, 16, 576, 16, jnp.bfloat16, {"value_dim": 512}),
+        pytest.param(80, 32, 576, 32, jnp.float16, {"value_dim": 512, "fp8": True}, marks=pytest.mark.exhaustive),
+        pytest.param(90, 4, 512, 64, jnp.bfloat16, {"window": 50}, marks=pytest.mark.exhaustive),
+        pytest.param(90, 8, 128, 16, jnp.bfloat16, {"value_dim": 40, "fp8": True}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_each_head_and_page_shape_matches_the_reference(sm, group, head_dim, page_size, dtype, options):
     shape = {"heads": group, "kv_heads": 1, "head_dim": head_dim, "page_size": page_size, "dtype": dtype}
-    case = build_case([(1, 230), (19, 375)], **shape, **options)
-    tiles = whole(default_tiles(compute_capability=sm, head_dim=head_dim))
+    case = build_case([(1, 230), (19, 375)] if head_dim <= 256 else [(1, 130), (5, 75)], **shape, **options)
+    tiles = whole(default_tiles(compute_capability=sm, head_dim=head_dim, latent="value_dim" in options))
     assert_matches_reference(attend(case, sm, tiles=tiles), case)
 
 
@@ -106,6 +111,7 @@ def test_nan_in_one_sequence_reaches_no_other(sm, fp8):
     [
         {"window": 300, "sinks": True},
         pytest.param({"softcap": 1.5, "fp8": True, "dtype": jnp.float16}, marks=pytest.mark.exhaustive),
+        pytest.param({"head_dim": 128, "value_dim": 64}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_tokens_bits_depend_on_no_batch_chunk_split_or_instruction(monkeypatch, options):
@@ -120,6 +126,14 @@ def test_a_tokens_bits_depend_on_no_batch_chunk_split_or_instruction(monkeypatch
     other = replace(case, queries=case.queries[tokens], batch=batch)
     mma = replace(WGMMA, decode=Tile(rows=16, stages=2, blocks=7), prefill=Tile(rows=32, stages=3, blocks=12))
     assert attend(other, CP_ASYNC, tiles=mma).tobytes() == expected[tokens].tobytes()
+
+
+@pytest.mark.exhaustive
+def test_the_splits_of_a_context_of_latents_are_merged():
+    case = build_case([(1, 330), (2, 140)], heads=16, kv_heads=1, head_dim=576, value_dim=512)
+    assert_matches_reference(
+        attend(case, CP_ASYNC, tiles=replace(SPLIT, prefill=replace(SPLIT.prefill, rows=32))), case
+    )
 
 
 def test_a_step_without_sequences_gives_zeros():

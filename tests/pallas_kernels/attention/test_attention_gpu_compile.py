@@ -14,6 +14,8 @@ NARROW = "head_dim=64,group=7,float16=1,sinks=1"
 SPLIT = "head_dim=128,window=4096,tokens=64"
 WHOLE = "head_dim=128"
 WIDE = "head_dim=256,group=2,softcap=50"
+WIDEST = "head_dim=512,group=8,kv_heads=2,tokens=64"
+LATENT = "head_dim=576,value_dim=512,group=16,kv_heads=1,tokens=64"
 FP8 = ",fp8=1"
 TMA = "cp.async.bulk.tensor.shared::" + ("cta" if jax.__version_info__ >= (0, 12) else "cluster")
 """sm_120 has only the first form in hardware, and calls its driver for the second."""
@@ -27,11 +29,13 @@ USUAL = {
 }
 EXHAUSTIVE = {
     80: (WHOLE,),
+    86: (),
     89: (NARROW, SPLIT, WIDE + FP8),
     90: (WIDE, WHOLE + FP8 + ",softcap=50,sinks=1,window=128", "head_dim=96,page_size=64", WHOLE + ",wgmma=0"),
     100: (NARROW + FP8, SPLIT, WIDE + FP8),
     120: (NARROW, SPLIT + FP8, WIDE + FP8),
 }
+EXHAUSTIVE = {sm: (*some, WIDEST, WIDEST + FP8, LATENT, LATENT + FP8) for sm, some in EXHAUSTIVE.items()}
 each_compilation = pytest.mark.parametrize(
     ("sm", "variant"),
     [
@@ -74,7 +78,7 @@ def test_pages_load_asynchronously_from_a_pool_that_is_never_copied(sm, variant)
 @each_compilation
 def test_only_hopper_prefills_with_wgmma_and_its_warpgroups_share_the_registers_that_they_start_with(sm, variant):
     report = compiled(sm, variant)
-    if sm != 90 or variant == WIDE or "wgmma=0" in variant:
+    if sm != 90 or variant.startswith((WIDE, WIDEST, LATENT)) or "wgmma=0" in variant:
         assert (report["products"], report["register_limits"]) == (["mma.sync"], [])
         return
     assert report["products"] == ["mma.sync", "wgmma.mma_async"]
