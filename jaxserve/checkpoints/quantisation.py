@@ -222,7 +222,7 @@ def _activations(inputs: Fields, weights: Scheme) -> Activations | None:
 
 
 def _fp8(fields: Fields) -> _Rule:
-    fields.get("fmt", Literal["e4m3"], "e4m3")
+    fields.get("fmt", Literal["e4m3", "float8_e4m3fn"], "e4m3")
     height, width = fields.get("weight_block_size", _BLOCK, (1, None))
     activations = fields.get("activation_scheme", Activations, "dynamic")
     scheme = Scheme(format="scaled", code="fp8", group_size=width, block_height=height, activations=activations)

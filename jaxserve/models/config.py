@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 
 from jaxserve.errors import StartupError, brief
-from jaxserve.models.layers.rope import Rope
+from jaxserve.models.layers.rope import QueryGrowth, Rope
 
 type LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
 """How a layer sees earlier tokens: all of them, a window of them, or through a recurrent state of any kind."""
@@ -15,20 +15,28 @@ type Activation = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tan
 
 _SIZE = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 _COUNT = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+_FACTOR = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
 _MOST_LAYERS = 1024
 
 
 class Fields:
     """config.json with a family's defaults filled in. A value is checked as it is read."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
+    def __init__(self, values: dict[str, Any], read: set[str] | None = None) -> None:
         self.values = values
+        self.read = set() if read is None else read
+        """The names that have been asked for, here or in fields that were made from these."""
 
     def __or__(self, changes: dict[str, Any]) -> Self:
-        return type(self)(self.values | changes)
+        return type(self)(self.values | changes, self.read)
+
+    def within(self, name: str) -> Self:
+        """A nested object, which is empty if it is absent."""
+        return type(self)(self.get(name, dict[str, Any], {}), self.read)
 
     def get(self, name: str, kind: Any, default: Any = ...) -> Any:
         """`default` stands in for a value that is absent or null."""
+        self.read.add(name)
         if (value := self.values.get(name)) is None:
             if default is ...:
                 raise StartupError(f"config.json lacks {name}.")
@@ -45,12 +53,39 @@ class Fields:
         """A size that may be zero, as it is by default."""
         return self.get(name, _COUNT, 0)
 
+    def factor(self, name: str, default: Any = ...) -> float:
+        return self.get(name, _FACTOR, default)
+
     def flag(self, name: str) -> bool:
         return self.get(name, bool, False)
+
+    def require(self, name: str, supported: Any) -> None:
+        """For a key of which one value is implemented."""
+        value = self.get(name, Any, supported)
+        if value != supported:
+            raise StartupError(f"In config.json, {name} is {brief(value)}, and only {supported!r} is supported.")
+
+    def with_rope_of(self, layer_type: LayerType) -> Self:
+        """For a family with a RoPE for each type of layer. Settings that name no type stretch the full layers'."""
+        given = self.within("rope_parameters")
+        is_by_type = any(name in given.values for name in ("full_attention", "sliding_attention"))
+        if layer_type == "full_attention":
+            return self | {"rope_parameters": given.within(layer_type).values} if is_by_type else self
+        own = given.within(layer_type).values if is_by_type else {"rope_theta": given.values.get("rope_theta")}
+        return self | {"rope_parameters": own, "rope_scaling": None}
+
+    def rope(self, head_dim: int, *, interleaved: bool = False) -> Rope:
+        trained_length = self.size("max_position_embeddings")
+        return Rope.from_json(self.values, head_dim=head_dim, trained_length=trained_length, interleaved=interleaved)
 
 
 def all_sliding_if_windowed(fields: Fields) -> Callable[[int], LayerType]:
     return lambda layer: "sliding_attention" if fields.size("sliding_window", None) else "full_attention"
+
+
+def full_in_every(period: int) -> Callable[[int], LayerType]:
+    """The last layer of each period is full, and the others slide."""
+    return lambda layer: "sliding_attention" if (layer + 1) % period else "full_attention"
 
 
 @dataclass(frozen=True)
@@ -60,6 +95,9 @@ class LayerKind:
     mixer: LayerType | None
     sparse: bool = False
     has_mlp: bool = True
+    has_rope: bool = True
+    borrows_cache: bool = False
+    """It reads the keys and values of the last layer of its type that has its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +128,8 @@ class ExpertsConfig:
     @classmethod
     def in_groups(cls, fields: Fields, **particulars: Any) -> "ExpertsConfig":
         """As DeepSeek V3 spells it, and the families that took over its router."""
+        fields.require("scoring_func", "sigmoid")
+        fields.require("topk_method", "noaux_tc")
         size = fields.size("moe_intermediate_size")
         common = {
             "count": fields.size("n_routed_experts"),
@@ -99,7 +139,7 @@ class ExpertsConfig:
             "shared_size": size * fields.count("n_shared_experts") or None,
             "groups": fields.size("n_group", 1),
             "active_groups": fields.size("topk_group", 1),
-            "scale": fields.get("routed_scaling_factor", float, 1.0),
+            "scale": fields.factor("routed_scaling_factor", 1.0),
         }
         return cls(**common | particulars)
 
@@ -140,15 +180,21 @@ class ModelConfig:
     """Default: head_dim ** -0.5."""
     scales_by_depth: bool = False
     """Whether the scores of the nth layer are also divided by n."""
+    query_growth: QueryGrowth | None = None
     score_cap: float | None = None
+    logit_divisor: float = 1.0
     logit_cap: float | None = None
     embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    """Of each mixer's and MLP's output, as it is added to the hidden state."""
     experts: ExpertsConfig | None = None
     mixer_config: Any = None
     """The frozen settings of a mixer other than `SelfAttention`, such as a `DeltaNetConfig`."""
     in_one_table: bool = False
     """Whether all layers share a page table, whatever their windows. A drafting model borrows its target's."""
     has_head: bool = True
+    mtp_layers: range = range(0)
+    """The numbers of the layers that the checkpoint has for drafting, after the model's own."""
     cache_scales: tuple[tuple[float, float], ...] | None = None
     """For each layer, what its keys and its values are divided by in the pool."""
 
@@ -170,10 +216,7 @@ class ModelConfig:
         if count > _MOST_LAYERS:
             raise StartupError(f"config.json has {count:,} layers, and the limit is {_MOST_LAYERS:,}.")
         head_dim = fields.size("head_dim", fields.size("hidden_size") // heads)
-        trained_length = fields.size("max_position_embeddings")
-        rope = Rope.from_json(
-            fields.values, head_dim=head_dim, trained_length=trained_length, interleaved=interleaved_rope
-        )
+        rope = fields.rope(head_dim, interleaved=interleaved_rope)
         mixers = fields.get("layer_types", list[LayerType], None) or [mixer_of(layer) for layer in range(count)]
         if len(mixers) < count:
             raise StartupError(f"config.json has {count} layers, and layer_types names {len(mixers)}.")
@@ -206,6 +249,18 @@ class ModelConfig:
     def attending_types(self) -> list[LayerType]:
         present = {layer.mixer for layer in self.layers}
         return [mixer for mixer in ("full_attention", "sliding_attention") if mixer in present]
+
+    @property
+    def cache_sources(self) -> dict[int, int]:
+        """For each layer that borrows a cache, the layer that writes it."""
+        sources = {}
+        last_writers: dict[LayerType | None, int] = {}
+        for layer, kind in enumerate(self.layers):
+            if kind.borrows_cache:
+                sources[layer] = last_writers[kind.mixer]
+            else:
+                last_writers[kind.mixer] = layer
+        return sources
 
     def rope_of(self, mixer: LayerType) -> Rope | None:
         return (mixer == "sliding_attention" and self.windowed_rope) or self.rope

@@ -59,6 +59,13 @@ class Decoder(nnx.Module):
         return canonical_name(tensor)
 
     @classmethod
+    def name_of(cls, tensor: str, config: ModelConfig) -> str | None:
+        """As `rename`, but None too for a tensor that a model with this config has no use for."""
+        name = cls.rename(tensor)
+        for_drafting = tuple(f"{cls.LAYER.format(layer=layer)}." for layer in config.mtp_layers)
+        return None if name and name.startswith(for_drafting) else name
+
+    @classmethod
     def views(cls, tensor: str, shape: tuple[int, ...]) -> dict[str, View]:
         """What a renamed tensor holds, with every matrix as [outputs, inputs] and every expert on its own."""
         return split_experts(tensor, shape) or {tensor: View()}
@@ -95,6 +102,11 @@ class Decoder(nnx.Module):
         """A partial sum."""
         return self.embedding(batch.token_ids)
 
+    def begin(self, batch: Batch) -> tuple[Hidden, Batch]:
+        """The first layer's input, and the batch with what all the layers need of the model."""
+        hidden = self.layout.total(self.embed(batch)) * self.config.embedding_scale
+        return hidden, replace(batch, rotations=self.rotations(batch))
+
     def __call__(self, token_ids: ArrayLike) -> Float[Array, "batch length vocab"]:
         """The logits that follow each token of [batch, length] ids, which may be padded on the right with any token."""
         return training_forward.logits(self, token_ids)
@@ -115,7 +127,7 @@ class Decoder(nnx.Module):
         """From the embedding to the last norm, with a kernel for each kind of cache."""
         index_of = self.cache_layout.index_of
         arrays = [*cache.pool, *cache.recurrent]
-        batch = replace(batch, rotations=self.rotations(batch))
+        hidden, batch = self.begin(batch)
         places = self.cache_layout.places[: len(self.entries)]
         lookup = jnp.asarray(np.column_stack([self.entries, places]), jnp.int32)
 
@@ -142,7 +154,6 @@ class Decoder(nnx.Module):
                 first += count
             return carried
 
-        hidden = self.layout.total(self.embed(batch)) * self.config.embedding_scale
         tapped = self.taps.begin(hidden) if self.taps else None
         for repeat in self.schedule:
             hidden, arrays, tapped = _loop(repeat.times, partial(period, repeat), (hidden, arrays, tapped))

@@ -16,13 +16,12 @@ from jaxtyping import Array, Float, Int
 
 from jaxserve.models.batch import ALL_ROWS, Batch
 from jaxserve.models.caches import LayerCache
-from jaxserve.models.config import LayerType, ModelConfig
+from jaxserve.models.config import ModelConfig
 from jaxserve.models.layers.basic import Head, Hidden, RMSNorm
 from jaxserve.models.layers.block import Block, Repeat
 from jaxserve.models.sharding import Layout
 from jaxserve.models.ties import tie_gradients
 from jaxserve.pallas_kernels.attention.dense import map_in_pieces
-from jaxserve.pallas_kernels.rowwise_xla import Rotation
 
 type _TokenIds = Int[Array, "batch length"]
 type _Layers = tuple[Any, Array]
@@ -42,9 +41,7 @@ class Model(Protocol):
     final_norm: RMSNorm
     head: Head
 
-    def embed(self, batch: Batch) -> Hidden: ...
-
-    def rotations(self, batch: Batch) -> dict[LayerType | None, Rotation]: ...
+    def begin(self, batch: Batch) -> tuple[Hidden, Batch]: ...
 
 
 def logits(model: Model, token_ids: ArrayLike) -> Float[Array, "batch length vocab"]:
@@ -121,7 +118,7 @@ def _last_hidden(model: Model, token_ids: _TokenIds) -> Hidden:
         rope_positions=positions,
         is_long=jnp.full(len(positions), True) if short_context and length > short_context else None,
     )
-    batch = replace(batch, rotations=model.rotations(batch))
+    hidden, batch = model.begin(batch)
 
     def layer(graph: nnx.GraphDef[Block], hidden: Hidden, own: _Layers) -> tuple[Hidden, None]:
         weights, number = own
@@ -136,7 +133,6 @@ def _last_hidden(model: Model, token_ids: _TokenIds) -> Hidden:
         return hidden, None
 
     graphs, stacks = zip(*map(_split_into_stacks, model.blocks), strict=True)
-    hidden = layout.total(model.embed(batch)) * config.embedding_scale
     for repeat in model.schedule:
         runs, first, per_period = [], repeat.start, Counter[int]()
         for block, count in repeat.runs:

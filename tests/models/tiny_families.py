@@ -42,6 +42,14 @@ _GEMMA3_ROPES = {
     "full_attention": {"rope_type": "linear", "rope_theta": 1e5, "factor": 8.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
 }
+_MINISTRAL3_YARN = _YARN | {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 1.0}
+_OLMO3_ROPES = {"full_attention": _YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 1000.0}}
+GRANITE_SCALES = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.5,
+}
 _SIGHT = {"hidden_size": 16, "intermediate_size": 16}
 
 
@@ -91,13 +99,28 @@ CONFIGS = {
     "glm4.5": partial(
         _sized, hf.Glm4MoeConfig, num_hidden_layers=3, attention_bias=True, use_qk_norm=True, **GROUPED_EXPERTS
     ),
+    "minimax-m2": partial(_sized, hf.MiniMaxM2Config, num_local_experts=8, num_experts_per_tok=3, rotary_dim=8),
+    "ministral": partial(
+        _sized, hf.MinistralConfig, sliding_window=20, layer_types=["full_attention", "sliding_attention"]
+    ),
+    "ministral3": partial(_sized, hf.Ministral3Config, rope_parameters=_MINISTRAL3_YARN),
+    "granite": partial(_sized, hf.GraniteConfig, **GRANITE_SCALES),
+    "granite-moe": partial(_sized, hf.GraniteMoeConfig, **GRANITE_SCALES),
+    "olmo2": partial(_sized, hf.Olmo2Config),
+    "olmo3": partial(_sized, hf.Olmo3Config, num_hidden_layers=4, sliding_window=20, rope_parameters=_OLMO3_ROPES),
+    "smollm3": partial(_sized, hf.SmolLM3Config, num_hidden_layers=5),
 }
-# As these two are published: with a part for pictures, which is not loaded.
+# As these are published: with a part for pictures, which is not loaded.
 WITH_SIGHT = {
     "gemma3": lambda: hf.Gemma3Config(
         text_config=_gemma3(),
         vision_config=_SIGHT | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32},
         mm_tokens_per_image=4,
+    ),
+    "ministral3": lambda: hf.Mistral3Config(
+        text_config=CONFIGS["ministral3"](),
+        vision_config=_SIGHT | {"num_hidden_layers": 1, "num_attention_heads": 1, "model_type": "pixtral"},
+        tie_word_embeddings=False,
     ),
     "qwen3.5-moe": lambda: hf.Qwen3_5MoeConfig(
         text_config=_qwen35_moe(), vision_config=_SIGHT | {"depth": 1, "num_heads": 1, "out_hidden_size": 48}

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from jaxserve.errors import StartupError, brief
 from jaxserve.models.config import Fields, ModelConfig
+from jaxserve.models.config_keys import refuse_unread_settings
 from jaxserve.models.layers.taps import TapsConfig
 
 _QWEN = "Eagle3Qwen3ForCausalLM"
@@ -78,7 +79,7 @@ def read_eagle3_config(given: dict[str, Any], target: ModelConfig) -> Eagle3Conf
         raise StartupError(f"draft_vocab_size is {draft_vocab_size:,}, more than the model's {target.vocab_size:,}.")
 
     layer_family = of_the_layer.get("model_type", Literal["llama", "qwen3"], None)
-    return Eagle3Config.from_fields(
+    config = Eagle3Config.from_fields(
         fields,
         taps=taps,
         has_head_norms=layer_family == "qwen3" or _QWEN in outer.get("architectures", list[str], []),
@@ -89,6 +90,8 @@ def read_eagle3_config(given: dict[str, Any], target: ModelConfig) -> Eagle3Conf
         tied_embeddings=False,
         context_length=target.context_length,
     )
+    refuse_unread_settings(fields)
+    return config
 
 
 def _refuse_other_variants(fields: Fields) -> None:

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-from jaxserve.errors import StartupError
-from jaxserve.models.config import Activation, Fields, LayerKind, ModelConfig
+from jaxserve.models.config import Activation, Fields, LayerKind, ModelConfig, full_in_every
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers.attention import SelfAttention
 from jaxserve.models.layers.basic import MLP, CentredRMSNorm, RMSNorm
 from jaxserve.models.layers.block import Block
-from jaxserve.models.layers.rope import Rope
 from jaxserve.models.weights import Scope
 
 
@@ -37,12 +35,9 @@ class Gemma2(Decoder):
 
     @classmethod
     def read_config(cls, fields: Fields, **particulars: Any) -> ModelConfig:
-        if fields.flag("use_bidirectional_attention"):
-            raise StartupError("config.json sets use_bidirectional_attention, and only causal models are supported.")
-        period = fields.size("sliding_window_pattern")
         return ModelConfig.from_fields(
             fields | {"hidden_act": fields.get("hidden_activation", Activation, "gelu_pytorch_tanh")},
-            mixer_of=lambda layer: "sliding_attention" if (layer + 1) % period else "full_attention",
+            mixer_of=full_in_every(fields.size("sliding_window_pattern")),
             attention_scale=fields.get("query_pre_attn_scalar", float) ** -0.5,
             score_cap=fields.get("attn_logit_softcapping", float, None),
             logit_cap=fields.get("final_logit_softcapping", float, None),
@@ -77,10 +72,6 @@ class Gemma3(Gemma2):
 
     @classmethod
     def read_config(cls, fields: Fields, **particulars: Any) -> ModelConfig:
-        by_mixer = fields.get("rope_parameters", dict[str, Any], {})
-        local = {
-            "rope_theta": fields.values["rope_local_base_freq"],
-            "rope_parameters": by_mixer.get("sliding_attention"),
-        }
-        rope = Rope.from_json(local, head_dim=fields.size("head_dim"), trained_length=1)
-        return super().read_config(fields | {"rope_parameters": by_mixer.get("full_attention")}, windowed_rope=rope)
+        local = fields.with_rope_of("sliding_attention") | {"rope_theta": fields.factor("rope_local_base_freq")}
+        windowed_rope = local.rope(fields.size("head_dim"))
+        return super().read_config(fields.with_rope_of("full_attention"), windowed_rope=windowed_rope)

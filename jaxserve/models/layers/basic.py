@@ -8,14 +8,14 @@ from jaxtyping import Array, Float, Int
 
 from jaxserve.models.batch import ALL_ROWS, Batch, Rows
 from jaxserve.models.layers.linear import Linear
-from jaxserve.models.sharding import spread
+from jaxserve.models.sharding import Layout, spread
 from jaxserve.models.weights import Entry, Part, Scope, Vector
 from jaxserve.pallas_kernels.matmul.matrix import RowTiles
 from jaxserve.pallas_kernels.rowwise_xla import Activation, Gate
 
 type Hidden = Float[Array, "tokens hidden"]
 
-_ACTIVATIONS: dict[str, Activation] = {
+ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
@@ -24,12 +24,18 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
+def scaled(layout: Layout, hidden: Hidden, factor: Array | float) -> Hidden:
+    """A product that is rounded by itself. XLA may fuse its own with the next sum, in some batches and not others."""
+    return layout.backend.rowwise.weighted_sum(hidden[:, None], jnp.full((len(hidden), 1), factor, jnp.float32))
+
+
 class Embedding(nnx.Module):
     """One row for each token, or for each position. It is never quantised, and may serve as the output head too."""
 
-    def __init__(self, scope: Scope, name: str, size: int) -> None:
+    def __init__(self, scope: Scope, name: str, size: int, *, width: int | None = None) -> None:
         plain = replace(scope, schemes=lambda module, keep_unquantised: None)
-        self.table = Linear(plain, [Part(name, size, scope.layout.split_evenly(size, "vocab"))], ("vocab", None))
+        rows = Part(name, size, scope.layout.split_evenly(size, "vocab"))
+        self.table = Linear(plain, [rows], ("vocab", None), inputs=Part.whole("", width or scope.config.hidden_size))
 
     def __call__(self, ids: Int[Array, " tokens"]) -> Hidden:
         """A partial sum: each device fills in the rows that it holds."""
@@ -45,10 +51,12 @@ class Head(nnx.Module):
         part = Part("lm_head", self.size, scope.layout.split_evenly(self.size, "vocab"))
         self.linear = tied_to.table if tied_to else Linear(scope, [part], ("vocab", None), keep_unquantised=True)
         self.cap = scope.config.logit_cap
-        self.description = repr(self.cap)
+        self.divisor = scope.config.logit_divisor
+        self.description = repr((self.cap, self.divisor))
 
     def __call__(self, hidden: Hidden, rows: Rows = ALL_ROWS) -> Float[Array, "tokens share_of_vocab"]:
-        logits, rowwise = self.linear.fused(hidden, 0, rows), self.linear.layout.backend.rowwise
+        rowwise = self.linear.layout.backend.rowwise
+        logits = self.linear.fused(hidden, 0, rows) / self.divisor
         return self.cap * rowwise.activate("tanh", logits / self.cap) if self.cap else logits
 
     def all_logits(self, hidden: Hidden, rows: Rows) -> Float[Array, "tokens vocab"]:
@@ -125,5 +133,5 @@ class MLP(nnx.Module):
         if self.activation == "relu2":  # Each product is rounded once, so XLA's bits are the same in any batch.
             gate, up = jnp.split(inner, 2, -1) if self.is_gated else (inner, 1)
             return jnp.square(jnp.maximum(gate, 0)) * up
-        kind = _ACTIVATIONS[self.activation]
+        kind = ACTIVATIONS[self.activation]
         return self.rowwise.gate(self.gate or kind, inner) if self.is_gated else self.rowwise.activate(kind, inner)

@@ -8,7 +8,7 @@ from flax import nnx
 
 from jaxserve.models.batch import Batch
 from jaxserve.models.caches import CacheSpec, LayerCache
-from jaxserve.models.layers.basic import MLP, Hidden, RMSNorm
+from jaxserve.models.layers.basic import MLP, Hidden, RMSNorm, scaled
 from jaxserve.models.layers.experts import Experts
 from jaxserve.models.weights import Entry, Scope
 
@@ -24,7 +24,7 @@ class Mixer(nnx.Module):
 
 
 class Block(nnx.Module):
-    """A mixer, an MLP, or both. `norms` names the norm before each that it has, and `output_norms` any after."""
+    """A mixer, an MLP, or both. `norms` names any norm before each that it has, and `output_norms` any after."""
 
     def __init__(
         self,
@@ -37,6 +37,7 @@ class Block(nnx.Module):
         output_norms: tuple[str, ...] = (),
     ) -> None:
         self.layout = scope.layout
+        self.residual_scale = scope.config.residual_scale
         self.mixer = mixer
         self.mlp = mlp
         self.cache_spec = mixer.cache_spec if mixer else None
@@ -50,19 +51,27 @@ class Block(nnx.Module):
             assert cache
             inputs, residual = self.mixer_inputs(hidden, entry, batch)
             mixed, arrays = self.mixer(inputs, entry, batch, cache)
-            hidden = residual + self._finish(mixed, entry, 0)
+            hidden = residual + self._finish(self.layout.total(mixed), entry, 0)
         if self.mlp:
-            output = self.mlp(self.norms[-1](hidden, entry), entry, batch)
-            hidden += self._finish(output, entry, -1)
+            hidden += self._finish(self.feed_forward(hidden, entry, batch), entry, -1)
         return hidden, arrays
 
     def mixer_inputs(self, hidden: Hidden, entry: Entry, batch: Batch) -> tuple[Hidden, Hidden]:
         """What the mixer takes, and what its output is added to."""
-        return self.norms[0](hidden, entry), hidden
+        return _normed(self.norms, 0, hidden, entry), hidden
 
-    def _finish(self, partial_sum: Hidden, entry: Entry, norm_index: int) -> Hidden:
-        output = self.layout.total(partial_sum)
-        return self.output_norms[norm_index](output, entry) if len(self.output_norms) else output
+    def feed_forward(self, hidden: Hidden, entry: Entry, batch: Batch) -> Hidden:
+        """The MLP's whole output, before any norm of it."""
+        assert self.mlp
+        return self.layout.total(self.mlp(_normed(self.norms, -1, hidden, entry), entry, batch))
+
+    def _finish(self, output: Hidden, entry: Entry, norm_index: int) -> Hidden:
+        output = _normed(self.output_norms, norm_index, output, entry)
+        return output if self.residual_scale == 1 else scaled(self.layout, output, self.residual_scale)
+
+
+def _normed(norms: nnx.List[RMSNorm], index: int, hidden: Hidden, entry: Entry) -> Hidden:
+    return norms[index](hidden, entry) if len(norms) else hidden
 
 
 class Repeat(NamedTuple):

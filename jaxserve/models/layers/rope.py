@@ -7,12 +7,23 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxserve.errors import StartupError, brief
 from jaxserve.pallas_kernels.rowwise_xla import Rotation, XlaRowwise
 
 type _Settings = dict[str, Any]
+
+ROPE_KEYS = frozenset(
+    [
+        *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings"),
+        *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
+        *("attention_factor", "attn_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+        # These change nothing in text.
+        *("max_position_embeddings", "finetuned", "mrope_section", "mrope_interleaved"),
+    ]
+)
+"""What `Rope.from_json` understands within `rope_scaling` and `rope_parameters`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +49,9 @@ class Rope:
             kind = given.get("rope_type") or given.get("type") or "default"
             if kind not in _STRETCHES:
                 raise StartupError(f"The RoPE type {brief(kind)} is not supported. Supported: {', '.join(_STRETCHES)}.")
-            width, original = int(head_dim * settings.get("partial_rotary_factor", 1)), trained_length
+            share = 1 if kind == "proportional" else settings.get("partial_rotary_factor", 1)
+            width = int(head_dim * share)
+            original = trained_length
             if not 0 < width <= head_dim or width % 2:
                 raise ValueError(f"partial_rotary_factor leaves {width} of {head_dim} dimensions to be turned in pairs")
             plain = float(settings["rope_theta"]) ** -(np.arange(0, width, 2) / width)
@@ -78,6 +91,18 @@ class Rope:
         return Rotation(cosines, sines, self.interleaved)
 
 
+@dataclass(frozen=True, kw_only=True)
+class QueryGrowth:
+    """Llama 4's way to keep attention sharp in a long context: queries grow with the log of the periods before them."""
+
+    rate: float
+    period: int
+
+    def at(self, positions: Int[Array, " tokens"], context_length: int) -> Float[Array, "tokens 1 1"]:
+        scales = 1 + self.rate * np.log1p(np.arange(context_length // self.period + 1))
+        return jnp.asarray(scales, jnp.float32).at[positions // self.period].get(mode="clip")[:, None, None]
+
+
 def _blend(frequencies: np.ndarray, factor: float, kept: np.ndarray) -> np.ndarray:
     """Slow each frequency down by `factor`, except for the share of it that is `kept`."""
     kept = np.clip(kept, 0, 1)
@@ -107,12 +132,19 @@ def _yarn(frequencies: np.ndarray, settings: _Settings) -> tuple[np.ndarray, flo
     kept = 1 - (np.arange(pairs) - first) / (last - first or 0.001)
     weights = settings.get("mscale"), settings.get("mscale_all_dim")
     magnitude = gain(weights[0]) / gain(weights[1]) if weights[0] and weights[1] else gain(1)
+    magnitude *= settings.get("attn_factor", 1)  # YaRN's authors' name, which vLLM knows and transformers does not.
     return _blend(frequencies, factor, kept), settings.get("attention_factor", magnitude)
 
 
 def _longrope(frequencies: np.ndarray, settings: _Settings) -> tuple[np.ndarray, float]:
     growth = math.log(max(settings["factor"], 1)) / math.log(settings["original_max_position_embeddings"])
     return frequencies / settings["long_factor"], settings.get("attention_factor", math.sqrt(1 + growth))
+
+
+def _proportional(frequencies: np.ndarray, settings: _Settings) -> tuple[np.ndarray, float]:
+    """The frequencies are a whole head's, and the slowest pairs are not turned."""
+    num_turned = int(settings.get("partial_rotary_factor", 1) * len(frequencies))
+    return np.where(np.arange(len(frequencies)) < num_turned, frequencies / settings.get("factor", 1), 0), 1.0
 
 
 _STRETCHES: dict[str, Callable[[np.ndarray, _Settings], tuple[np.ndarray, float]]] = {
@@ -123,4 +155,5 @@ _STRETCHES: dict[str, Callable[[np.ndarray, _Settings], tuple[np.ndarray, float]
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }
