@@ -192,6 +192,8 @@ class ModelConfig:
     """The frozen settings of a mixer other than `SelfAttention`, such as a `DeltaNetConfig`."""
     in_one_table: bool = False
     """Whether all layers share a page table, whatever their windows. A drafting model borrows its target's."""
+    is_causal: bool = True
+    """If not, each token sees those after it too."""
     has_head: bool = True
     mtp_layers: range = range(0)
     """The numbers of the layers that the checkpoint has for drafting, after the model's own."""

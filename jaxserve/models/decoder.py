@@ -16,7 +16,8 @@ from jaxserve.models import training_forward
 from jaxserve.models.batch import Batch
 from jaxserve.models.caches import Addresses, Cache, CacheLayout, CacheSpec, LayerCache, PagedSpec
 from jaxserve.models.config import Fields, LayerKind, LayerType, ModelConfig
-from jaxserve.models.layers.attention import KeyValueSpec, SelfAttention
+from jaxserve.models.key_value_cache import KeyValueSpec
+from jaxserve.models.layers.attention import SelfAttention
 from jaxserve.models.layers.basic import MLP, Embedding, Head, Hidden, RMSNorm
 from jaxserve.models.layers.block import Block, Repeat, find_repeats
 from jaxserve.models.layers.linear import Linear
@@ -96,7 +97,9 @@ class Decoder(nnx.Module):
         # The scheduler counts in pages, so a model with no paged layer has a pool all the same.
         has_pages = any(isinstance(spec, PagedSpec) for spec in self.cache_specs)
         unread = [] if has_pages else [KeyValueSpec.of(config)]
-        self.cache_layout = CacheLayout.of([*self.cache_specs, *unread], in_one_table=config.in_one_table)
+        self.cache_layout = CacheLayout.of(
+            [*self.cache_specs, *unread], layout, sources=config.cache_sources, in_one_table=config.in_one_table
+        )
 
     def embed(self, batch: Batch) -> Hidden:
         """A partial sum."""

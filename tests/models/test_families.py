@@ -9,7 +9,7 @@ import transformers as hf
 from jaxserve import LLM
 from jaxserve.models import read_config
 from jaxserve.models.caches import CacheLayout
-from jaxserve.models.layers.attention import KeyValueSpec
+from jaxserve.models.key_value_cache import KeyValueSpec
 from tests.engines import TINY, greedy, random_prompts, stats_of
 from tests.models.tiny_families import CONFIGS, WITH_SIGHT, save_family
 from tests.reference import Reference

@@ -21,7 +21,8 @@ from jaxserve import LLM, models
 from jaxserve.models.caches import PagedSpec, RecurrentSpec
 from jaxserve.models.config import LayerKind, ModelConfig
 from jaxserve.models.families.llama import Llama
-from jaxserve.models.layers.attention import KeyValueSpec, SelfAttention
+from jaxserve.models.key_value_cache import KeyValueSpec
+from jaxserve.models.layers.attention import SelfAttention
 from jaxserve.models.layers.basic import MLP
 from jaxserve.models.layers.block import Block, Mixer
 from jaxserve.models.layers.linear import Linear

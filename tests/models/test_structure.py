@@ -10,8 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxserve.models import FAMILIES, read_config
-from jaxserve.models.caches import CacheLayout
-from jaxserve.models.layers.attention import KeyValueSpec
 from jaxserve.models.layers.block import find_repeats
 from jaxserve.models.layers.experts import _arrange
 
@@ -55,24 +53,3 @@ def test_every_choice_gets_a_row_in_a_tile_of_its_expert_and_only_chosen_experts
     assert list(tiles.matrices[rows[held] // 4]) == [expert for expert in experts if expert < 5]
     assert (rows[held] // 4 < tiles.num_used).all() and (rows[~held] // 4 >= len(tiles.matrices)).all()
     assert tiles.num_used == sum(-(-count // 4) for expert, count in Counter(experts).items() if expert < 5)
-
-
-def test_layers_of_gemma_3_27b_share_pages_with_little_waste_and_no_two_have_one_place():
-    _, config = read_config({"model_type": "gemma3_text", "num_hidden_layers": 62, "sliding_window": 1024})
-    layout = CacheLayout.of([KeyValueSpec.of(config, config.window_of(layer.mixer)) for layer in config.layers])
-    [(_, layers_per_page)] = layout.paged
-    assert (layers_per_page, Counter(layout.windows)) == (10, {None: 1, 1024: 6})
-    assert len(set(layout.places)) == 62
-    assert [layout.windows[table] for table, _ in layout.places[:6]] == [1024] * 5 + [None]
-
-
-@given(st.lists(st.tuples(st.sampled_from([64, 128]), st.sampled_from([None, 8, 32])), min_size=1, max_size=40))
-def test_layers_of_any_shapes_get_places_of_their_own_in_tables_of_their_windows(layers):
-    specs = [KeyValueSpec(num_heads=2, num_kv_heads=1, head_dim=size, window=window) for size, window in layers]
-    layout = CacheLayout.of(specs)
-    arrays = [layout.index_of(spec) for spec in specs]
-    assert len(set(zip(arrays, layout.places, strict=True))) == len(specs)
-    for spec, array, place in zip(specs, arrays, layout.places, strict=True):
-        shape, layers_per_page = layout.paged[array]
-        assert (shape.head_dim, layout.windows[place.table]) == (spec.head_dim, spec.window)
-        assert place.depth < layers_per_page

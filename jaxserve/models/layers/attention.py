@@ -1,68 +1,21 @@
 """Self-attention, and its cache of keys and values."""
 
-from dataclasses import dataclass
-from typing import Any
-
-import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxserve.models.batch import Batch
-from jaxserve.models.caches import Addresses, LayerCache, PagedSpec
-from jaxserve.models.config import LayerType, ModelConfig
+from jaxserve.models.caches import LayerCache
+from jaxserve.models.config import LayerType
+from jaxserve.models.key_value_cache import KeyValueSpec
 from jaxserve.models.layers.basic import Hidden, RMSNorm
 from jaxserve.models.layers.block import Mixer
 from jaxserve.models.layers.linear import Linear
 from jaxserve.models.sharding import TENSOR, Layout, spread
 from jaxserve.models.weights import Entry, Part, Scope, Vector
 from jaxserve.pallas_kernels.attention.batch import Pool
-from jaxserve.pallas_kernels.attention.dense import PlainAttention
-from jaxserve.pallas_kernels.attention.kernel import PagedAttention
 
 type _Heads = Float[Array, "tokens heads head_dim"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class KeyValueSpec(PagedSpec):
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-
-    @classmethod
-    def of(cls, config: ModelConfig, window: int | None = None) -> "KeyValueSpec":
-        """For a model whose layers all have the same heads."""
-        return cls(
-            num_heads=config.num_heads, num_kv_heads=config.num_kv_heads, head_dim=config.head_dim, window=window
-        )
-
-    @property
-    def flops_per_pair(self) -> int:
-        return 4 * self.num_heads * self.head_dim
-
-    def place_heads(self, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
-        """The query heads and the KV heads that each device holds."""
-        return layout.place_heads(self.num_heads, self.num_kv_heads)
-
-    def declare(self, layout: Layout, *, layers: int, pages: int, page_size: int, dtype: Any) -> jax.ShapeDtypeStruct:
-        _, kv_heads = self.place_heads(layout)
-        head_dim = layout.backend.attention.pool_head_dim(self.head_dim)
-        shape = (layers, pages, 2, kv_heads.size, page_size, head_dim)
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=layout.sharding(None, None, None, "heads"))
-
-    def for_step(self, layout: Layout, addresses: Addresses, arrays: Pool) -> PagedAttention:
-        query_heads, _ = self.place_heads(layout)
-        attention = PagedAttention(
-            kernel=layout.backend.attention,
-            batch=addresses.sequences,
-            placement=addresses.placement,
-            dtype=layout.dtype,
-        )
-        return attention.for_layers(arrays, heads=query_heads.shape[1], window=self.window)
-
-    def for_training(self, layout: Layout, length: int) -> PlainAttention:
-        return PlainAttention(length=length, window=self.window, stored_dtype=layout.dtype, dtype=layout.operand_dtype)
 
 
 class SelfAttention(Mixer):
