@@ -37,6 +37,7 @@ class _EngineCollector(Collector):
         yield self._gauge("vllm:num_requests_running", "Sequences that hold a slot.", running)
         yield self._gauge("vllm:num_requests_waiting", "Sequences that wait for one.", waiting)
         yield self._gauge("vllm:kv_cache_usage_perc", "Share of the pool in use, 0 to 1.", front.pool_usage)
+        yield self._gauge("jaxserve:page_store_bytes", "The memory that it has taken.", front.replicas.page_store_bytes)
         yield self._gauge(
             "vllm:cache_config_info",
             "The pool's settings.",
@@ -68,6 +69,8 @@ class _EngineCollector(Collector):
             ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens that were kept.", stats.accepted_tokens),
             ("jaxserve:compiles_while_serving", "Compilations since start-up; always 0.", stats.compiles_while_serving),
             ("jaxserve:replayed_tokens", "Tokens submitted again after a fault.", stats.replayed_tokens),
+            ("jaxserve:recomputed_tokens", "Those of them that no cache had.", stats.recomputed_tokens),
+            ("jaxserve:handed_over_requests", "Prompts that a prefill replica passed on.", stats.handed_over_requests),
             ("jaxserve:blamed_requests", "Requests shown to bring the core down.", stats.blamed_requests),
             ("jaxserve:failed_requests", "Requests that ended in an error.", stats.failed_requests),
             ("jaxserve:moved_requests", "Times that a request went to another replica.", stats.moved_requests),

@@ -10,12 +10,13 @@ from jaxserve.config.options import check_options, option
 from jaxserve.config.pooling import read_pooler_config
 from jaxserve.config.speculation import complete_speculation
 from jaxserve.config.vllm import takes_vllm_keywords
-from jaxserve.errors import StartupError
+from jaxserve.errors import StartupError, brief
 
 logger = logging.getLogger(__name__)
 
 AS_MUCH_AS_FITS = -1
 """The max_model_len that is spelt `auto`."""
+PREFILL, DECODE = "prefill", "decode"
 MAY_GIVE_WAY = ("auto", "pallas-mma", False)
 """The values of the kernels' options, and of enforce_eager, that are given up if they fail their check."""
 
@@ -108,8 +109,11 @@ class EngineArgs:
     num_gpu_blocks_override: int | None = option(
         None, "The pool's size in pages, on any device.", group="Devices and memory", at_least=1
     )
-    swap_space: float = option(
-        0.0, "GiB of host memory for pages that are evicted from the pool.", group="Devices and memory", at_least=0
+    swap_space: float | None = option(
+        None,
+        "GiB of host memory a replica, for pages that outlive the pool or core; 0 is none. Default: by what is free.",
+        group="Devices and memory",
+        at_least=0,
     )
     device: Literal["auto", "cuda", "cpu"] = option(
         "auto", "auto takes NVIDIA GPUs if the machine has any, and otherwise the CPU.", group="Devices and memory"
@@ -139,6 +143,11 @@ class EngineArgs:
 
     data_parallel_size: int = option(
         1, "Run this many replicas, each on its own devices.", group="Replicas and hosts", at_least=1, short="-dp"
+    )
+    replica_roles: str | None = option(
+        None,
+        "Each replica's job, as in prefill,decode,decode. Default: all do both.",
+        group="Replicas and hosts",
     )
     nnodes: int = option(1, "Shard the model over this many hosts.", group="Replicas and hosts", at_least=1)
     node_rank: int = option(0, "This host's number. Host 0 takes the requests.", group="Replicas and hosts", at_least=0)
@@ -212,6 +221,7 @@ class EngineArgs:
         if self.speculative_config is not None:
             self.speculative_config = complete_speculation(self.speculative_config)
         self._check_hosts()
+        self._check_roles()
         if self.gpu_memory_utilization > 1:
             raise StartupError(f"gpu_memory_utilization must be at most 1, and is {self.gpu_memory_utilization}.")
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
@@ -231,6 +241,25 @@ class EngineArgs:
         """The keywords of `read_pooler`."""
         pooling_type = read_pooler_config(self.pooler_config).pooling_type
         return {"runner": self.runner, "convert": self.convert, "pooling_type": pooling_type}
+
+    @property
+    def roles(self) -> list[str]:
+        """By replica. Empty if all do both."""
+        return [] if self.replica_roles is None else [role.strip() for role in self.replica_roles.split(",")]
+
+    def _check_roles(self) -> None:
+        if not self.roles:
+            return
+        if set(self.roles) != {PREFILL, DECODE}:
+            raise StartupError(
+                f"replica_roles must list {PREFILL} and {DECODE}, and nothing else. It is {brief(self.replica_roles)}."
+            )
+        if len(self.roles) != self.data_parallel_size:
+            raise StartupError(
+                f"replica_roles names {len(self.roles)} replicas, and data_parallel_size is {self.data_parallel_size}."
+            )
+        if self.swap_space == 0:
+            raise StartupError("replica_roles hands requests over through the page store. Leave swap_space out.")
 
     def _check_hosts(self) -> None:
         if self.node_rank >= self.nnodes:

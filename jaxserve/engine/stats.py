@@ -59,9 +59,11 @@ class Stats:
 
     restarts: Counter[Cause] = field(default_factory=lambda: Counter(dict.fromkeys(Cause, 0)))
     replayed_tokens: int = 0
+    recomputed_tokens: int = 0
     blamed_requests: int = 0
     failed_requests: int = 0
     moved_requests: int = 0
+    handed_over_requests: int = 0
 
     @property
     def pages_in_use(self) -> int:

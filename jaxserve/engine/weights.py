@@ -9,13 +9,13 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from jaxserve.engine.cores.launcher import Recipe
+from jaxserve.engine.cores.launcher import Recipe, new_generation
 from jaxserve.engine.cores.thread import CoreThread
 from jaxserve.engine.recovery.supervisor import Supervisor
 from jaxserve.engine.replicas.replicas import Replicas
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError, StartupError, brief
 from jaxserve.files.model_files import ModelFiles
-from jaxserve.protocol.messages import CoreInfo
+from jaxserve.protocol.messages import CoreInfo, Reset
 
 logger = logging.getLogger(__name__)
 
@@ -28,15 +28,15 @@ async def update(replicas: Replicas, state: Any) -> None:
         if not isinstance(core, CoreThread) or not core.weights:
             raise EngineUnavailableError(str(supervisor.failure or "The engine was shut down."))
         await asyncio.to_thread(core.weights.stage, state)
-        await reset(supervisor)
+        await reset(supervisor, empties_store=True)
 
 
-async def reset(supervisor: Supervisor, *, asleep: bool | None = None) -> None:
+async def reset(supervisor: Supervisor, *, asleep: bool | None = None, empties_store: bool = False) -> None:
     """Empty the core's caches. Without `asleep`, it stays as it was."""
 
     async def rebuild() -> None:
         supervisor.is_asleep = supervisor.is_asleep if asleep is None else asleep
-        if not await supervisor.launcher.reset(asleep=supervisor.is_asleep):
+        if not await supervisor.launcher.reset(Reset(asleep=supervisor.is_asleep, empties_store=empties_store)):
             _, details = await supervisor.launcher.bury()
             raise EngineUnavailableError(f"The core failed while it rebuilt its caches.\n{details}")
 
@@ -63,6 +63,7 @@ async def _restart(supervisor: Supervisor) -> None:
 
 async def _prove(recipe: Recipe, supervisor: Supervisor, files: ModelFiles, expected: CoreInfo) -> None:
     trial = replace(recipe, files=files, options=recipe.options | {"load_format": "auto"}, identity=None)
+    trial.generation = new_generation()
     try:
         info = await supervisor.launcher.restart(trial)
         found, wanted = asdict(info), asdict(expected)
@@ -76,3 +77,4 @@ async def _prove(recipe: Recipe, supervisor: Supervisor, files: ModelFiles, expe
             f"The weights are unchanged, since this checkpoint was refused. {error}", "path"
         ) from error
     recipe.files, recipe.options, recipe.identity = trial.files, trial.options, info.identity
+    recipe.generation = trial.generation

@@ -77,6 +77,11 @@ class RunSampler(_Message, frozen=True):
     words_per_row: int = 0
 
 
+class RunTransfers(_Message, frozen=True):
+    transfers: bytes
+    """As MessagePack."""
+
+
 class ResetCaches(_Message, frozen=True):
     pass
 
@@ -97,6 +102,6 @@ class DropAdapter(_Message, frozen=True):
     stamp: bytes
 
 
-type Order = RunForward | RunSampler | ResetCaches | ReleaseCaches | AdapterPiece | DropAdapter
+type Order = RunForward | RunSampler | RunTransfers | ResetCaches | ReleaseCaches | AdapterPiece | DropAdapter
 type ToAgent = Beat | Welcome | Rejected | Start | Order
 type FromAgent = Beat | Join | Ended | ToFront

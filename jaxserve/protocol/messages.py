@@ -112,6 +112,8 @@ class Start(_Message, frozen=True, kw_only=True):
     trace_file: str | None = None
     stores: Stores | None = None
     """This host's."""
+    generation: int = 0
+    """New with each checkpoint, since a ModelIdentity only samples the weights. No other generation's page is used."""
 
 
 class Vocabulary(_Message, frozen=True):
@@ -131,6 +133,9 @@ class Add(_Message, frozen=True):
     tenant: str = ""
     call: int | None = None
     """With `tenant`, whose share of the slots these count against."""
+    serial: int = 0
+    """Tells the request from every other of its engine."""
+    reads_store: bool = True
 
 
 class Abort(_Message, frozen=True):
@@ -142,11 +147,16 @@ class Pace(_Message, frozen=True):
     step_budget: int
 
 
+class Flush(_Message, frozen=True):
+    """Say Flushed once the store has every page and state that has been reported so far."""
+
+
 class Reset(_Message, frozen=True):
     """After a Fault, or at any time: forget every sequence, take up any new weights, rebuild the caches, say Ready."""
 
     asleep: bool = False
     """Leave the caches' memory free. No request comes before the next Reset."""
+    empties_store: bool = False
 
 
 # From the core to the front.
@@ -155,8 +165,12 @@ class Reset(_Message, frozen=True):
 class Alive(_Message, frozen=True):
     """Sent while starting, at each sign of progress, and while idle."""
 
-    awaits_grammars: bool = False
-    """There is work, and no step can run until a grammar has been compiled or a mask made."""
+    is_busy: bool = False
+    """There is work, and steps are waiting for a grammar, a mask or the store."""
+
+
+class Flushed(_Message, frozen=True):
+    """One for each Flush, in order."""
 
 
 class StandingBy(_Message, frozen=True):
@@ -299,9 +313,18 @@ class Fault(_Message, frozen=True):
     traceback: str
 
 
-type ToCore = Start | Vocabulary | Add | Abort | Pace | Reset
+type ToCore = Start | Vocabulary | Add | Abort | Pace | Flush | Reset
 type ToFront = (
-    Alive | StandingBy | CheckingKernel | Ready | Refused | StepStarted | StepFinished | SequenceFailed | Fault
+    Alive
+    | StandingBy
+    | CheckingKernel
+    | Ready
+    | Refused
+    | StepStarted
+    | StepFinished
+    | SequenceFailed
+    | Flushed
+    | Fault
 )
 
 

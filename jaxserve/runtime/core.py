@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import msgspec
@@ -22,6 +23,8 @@ from jaxserve.protocol.messages import (
     Alive,
     Cause,
     Fault,
+    Flush,
+    Flushed,
     Pace,
     Ready,
     Reset,
@@ -30,8 +33,9 @@ from jaxserve.protocol.messages import (
     ToCore,
     Vocabulary,
 )
+from jaxserve.runtime.cache.page_store import PageStore
 from jaxserve.runtime.scheduling.limits import Limits
-from jaxserve.runtime.scheduling.plan import Drafts, Forward, Masks, Plan, StepResult
+from jaxserve.runtime.scheduling.plan import Drafts, Forward, Masks, Plan, StepResult, Transfers
 from jaxserve.runtime.scheduling.scheduler import Scheduler
 from jaxserve.runtime.scheduling.step import Chunk, Step
 from jaxserve.runtime.structured.constraints import Compiled, Constraints, MaskReady, constrained_chunks
@@ -44,6 +48,12 @@ class PlanRunner(Protocol):
     def forward(self, plan: Plan) -> Forward: ...
     def reset(self) -> None: ...
     def release(self) -> None: ...
+
+
+class Copies(Protocol):
+    store: PageStore
+
+    def run(self, transfers: Transfers, on_progress: Callable[[], None]) -> None: ...
 
 
 class Weights(Protocol):
@@ -76,6 +86,7 @@ class Device:
     take_compiles: Callable[[], int]
     trace: Trace = field(default_factory=Trace)
     weights: Weights | None = None
+    copier: Copies | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +96,16 @@ class _InFlight:
     outcome: asyncio.Future[tuple[StepResult, float]]
 
 
+@dataclass(frozen=True)
+class _Landed:
+    """What was on its way to the store has arrived."""
+
+    num_flushes: int
+
+
+type _Mail = ToCore | Compiled | MaskReady | _Landed
+
+
 class _StepError(Exception):
     """Marks its cause as the device's or the runner's, and not the scheduler's."""
 
@@ -92,9 +113,12 @@ class _StepError(Exception):
 class Core:
     def __init__(self, channel: socket.socket, device: Device) -> None:
         self.device = device
-        self.scheduler = Scheduler(device.limits)
+        self._store = device.copier.store if device.copier else None
+        self.scheduler = Scheduler(device.limits, self._store)
+        self._num_flushes = 0
+        """Those that wait for room in transit. No step is planned meanwhile."""
         self._channel = channel
-        self._inbox: deque[ToCore | Compiled | MaskReady] = deque()
+        self._inbox: deque[_Mail] = deque()
         self._constraints = Constraints(self._post)
         self._has_mail = asyncio.Event()
         self._fetcher = ThreadPoolExecutor(1, thread_name_prefix="fetch")
@@ -121,7 +145,7 @@ class Core:
     def dispatch(self, step: Step) -> Forward:
         return self.device.runner.forward(step.plan)
 
-    def _post(self, message: ToCore | Compiled | MaskReady) -> None:
+    def _post(self, message: _Mail) -> None:
         self._inbox.append(message)
         self._has_mail.set()
 
@@ -136,10 +160,16 @@ class Core:
             reset = await self._wait_for_reset()
             # If the device is beyond repair, these raise or hang, and the front replaces the process.
             await asyncio.wrap_future(self._fetcher.submit(self._rebuild, reset))
-            self.scheduler = Scheduler(self.device.limits)
+            self._inbox = deque(message for message in self._inbox if not isinstance(message, _Landed))
+            self.scheduler = Scheduler(self.device.limits, self._store)
+            self._num_flushes = 0
             self._device_free_since = None
 
     def _rebuild(self, reset: Reset) -> None:
+        if self._store:
+            self._store.landed().result()
+            if reset.empties_store:
+                self._store.clear()
         if self.device.weights:
             self.device.weights.commit()
         if reset.asleep:
@@ -156,7 +186,9 @@ class Core:
                 if self._inbox:
                     return
                 self._fail(self._constraints.collect_slow_masks())
-                step = self.plan() if self._overlap or not running else None
+                self._flush()
+                may_plan = (self._overlap or not running) and not self._num_flushes
+                step = self.plan() if may_plan else None
                 self._constraints.start_slow_masks()
             following = None
             if step:
@@ -170,10 +202,14 @@ class Core:
                     running = None
                     masks, forward = await self._masks(step, chunks, forward)
                 following = _InFlight(step, dispatched_at, self._complete(forward, masks))
+            else:
+                self._transfer(self.scheduler.take_transfers())
             if running:
                 await self._report(running)
             elif not following:
-                if not self._constraints.is_busy:
+                if self._num_flushes or self.scheduler.caches.has_unsaved:
+                    self._post_when_landed(_Landed(num_flushes=0))
+                elif not self._constraints.is_busy:
                     self.scheduler.check_idle()
                 self._device_free_since = None
                 await self._wait_for_mail()
@@ -201,6 +237,31 @@ class Core:
                 case Pace():
                     self._overlap = message.overlap
                     self.scheduler.max_step_tokens = message.step_budget
+                case Flush():
+                    self._num_flushes += 1
+                case _Landed():
+                    for _ in range(message.num_flushes):
+                        self._send(Flushed())
+
+    def _flush(self) -> None:
+        if self._num_flushes:
+            self._transfer(self.scheduler.take_transfers())
+            if not self.scheduler.caches.has_unsaved:
+                self._post_when_landed(_Landed(self._num_flushes))
+                self._num_flushes = 0
+
+    def _post_when_landed(self, message: _Landed) -> None:
+        assert self._store
+        landed = asyncio.wrap_future(self._store.landed())
+        landed.add_done_callback(lambda _: self._post(message))
+
+    def _transfer(self, transfers: Transfers | None) -> None:
+        if transfers and self.device.copier:
+            try:
+                with self.device.trace.span("transfer"):
+                    self.device.copier.run(transfers, partial(self._send, Alive(is_busy=True)))
+            except Exception as error:
+                raise _StepError from error
 
     def _take_on(self, request: Add, grammar: LLMatcher | None) -> None:
         try:
@@ -223,7 +284,9 @@ class Core:
 
     async def _wait_for_mail(self) -> None:
         while not self._inbox:
-            self._send(Alive(awaits_grammars=self._constraints.is_busy))
+            self._send(Alive(is_busy=self._constraints.is_busy or self._num_flushes > 0))
+            if self._store:
+                self._store.make_way()
             timer = asyncio.get_running_loop().call_later(_HEARTBEAT_SECONDS, self._has_mail.set)
             await self._has_mail.wait()
             self._has_mail.clear()
@@ -243,6 +306,7 @@ class Core:
         work = self.device.cost.of(step.plan, bucket)
         self._send(StepStarted(ids=ids, num_tokens=num_tokens, bucket=bucket, work=work, drafting_ids=drafting))
         await self._writer.drain()  # The step may kill this process, so word of it must have left.
+        self._transfer(step.transfers)
         try:
             with self.device.trace.span("prepare"):
                 return self.dispatch(step)

@@ -12,7 +12,7 @@ from jaxserve.protocol.host_messages import Order, RunForward
 from jaxserve.protocol.messages import Adapter, Grammar, Sampling, pack_bias
 from jaxserve.protocol.secret import FILE_VARIABLE, VARIABLE, read_secret
 from jaxserve.runtime.multihost import orders
-from jaxserve.runtime.scheduling.plan import Masks, Plan, SlotLoad, Transfer
+from jaxserve.runtime.scheduling.plan import Copy, Masks, Moves, Plan, SlotLoad, Transfers
 
 SECRET = b"0123456789abcdef"
 
@@ -159,9 +159,11 @@ def test_a_plan_and_its_masks_arrive_as_they_left():
     load = SlotLoad(
         slot=0, cached_pages=[[1]], snapshot=None, sampling=sampling, noise_key=2**64 - 1, prompt_length=1, tokens=[5]
     )
-    plan = Plan(adapters={1: adapter}, transfers=[Transfer(True, 1, 2)], saves=[(0, 1)], loads=[load])
+    plan = Plan(adapters={1: adapter}, saves=[(0, 1)], loads=[load])
     plan.token_ids = [np.int32(-1)]
     assert orders.plan_of(as_received(orders.forward_order(plan))) == plan
+    transfers = Transfers(Moves([Copy(1, b"a", True)], [Copy(2, b"b")], [b"c"]), None)
+    assert orders.transfers_of(as_received(orders.transfers_order(transfers))) == transfers
     bits = np.array([[-1, 5], [0, 2**31 - 1]], np.int32)
     masks = orders.masks_of(as_received(orders.sampler_order(Masks([1], bits))))
     assert (masks.rows, masks.bits.dtype, masks.bits.tolist()) == ([1], bits.dtype, bits.tolist())

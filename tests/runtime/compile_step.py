@@ -12,7 +12,6 @@ import re
 import shutil
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -41,8 +40,7 @@ def main(args, sm, memory, bucket, names):
     backend = Backend.of(GPU, **{name: k for name, k in kernels.items() if getattr(args, f"{name}_backend") != "xla"})
     model = blueprint.build(mesh, backend)
     draft = blueprint.draft and LoadedModel(blueprint.draft, blueprint.draft.build(mesh, backend))
-    shapes = replace(budget.shapes, limits=replace(budget.shapes.limits, num_host_pages=1))
-    programs, *drafting = ServedModels(LoadedModel(blueprint, model), draft).programs(shapes)
+    programs, *drafting = ServedModels(LoadedModel(blueprint, model), draft).programs(budget.shapes)
     shards = [array.sharding.shard_shape(array.shape) for array in weights_of(model)]
     # A whole stack, or one layer of it. Smaller weights could be mistaken for activations.
     weight_sizes = {math.prod(part) for shard in shards for part in (shard, shard[1:]) if math.prod(part) > 2**23}

@@ -6,6 +6,8 @@ from pathlib import Path
 from tests.processes import report_of
 
 PUBLISHED = Path(__file__).parents[1] / "models/published"
+MOST_TEMPORARY_BYTES = (64 + 2 * 128) << 20
+"""In a step of up to 256 tokens: activations, and attention's splits for decodes and for prefill."""
 
 
 def folder_for(name, tmp_path):

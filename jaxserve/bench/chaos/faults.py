@@ -15,6 +15,10 @@ from jaxserve.engine.cores.process import CORE_MODULE_VARIABLE
 FOLDER_VARIABLE = "JAXSERVE_FAULT_DIR"
 
 type Action = Literal[
+    "kill",
+    "kill_in_a_copy",
+    "flipped_byte",
+    "full_store",
     "segfault",
     "hang",
     "slow",
@@ -36,6 +40,8 @@ class Fault(msgspec.Struct, frozen=True):
     """Strike only where a sequence starts with these tokens."""
     after_tokens: int = 0
     """And only once that sequence has generated this many."""
+    after_prompt_tokens: int = 0
+    """And has had this many of its prompt computed."""
     step_tokens: int = 0
     """And only in a step of at least this many tokens."""
     with_drafts: bool = False

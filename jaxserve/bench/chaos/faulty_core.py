@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import socket
 import threading
 import time
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxserve.bench.chaos import store_faults
 from jaxserve.bench.chaos.faults import FOLDER_VARIABLE, Action, Fault, FaultFolder
 from jaxserve.errors import StartupError
 from jaxserve.pallas_kernels.attention.pool_types import to_pool
@@ -25,6 +27,8 @@ from jaxserve.runtime.multihost.leader import GroupRunner
 from jaxserve.runtime.scheduling.plan import Fetch, Forward, StepResult
 from jaxserve.runtime.scheduling.step import Chunk, Step
 from jaxserve.runtime.startup import startup
+
+_IN_A_STEP: tuple[Action, ...] = "kill", "segfault", "hang", "slow", "step_error", "device_error", "out_of_memory"
 
 
 def _due(actions: tuple[Action, ...], applies: Callable[[Fault], Any]) -> Iterator[Fault]:
@@ -44,6 +48,7 @@ def _victims(fault: Fault, step: Step) -> list[Chunk]:
         for chunk in step.chunks
         if chunk.sequence.tokens[: len(fault.prompt)] == fault.prompt
         and chunk.end - chunk.sequence.prompt_length >= (fault.after_tokens or -chunk.sequence.prompt_length)
+        and chunk.end >= fault.after_prompt_tokens
         and len(step.plan.token_ids) >= fault.step_tokens
         and (chunk.draft or not fault.with_drafts)
     ]
@@ -78,8 +83,10 @@ class FaultyCore(Core):
             page = chunk.sequence.tables[0][(chunk.end - 1) // self.device.limits.page_size]
             cache = self._runner.cache
             self._runner.cache = cache._replace(pool=self._spoil_page(cache.pool, np.int32(page)))
-        actions: tuple[Action, ...] = "segfault", "hang", "slow", "step_error", "device_error", "out_of_memory"
-        faults = list(_due(actions, lambda fault: _victims(fault, step)))
+        for fault in _due(store_faults.ACTIONS, lambda fault: _victims(fault, step)):
+            assert self._store
+            store_faults.strike(fault.action, self._store)
+        faults = list(_due(_IN_A_STEP, lambda fault: _victims(fault, step)))
 
         def fetch_with_faults(fetch: Fetch) -> StepResult:
             for fault in faults:
@@ -95,6 +102,8 @@ def _spoil_page(pool: tuple[jax.Array, ...], page: jax.Array) -> tuple[jax.Array
 
 def _strike(fault: Fault) -> None:
     match fault.action:
+        case "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
         case "segfault":
             ctypes.memset(0, 0, 1)
         case "hang":

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import math
+import secrets
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from jaxserve.config.engine import MAY_GIVE_WAY
@@ -29,6 +30,10 @@ _FIRST_START_SECONDS = 900
 """Of silence. It must cover the compiling of the largest program."""
 
 
+def new_generation() -> int:
+    return secrets.randbits(63)
+
+
 @dataclass(kw_only=True)
 class Recipe:
     """What the next core starts with. All replicas share one."""
@@ -41,6 +46,7 @@ class Recipe:
     draft_files: ModelFiles | None = None
     device: str | None = None
     identity: ModelIdentity | None = None
+    generation: int = field(default_factory=new_generation)
 
     def pin(self, info: CoreInfo) -> None:
         """Hold every later core to the choices that this one made."""
@@ -112,14 +118,14 @@ class Launcher:
         self.start_seconds = time.monotonic() - started
         return info
 
-    async def reset(self, *, asleep: bool = False) -> bool:
+    async def reset(self, message: Reset) -> bool:
         """Ask a living core to forget its sequences and rebuild its state. Returns whether it managed to."""
         assert self.core
-        self.core.send(Reset(asleep=asleep))
+        self.core.send(message)
         self._watchdog.watch_new_core()
         self.silence_limit = self._watchdog.step_limit
-        while message := await self.core.receive():
-            if isinstance(message, Ready):
+        while reply := await self.core.receive():
+            if isinstance(reply, Ready):
                 self.silence_limit = None
                 return True
         return False
@@ -177,6 +183,7 @@ class Launcher:
                 is_first=is_first,
                 trace_file=recipe.trace_file,
                 stores=recipe.stores,
+                generation=recipe.generation,
             )
         )
         check: CheckingKernel | None = None

@@ -2,7 +2,8 @@
 
 After a crash, those that were in flight go on trial: group by group, each with the core to itself and overlap
 off, until it has got past the point of the crash. A group that crashes is split. A request is blamed once it
-has crashed twice alone, in the same way and at the same token.
+has crashed twice alone, in the same way and at the same token. Only its first trial restores pages from the
+store, so the crash that convicts it has been computed from its own tokens.
 
 A trial is too short for drafts, so a crash that they cause would never come back in one. Instead, whoever had drafts
 in a step that crashed goes on without them.
@@ -33,6 +34,8 @@ class _Trial:
     requests: list[Request]
     last_crash: tuple[Cause, int] | None = None
     strikes: int = 0
+    is_retrial: bool = False
+    """Its requests have crashed in a trial before."""
 
 
 class _Recent:
@@ -64,6 +67,11 @@ class Blame:
         """Those who are on trial, or waiting for one."""
         return {request for trial in self._trials for request in trial.requests}
 
+    @property
+    def may_read_store(self) -> bool:
+        """Whether the present trial may. A page of the store could be what crashes, and must get nobody blamed."""
+        return not (self._has_begun and self._trials[0].is_retrial)
+
     def dismiss(self, requests: set[Request]) -> None:
         for trial in self._trials:
             trial.requests = [request for request in trial.requests if request not in requests]
@@ -90,10 +98,11 @@ class Blame:
                 self._schedule(_split(suspects))
             return None
         trial = self._trials[0]
+        trial.is_retrial = True
         if len(trial.requests) > 1:
             if suspects:
                 self._trials.pop(0)
-                self._schedule(_split(suspects))
+                self._schedule(_split(suspects, is_retrial=True))
         elif present == trial.requests and may_strike:
             crash = cause, suspects[0].progress
             trial.strikes, trial.last_crash = trial.strikes + 1 if crash == trial.last_crash else 1, crash
@@ -122,14 +131,14 @@ class Blame:
         self._trials = self._trials + trials[::-1] if self._innocent_first else trials + self._trials
 
 
-def _split(suspects: list[Request]) -> list[_Trial]:
+def _split(suspects: list[Request], *, is_retrial: bool = False) -> list[_Trial]:
     """The culprit is usually a newcomer, so each of those is tried alone, and first."""
     newcomers = [request for request in suspects if request.progress == 0]
     if len(newcomers) > _GROUPS**2:
         newcomers = []
     others = [request for request in suspects if request not in newcomers]
     groups = [[request] for request in newcomers] + [others[start::_GROUPS] for start in range(_GROUPS)]
-    return [_Trial(group) for group in groups if group]
+    return [_Trial(group, is_retrial=is_retrial) for group in groups if group]
 
 
 def _fingerprint(request: Request) -> bytes:

@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, Protocol
 
 from jaxserve.config import EngineArgs
+from jaxserve.config.engine import PREFILL
 from jaxserve.engine.cores.launcher import Launcher, Recipe
 from jaxserve.engine.cores.placement import Placement
 from jaxserve.engine.cores.watchdog import TICK_SECONDS, Watchdog
@@ -33,7 +34,10 @@ from jaxserve.protocol.messages import (
     Cause,
     CoreInfo,
     Fault,
+    Flush,
+    Flushed,
     Pace,
+    Reset,
     SequenceFailed,
     StepFinished,
     StepStarted,
@@ -72,6 +76,7 @@ class Peers(Protocol):
     def request_finished(self, request: Request) -> None: ...
     def core_failed(self, supervisor: "Supervisor", state: CoreState) -> None: ...
     def core_is_idle(self, supervisor: "Supervisor") -> None: ...
+    def hand_over(self, supervisor: "Supervisor", request: Request) -> None: ...
     def resettle(self) -> None: ...
 
 
@@ -83,6 +88,7 @@ class _Interruption(NamedTuple):
 class Supervisor:
     def __init__(self, args: EngineArgs, number: int, placement: Placement, peers: Peers) -> None:
         self.number = number
+        self.role = args.roles[number] if args.roles else None
         self.phase = Phase.DOWN
         self.is_asleep = False
         self.failure: EngineUnavailableError | None = None
@@ -99,6 +105,8 @@ class Supervisor:
         self._args = args
         self._peers = peers
         self._interruptions: deque[_Interruption] = deque()
+        self._prefilled: deque[list[Request]] = deque()
+        """For each Flush that is under way, the requests whose pages it waits for."""
         self._is_needed = asyncio.Event()
         self._recovering_since: float | None = None
         self._incidents_in_a_row = 0
@@ -139,7 +147,7 @@ class Supervisor:
             request.may_draft = False
         self.journal.open(request)
         if self.is_open:
-            self.journal.submit(request)
+            self._submit(request)
 
     def abort(self, request: Request) -> None:
         self.journal.abort(request)
@@ -218,9 +226,11 @@ class Supervisor:
                     self._take_in(message)
                 case SequenceFailed():
                     self.journal.fail_sequence(message.id, message.reason)
+                case Flushed() if self._prefilled:
+                    self._hand_over(self._prefilled.popleft())
                 case Alive() if is_idle:
                     self._note_idle_core()
-                case Alive(awaits_grammars=True):
+                case Alive(is_busy=True):
                     self._watchdog.saw_progress()
                 case Fault():
                     survived = message.cause is not Cause.DEVICE_ERROR  # A CUDA error poisons its process for good.
@@ -243,21 +253,37 @@ class Supervisor:
                 self._open()
                 return
             self._send(Pace(overlap=False, step_budget=self._step_limit.tokens))
+            self.journal.reads_store = self.blame.may_read_store
             for request in trial:
                 self.journal.submit(request, more_tokens=TRIAL_TOKENS)
 
     def _open(self) -> None:
         self.phase = Phase.OPEN
         self._send_full_pace()
+        self.journal.reads_store = True
         for request in list(self.journal.requests):
-            self.journal.submit(request)
+            self._submit(request)
         self._peers.resettle()
+
+    def _submit(self, request: Request) -> None:
+        if self.role == PREFILL and request.needs_prefill and request.sampling.max_tokens and not request.progress:
+            self.journal.submit_prompt(request)
+        else:
+            self.journal.submit(request)
 
     def _take_in(self, step: StepFinished) -> None:
         self.stats.count_step(self.own_stats, self._watchdog.step_finished(), step)
         with self._peers.trace.span("detokenise"):
-            self.journal.record(step)
+            prefilled = self.journal.record(step)
+        if prefilled:
+            self._prefilled.append(prefilled)
+            self._send(Flush())
         self._note_working_core()
+
+    def _hand_over(self, prefilled: list[Request]) -> None:
+        for request in prefilled:
+            if request in self.journal.requests:
+                self._peers.hand_over(self, request)
 
     def _note_idle_core(self) -> None:
         self._watchdog.saw_progress()
@@ -306,7 +332,9 @@ class Supervisor:
         excess = self._incidents_in_a_row - _INCIDENTS_BEFORE_BACKING_OFF
         if excess > 0:
             await asyncio.sleep(min(0.1 * excess, 2))
-        is_reset = incident.core_survived and await self.launcher.reset(asleep=self.is_asleep)
+        # A scheduler that has gone wrong may have stored pages under the wrong keys.
+        reset = Reset(asleep=self.is_asleep, empties_store=incident.cause is Cause.SCHEDULER_ERROR)
+        is_reset = incident.core_survived and await self.launcher.reset(reset)
         if not is_reset:
             await self._replace_core()
 
@@ -330,6 +358,7 @@ class Supervisor:
 
     def _forget_core(self) -> None:
         self.journal.forget_core()
+        self._prefilled.clear()
         self._watchdog.watch_new_core()
         self.own_stats.num_running = 0
         self.own_stats.pages_in_use = 0

@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import asdict
 from typing import Any
 
 from jaxserve.config import EngineArgs
+from jaxserve.config.engine import DECODE, PREFILL
 from jaxserve.engine.cores.launcher import Recipe
 from jaxserve.engine.cores.placement import place_replicas
 from jaxserve.engine.recovery.incidents import CoreState
@@ -26,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 1.0
 """How long a request waits for the replica that was chosen for it, while another is idle."""
+_LONGEST_PROMPT_FOR_DECODE = 64
+"""A decode replica computes a prompt of up to so many tokens itself, which takes no longer than a hand-over."""
 
 
 class Replicas:
@@ -37,6 +41,8 @@ class Replicas:
         self.recipe = Recipe(
             options=asdict(args), trace_file=self.trace.path, in_process=in_process, stores=Stores.create()
         )
+        if args.roles and not self.recipe.stores:
+            raise StartupError("replica_roles needs memory that replicas share, which only Linux offers.")
         self.supervisors = [Supervisor(args, number, placement, self) for number, placement in enumerate(placements)]
         self._args, self._on_finished, self._suspects = args, on_finished, Suspects()
         self._held: list[Request] | None = None
@@ -55,6 +61,11 @@ class Replicas:
         """Set while no core will start in any replica."""
         failures = [supervisor.failure for supervisor in self.supervisors]
         return failures[0] if all(failures) else None
+
+    @property
+    def page_store_bytes(self) -> int:
+        stores = self.recipe.stores
+        return os.fstat(stores.pages).st_blocks * 512 if stores else 0
 
     def refuses(self, request: Request) -> bool:
         return any(supervisor.blame.refuses(request) for supervisor in self.supervisors)
@@ -78,7 +89,8 @@ class Replicas:
             supervisor.fail_everyone(error)
         await _together(supervisor.launcher.close() for supervisor in self.supervisors)
         if self.recipe.stores:
-            self.recipe.stores.close()
+            stores, self.recipe.stores = self.recipe.stores, None
+            stores.close()
         self.trace.end()
 
     @asynccontextmanager
@@ -103,6 +115,7 @@ class Replicas:
         if not (candidates := self._serving() or self._not_failed()):
             for supervisor in (candidates := self.supervisors):
                 supervisor.try_again()
+        request.needs_prefill = len(request.prompt_token_ids) > _LONGEST_PROMPT_FOR_DECODE
         self._assign(request, candidates)
 
     def abort(self, request: Request) -> None:
@@ -125,11 +138,19 @@ class Replicas:
 
     def core_is_idle(self, supervisor: Supervisor) -> None:
         """Take half of the busiest replica's queue. This is also how one that has come back catches up."""
-        busiest = max(self._serving(), key=lambda other: other.load[1], default=supervisor)
+        alike = [other for other in self._serving() if other.role == supervisor.role]
+        busiest = max(alike, key=lambda other: other.load[1], default=supervisor)
         if supervisor.is_open and busiest is not supervisor:
             queue = [r for r in busiest.queue(for_seconds=_PATIENCE_SECONDS) if not self._suspects.knows(r)]
             for request in queue[::2]:
                 self._move(request, busiest, [supervisor])
+
+    def hand_over(self, supervisor: Supervisor, request: Request) -> None:
+        """The store has this request's prompt. With no decode replica up, a prefill replica finishes it."""
+        supervisor.journal.give_up(request)
+        request.needs_prefill = False
+        self.stats.handed_over_requests += 1
+        self._assign(request, self._serving())
 
     def resettle(self) -> None:
         """Move whoever may leave a replica that is not serving to those that are."""
@@ -166,6 +187,8 @@ class Replicas:
     def _assign(self, request: Request, candidates: list[Supervisor]) -> None:
         chosen = self.supervisors[0]
         if len(self.supervisors) > 1:
+            role = PREFILL if request.needs_prefill and not request.progress else DECODE
+            candidates = [supervisor for supervisor in candidates if supervisor.role == role] or candidates
             loads = {supervisor.number: supervisor.journal.num_unfinished for supervisor in candidates}
             chosen = self.supervisors[self.router.choose(request, loads)]
         chosen.own_stats.requests += 1

@@ -32,6 +32,9 @@ class Journal:
         """What the core is working on, with the number of tokens at which it will stop."""
         self._ids = count()
         self.short_context: int | None = None
+        self.reads_store = True
+        self._prefills: set[int] = set()
+        """The sequences that stand only for their request's prompt."""
 
     @property
     def core_has_work(self) -> bool:
@@ -67,13 +70,22 @@ class Journal:
         limit = request.sampling.max_tokens
         if more_tokens is not None:
             limit = min(limit, max((len(choice.tokens) for choice in choices), default=0) + more_tokens)
-        self._hand_over(request, choices, limit)
-        if request.num_cached_tokens is not None:
+        self._give_to_core(request, choices, limit)
+        if any(choice.has_run for choice in request.choices):
             self._stats.replayed_tokens += len(request.prompt_token_ids) + sum(len(c.tokens) for c in choices)
 
-    def _hand_over(self, request: Request, choices: list[Choice], limit: int) -> None:
-        """Under LongRoPE, a sequence ends in the core where it outgrows the short context, and is handed over again."""
+    def submit_prompt(self, request: Request) -> None:
+        """Have the core compute a request's prompt and no more. `record` returns the request once it has."""
+        choice = request.choices[0]
+        self._give_to_core(request, [choice], 0)
+        if choice.sequence_id is not None:
+            self._prefills.add(choice.sequence_id)
+
+    def _give_to_core(self, request: Request, choices: list[Choice], limit: int) -> None:
+        """Under LongRoPE, a sequence ends in the core where it outgrows the short context, and is given to it again."""
         sampling = replace(request.sampling, max_tokens=limit, may_draft=request.may_draft)
+        if not limit:
+            sampling = replace(sampling, grammar=None)
         while_short = self._tokens_while_short(request)
         short = [choice for choice in choices if len(choice.tokens) < while_short]
         long = [choice for choice in choices if len(choice.tokens) >= while_short]
@@ -103,19 +115,31 @@ class Journal:
                 )
             )
             scoring = None
-        self._send(Add(request.parts, sampling, states, request.priority, request.tenant, request.call))
+        self._send(
+            Add(
+                prompt=request.parts,
+                sampling=sampling,
+                sequences=states,
+                priority=request.priority,
+                tenant=request.tenant,
+                call=request.call,
+                serial=request.serial,
+                reads_store=self.reads_store,
+            )
+        )
 
     def forget_core(self) -> None:
         for _, choice, _ in self._sequences.values():
             choice.sequence_id = None
         self._sequences.clear()
+        self._prefills.clear()
 
-    def record(self, step: StepFinished) -> None:
-        """Take in a step's result. Whatever is for a sequence that has ended here is dropped."""
+    def record(self, step: StepFinished) -> list[Request]:
+        """Take in a step's result, but for sequences that have ended here. Returns those with their prompts done."""
         now, sequences = time.monotonic(), self._sequences
         for sequence_id, queried, found in step.admitted:
             if entry := sequences.get(sequence_id):
-                self._count_admission(entry[0], queried, found, now)
+                self._count_admission(entry[0], entry[1], queried, found, now)
         for sequence_id, position, scores in step.prompt_scores:
             if entry := sequences.get(sequence_id):  # A replay scores again what is already here.
                 with entry[0].lock:
@@ -151,9 +175,15 @@ class Journal:
         for sequence_id, vector in step.embeddings.items():
             if entry := sequences.get(sequence_id):
                 entry[0].embedding = vector
+        prefilled = []
         for entry in filter(None, map(sequences.get, step.prefilled)):
-            with entry[0].lock:
-                entry[0].finish(entry[1], "length")
+            request, choice, _ = entry
+            if choice.sequence_id in self._prefills:
+                choice.has_run = False
+                prefilled.append(request)
+            else:
+                with request.lock:
+                    request.finish(choice, "length")
             ended.append(entry)
         for previous, times in Counter(previous_tokens_at).items():
             self._stats.inter_token_latency.observe(now - previous, times)
@@ -161,7 +191,8 @@ class Journal:
         for request, choice, limit in outgrown:
             if choice.finish_reason is None:
                 self._withdraw([(request, choice)], {})
-                self._hand_over(request, [choice], limit)
+                self._give_to_core(request, [choice], limit)
+        return prefilled
 
     def abort(self, request: Request) -> None:
         self._end(request, "abort")
@@ -196,6 +227,7 @@ class Journal:
             if choice.sequence_id is not None:
                 ids.append(choice.sequence_id)
                 del self._sequences[choice.sequence_id]
+                self._prefills.discard(choice.sequence_id)
                 choice.sequence_id = None
             if choice.finish_reason:
                 self.num_unfinished -= 1
@@ -210,7 +242,10 @@ class Journal:
             self._send(Abort(ids=ids))  # Harmless for those that the core has ended itself.
         Mailbox.post_all([(mailbox, request) for request in news if (mailbox := request.mailbox)])
 
-    def _count_admission(self, request: Request, queried: int, found: int, now: float) -> None:
+    def _count_admission(self, request: Request, choice: Choice, queried: int, found: int, now: float) -> None:
+        if choice.has_run:
+            self._stats.recomputed_tokens += queried - found
+        choice.has_run = True
         if request.num_cached_tokens is None:
             request.num_cached_tokens, request.first_turn_at = found, now
             self._stats.prompt_tokens += queried

@@ -4,12 +4,13 @@ The engine's thread writes to it and one caller reads from it, both under `Reque
 no memory: it finds more at its next `take` or `news`.
 """
 
+import secrets
 import threading
 import time
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from jaxserve.engine.requests.mailbox import Mailbox
@@ -52,6 +53,8 @@ class Choice:
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     last_token_at: float = 0.0
+    has_run: bool = False
+    """Whether a core has begun on it, so that giving it to another repeats work."""
 
     sequence_id: int | None = None
     """Its name in the current core, while it has one."""
@@ -95,6 +98,9 @@ class Request:
     tenant: str = ""
     call: int | None = None
     """With `tenant`, whose share of a core's slots it counts against."""
+    serial: int = field(default_factory=partial(secrets.randbits, 63))
+    needs_prefill: bool = False
+    """Its prompt is for a prefill replica, which has yet to compute it."""
     arrived_at: float = field(default_factory=time.monotonic)
     first_turn_at: float | None = None
     first_token_at: float | None = None

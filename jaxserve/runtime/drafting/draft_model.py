@@ -1,7 +1,7 @@
 """Drafts from a second, cheaper model.
 
-It has a pool of its own with the target's page numbers, so the prefix cache, preemption and swap cover it with no
-accounting. Nothing that goes wrong in it can change a token. Its drafts reach its own next pass, and the target,
+It has a pool of its own with the target's page numbers, so the prefix cache, preemption and the store cover it with
+no accounting. Nothing that goes wrong in it can change a token. Its drafts reach its own next pass, and the target,
 through the ring of recent tokens on the device, so all this is dispatched without a wait:
 
     its passes, one for each draft ──▶ the target's forward pass ──▶ it follows the step's tokens ──▶ the target samples

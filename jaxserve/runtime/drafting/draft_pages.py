@@ -15,13 +15,13 @@ from jaxserve.runtime.scheduling.step import Step
 
 
 class DraftPages:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, lacks: np.ndarray) -> None:
         assert limits.speculation
         self._limits = limits
         self._cost = limits.speculation.cost
         self._table = limits.windows.index(None)
-        self._lacks = np.zeros(limits.num_pages, bool)
-        self._host_lacks = np.zeros(limits.num_host_pages, bool)
+        self._lacks = lacks
+        """By page. The store keeps this with each."""
         self._behind: dict[int, int] = {}
         """By slot: the first position that the draft model has not computed."""
 
@@ -31,7 +31,7 @@ class DraftPages:
     def share_out(self, step: Step, least_chance: float) -> None:
         """Say in a finished plan which sequences the draft model leaves out, and which it catches up with."""
         plan = step.plan
-        self._note_moves(plan)
+        self._note_loads(plan)
         budget = self._catch_up_budget(plan)
         for chunk, count, end in zip(step.chunks, plan.token_counts, plan.context_lengths, strict=True):
             sequence = chunk.sequence
@@ -51,12 +51,7 @@ class DraftPages:
         self._behind[sequence.slot] = first
         self._lacks[sequence.tables[self._table][first // self._limits.page_size]] = True
 
-    def _note_moves(self, plan: Plan) -> None:
-        for to_host, page, host_page in plan.transfers:
-            if to_host:
-                self._host_lacks[host_page] = self._lacks[page]
-            else:
-                self._lacks[page] = self._host_lacks[host_page]
+    def _note_loads(self, plan: Plan) -> None:
         for load in plan.loads:
             self._behind.pop(load.slot, None)
             lacking = np.flatnonzero(self._lacks[load.cached_pages[self._table]])
@@ -79,6 +74,9 @@ class DraftPages:
         if end > first:
             page_size = self._limits.page_size
             pages = sequence.tables[self._table][: -(-end // page_size)]
+            own = set(pages[first // page_size :])
+            if any(own.intersection(other.pages[other.start // page_size :]) for other in plan.catch_ups):
+                return 0  # Two sequences would write a page that they share in one pass.
             plan.catch_ups.append(CatchUp(sequence.slot, first, sequence.tokens[first:end], pages))
             self._lacks[pages[first // page_size : end // page_size]] = False
             self._behind[sequence.slot] = end

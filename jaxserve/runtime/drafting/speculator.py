@@ -16,7 +16,8 @@ class Speculator:
     def __init__(self, limits: Limits, caches: Caches) -> None:
         self._limits = limits
         self._caches = caches
-        self._draft_pages = DraftPages(limits) if limits.speculation and limits.speculation.may_rest else None
+        may_rest = limits.speculation and limits.speculation.may_rest
+        self._draft_pages = DraftPages(limits, caches.lacks_draft) if may_rest else None
         self._latest: dict[Sequence, Chunk] = {}
         """The chunks that it added to the latest step, but for those whose drafts have been judged."""
 
@@ -114,6 +115,9 @@ class Speculator:
         pending = [*unjudged.guesses, ON_DEVICE] if unjudged else [ON_DEVICE] * (sequence.length - len(sequence.tokens))
         guesses = sequence.guess(pending, most, least_chance)
         if not guesses or (self._draft_pages and self._draft_pages.is_behind(sequence)):
+            return None
+        # The step after these drafts is unsettled, and takes no snapshot either.
+        if self._caches.nears_output_snapshot(sequence, sequence.backlog + len(guesses) + 1):
             return None
         if not self._caches.grow(sequence, len(guesses)):
             return None

@@ -20,9 +20,9 @@ from jaxserve.models.layers.linear import Matrices
 from jaxserve.models.weights import find_modules
 from jaxserve.pallas_kernels.attention.batch import RaggedBatch
 from jaxserve.pallas_kernels.attention.kernel import Placement
-from jaxserve.runtime.cache.host_pages import PAGES_AT_ONCE, Pool, in_transit
 from jaxserve.runtime.execution import sampler
 from jaxserve.runtime.execution.adapter_slots import lower_loading, slots_of
+from jaxserve.runtime.execution.copy_programs import PAGES_AT_ONCE, lower_reading, lower_writing
 from jaxserve.runtime.execution.recent_tokens import Fields, Recent, move_back, trim_replays
 from jaxserve.runtime.execution.sampler import NO_DRAFT, Adjustments, Sampled, Variant
 from jaxserve.runtime.scheduling.limits import Limits
@@ -167,11 +167,7 @@ class Programs:
             "load_adjustments": Lowering(self._load_adjustments, _sizes(self._adjustments)),
             **({"copy_state": Lowering(self._copy_state, _sizes(self.cache))} if self.cache.recurrent else {}),
             **({"roll_back": Lowering(self._roll_back, of_forward)} if self.cache.recurrent and has_replays else {}),
-            **{
-                f"{name}_pages": Lowering(lower, _sizes(self.cache.pool))
-                for name, lower in {"read": self._read_pages, "write": self._write_pages}.items()
-                if limits.num_host_pages
-            },
+            **(self._copies("pool", PAGES_AT_ONCE) | self._copies("recurrent", 1) if limits.has_store else {}),
             **{
                 f"forward_{bucket}": Lowering(partial(self.forward, bucket), of_forward)
                 for bucket in limits.token_buckets.sizes
@@ -316,23 +312,13 @@ class Programs:
         program = jax.jit(load_pages, donate_argnums=0, out_shardings=self._layout.sharding())
         return program.lower(self._table, self._everywhere(), self._everywhere(*self._table.shape[::2]))
 
-    def _read_pages(self) -> jax.stages.Lowered:
-        def read_pages(pool: Pool, pages: Array) -> Pool:
-            return tuple(array.at[jnp.arange(len(array)), pages[:, None]].get(mode="clip") for array in pool)
-
-        program = jax.jit(read_pages, out_shardings=_shardings(self.cache.pool))
-        return program.lower(self.cache.pool, self._everywhere(PAGES_AT_ONCE))
-
-    def _write_pages(self) -> jax.stages.Lowered:
-        def write_pages(pool: Pool, pages: Array, contents: Pool) -> Pool:
-            def write(array: Array, new: Array) -> Array:
-                return array.at[jnp.arange(len(array)), pages[:, None]].set(new, mode="drop")
-
-            return jax.tree.map(write, pool, contents)
-
-        pool = self.cache.pool
-        program = jax.jit(write_pages, donate_argnums=0, out_shardings=_shardings(pool))
-        return program.lower(pool, self._everywhere(PAGES_AT_ONCE), jax.tree.map(in_transit, pool))
+    def _copies(self, field: str, at_once: int) -> dict[str, Lowering]:
+        """Between one field of the cache and the store."""
+        arrays = getattr(self.cache, field)
+        lowerers = {f"write_{field}": partial(lower_writing, arrays, self._everywhere(at_once))}
+        for count in 1, at_once:
+            lowerers[f"read_{field}_{count}"] = partial(lower_reading, arrays, self._everywhere(count))
+        return {name: Lowering(lower, _sizes(arrays)) for name, lower in lowerers.items() if arrays}
 
     def _copy_state(self) -> jax.stages.Lowered:
         program = jax.jit(copy_state, donate_argnums=0, out_shardings=_shardings(self.cache.recurrent))

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 
 from jaxserve.protocol.messages import TokenScores
-from jaxserve.runtime.cache.host_pages import HostPages
 from jaxserve.runtime.execution import sampler
 from jaxserve.runtime.execution.adapter_slots import AdapterSlots
 from jaxserve.runtime.execution.programs import RowStates, Shapes
@@ -29,7 +28,7 @@ class Runner:
         vocab_size: int,
         adapters: AdapterSlots | None = None,
     ) -> None:
-        self._run, self._shapes, self._vocab_size = executables, shapes, vocab_size
+        self.programs, self._shapes, self._vocab_size = executables, shapes, vocab_size
         self.weights, self.head_weights = weights, head_weights
         self._limits = limits = shapes.limits
         self.position_offset = shapes.position_offset
@@ -43,14 +42,11 @@ class Runner:
         """Give up the caches' memory, until the next reset."""
         self.cache: Any = None
         self._adjustments: Any = None
-        self._host_pages: HostPages | None = None
 
     def reset(self) -> None:
         """Start from empty caches. The old ones go first, since two pools would not fit."""
         self.release()
-        self.cache, self._table, self.recent, self._adjustments, self._no_masks = self._run["new_state"]()
-        count = self._limits.num_host_pages
-        self._host_pages = HostPages(self._run, self.cache.pool, count) if count else None
+        self.cache, self._table, self.recent, self._adjustments, self._no_masks = self.programs["new_state"]()
 
     def forward(self, plan: Plan) -> Sample:
         self.prepare(plan)
@@ -61,8 +57,6 @@ class Runner:
         for slot, adapter in plan.adapters.items():
             assert self._adapters
             self._adapters.fill(slot, adapter, self.weights)
-        if self._host_pages:
-            self.cache = self.cache._replace(pool=self._host_pages.run(plan.transfers, self.cache.pool))
         for slot, snapshot in plan.rollbacks:
             self._roll_back(slot, snapshot, only_if_rejected=slot in plan.unsettled)
         for load in plan.loads:
@@ -76,7 +70,7 @@ class Runner:
         owners = np.repeat(np.arange(len(counts)), counts)
         bucket = self._limits.token_buckets.fit(len(owners))
         packed, slots, positions = self._pack_batch(plan, bucket, counts, owners, cells)
-        self.cache, self._table, states, finite = self._run[f"forward_{bucket}"](
+        self.cache, self._table, states, finite = self.programs[f"forward_{bucket}"](
             self.weights, self.cache, self._table, self.recent, packed
         )
         finite.copy_to_host_async()
@@ -95,7 +89,7 @@ class Runner:
             _apply_masks(rows, masks.rows)
         variants = self._shapes.sampler_variants
         variant = variants[0] if len(variants) == 1 else sampler.cheapest_variant(rows)
-        self.recent, self._adjustments, sampled = self._run[f"sample_{variant}_{len(rows)}"](
+        self.recent, self._adjustments, sampled = self.programs[f"sample_{variant}_{len(rows)}"](
             self.head_weights,
             states,
             self.recent,
@@ -115,23 +109,25 @@ class Runner:
         if load.cached_pages[0]:
             pages = np.zeros((len(load.cached_pages), self._shapes.table_width), np.int32)
             pages[:, : len(load.cached_pages[0])] = load.cached_pages
-            self._table = self._run["load_pages"](self._table, slot, pages)
+            self._table = self.programs["load_pages"](self._table, slot, pages)
         if load.sampling.adjusts_logits:
             rows = sampler.slot_adjustments(load, self._vocab_size)
-            self._adjustments = self._run["load_adjustments"](self._adjustments, slot, *rows)
+            self._adjustments = self.programs["load_adjustments"](self._adjustments, slot, *rows)
 
     def _roll_back(self, slot: int, snapshot: int, *, only_if_rejected: bool) -> None:
         backup = self._limits.num_slots + snapshot
         if not only_if_rejected:
             self._copy_state(backup, slot)
         elif self.cache.recurrent:
-            state = self._run["roll_back"](self.cache.recurrent, np.int32(backup), np.int32(slot), self.recent.rejected)
+            state = self.programs["roll_back"](
+                self.cache.recurrent, np.int32(backup), np.int32(slot), self.recent.rejected
+            )
             self.cache = self.cache._replace(recurrent=state)
 
     def _copy_state(self, source: int, target: int) -> None:
         """Snapshots lie after the slots."""
         if self.cache.recurrent:  # Of a model and the one that drafts for it, only one may have any.
-            recurrent = self._run["copy_state"](self.cache.recurrent, np.int32(source), np.int32(target))
+            recurrent = self.programs["copy_state"](self.cache.recurrent, np.int32(source), np.int32(target))
             self.cache = self.cache._replace(recurrent=recurrent)
 
     def _pack_batch(

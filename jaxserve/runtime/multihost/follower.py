@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
-from jaxserve.protocol.host_messages import Order, ReleaseCaches, ResetCaches, RunForward, RunSampler
+from jaxserve.protocol.host_messages import Order, ReleaseCaches, ResetCaches, RunForward, RunSampler, RunTransfers
 from jaxserve.protocol.messages import StepFinished, ToFront
 from jaxserve.runtime.core import Device, describe_step_fault
 from jaxserve.runtime.multihost import orders
@@ -45,6 +45,9 @@ class Follower:
                 sample, drafts = self._forward
                 fetch = sample(orders.masks_of(order))
                 self._fetcher.submit(self._answer, lambda: orders.choices(drafts(), fetch()))
+            case RunTransfers():
+                assert self._device.copier
+                self._device.copier.run(orders.transfers_of(order), lambda: None)
             case ResetCaches():  # As on host 0, this and a release come after the steps in flight.
                 self._fetcher.submit(self._answer, runner.reset).result()
             case ReleaseCaches():

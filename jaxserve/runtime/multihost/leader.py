@@ -8,11 +8,11 @@ from functools import partial
 
 from jaxserve.protocol.host_messages import Order, ReleaseCaches, ResetCaches
 from jaxserve.protocol.messages import Cause, Start, ToFront
-from jaxserve.runtime.core import Device, describe_step_fault
+from jaxserve.runtime.core import Copies, Device, describe_step_fault
 from jaxserve.runtime.multihost import orders
 from jaxserve.runtime.multihost.adapters import SentAdapters
 from jaxserve.runtime.multihost.group import Exit, Group
-from jaxserve.runtime.scheduling.plan import Drafts, Fetch, Forward, Masks, Plan, StepResult
+from jaxserve.runtime.scheduling.plan import Drafts, Fetch, Forward, Masks, Plan, StepResult, Transfers
 
 
 def lead(
@@ -25,7 +25,8 @@ def lead(
     device = start(group.form(), group.report)
     group.wait_until_ready()
     runner = GroupRunner(device, group)
-    return replace(device, runner=runner, take_compiles=runner.take_compiles)
+    copier = GroupCopier(device.copier, group) if device.copier else None
+    return replace(device, runner=runner, copier=copier, take_compiles=runner.take_compiles)
 
 
 class GroupRunner:
@@ -40,7 +41,7 @@ class GroupRunner:
         self._compiles: list[int] = []
 
     def forward(self, plan: Plan) -> Forward:
-        with self._fatal():
+        with _fatal(self._group):
             for message in self._adapters.provide(plan.adapters.values()):
                 self._group.send(message)
             self._group.send(orders.forward_order(plan))
@@ -58,16 +59,16 @@ class GroupRunner:
         return self._take_own_compiles() + sum(self._compiles.pop() for _ in range(len(self._compiles)))
 
     def _drafts(self, wait: Callable[[], Drafts]) -> Drafts:
-        with self._fatal():
+        with _fatal(self._group):
             return wait()
 
     def _sample(self, forward: Forward, masks: Masks | None) -> Fetch:
-        with self._fatal():
+        with _fatal(self._group):
             self._group.send(orders.sampler_order(masks))
             return partial(self._fetch, forward.drafts, forward.sample(masks), next(self._numbers))
 
     def _fetch(self, drafts: Callable[[], Drafts], fetch: Fetch, number: int) -> StepResult:
-        with self._fatal():
+        with _fatal(self._group):
             result = fetch()
         for rank, reply in self._group.replies(number).items():
             self._compiles.append(reply.compiles)
@@ -77,15 +78,30 @@ class GroupRunner:
 
     def _on_every_host(self, order: Order, own_call: Callable[[], None]) -> None:
         number = next(self._numbers)
-        with self._fatal():
+        with _fatal(self._group):
             self._group.send(order)
             own_call()
         self._group.replies(number)
 
-    @contextlib.contextmanager
-    def _fatal(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            fault = describe_step_fault(error)
-            self._group.fail(fault.cause, fault.traceback)
+
+class GroupCopier:
+    """Host 0's store decides what is there. A host that lacks an entry restores NaN, and it is computed again."""
+
+    def __init__(self, own: Copies, group: Group) -> None:
+        self.store = own.store
+        self._own = own
+        self._group = group
+
+    def run(self, transfers: Transfers, on_progress: Callable[[], None]) -> None:
+        with _fatal(self._group):
+            self._group.send(orders.transfers_order(transfers))
+            self._own.run(transfers, on_progress)
+
+
+@contextlib.contextmanager
+def _fatal(group: Group) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        fault = describe_step_fault(error)
+        group.fail(fault.cause, fault.traceback)

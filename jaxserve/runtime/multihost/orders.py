@@ -1,12 +1,13 @@
-"""A step's plan and masks, to and from the messages that carry them to the other hosts."""
+"""A step's plan, masks and transfers, to and from the messages that carry them to the other hosts."""
 
 import msgspec
 import numpy as np
 
-from jaxserve.protocol.host_messages import RunForward, RunSampler
-from jaxserve.runtime.scheduling.plan import Drafts, Masks, Plan, StepResult
+from jaxserve.protocol.host_messages import RunForward, RunSampler, RunTransfers
+from jaxserve.runtime.scheduling.plan import Drafts, Masks, Plan, StepResult, Transfers
 
 _PLAN_DECODER = msgspec.msgpack.Decoder(Plan)
+_TRANSFERS_DECODER = msgspec.msgpack.Decoder(Transfers)
 
 
 def forward_order(plan: Plan) -> RunForward:
@@ -15,6 +16,14 @@ def forward_order(plan: Plan) -> RunForward:
 
 def plan_of(order: RunForward) -> Plan:
     return _PLAN_DECODER.decode(order.plan)
+
+
+def transfers_order(transfers: Transfers) -> RunTransfers:
+    return RunTransfers(transfers=msgspec.msgpack.encode(transfers))
+
+
+def transfers_of(order: RunTransfers) -> Transfers:
+    return _TRANSFERS_DECODER.decode(order.transfers)
 
 
 def sampler_order(masks: Masks | None) -> RunSampler:

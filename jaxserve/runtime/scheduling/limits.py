@@ -26,7 +26,7 @@ class Limits:
     """One for each of a sequence's page tables: how many tokens its layers see, if not all."""
     num_snapshots: int = 0
     """Copies of recurrent state that the prefix cache may keep. 0 for a model that has no such state."""
-    num_host_pages: int = 0
+    has_store: bool = False
     num_adapter_slots: int = 0
     speculation: Speculation | None = None
     whole_input_tokens: int | None = None

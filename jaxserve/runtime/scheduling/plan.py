@@ -27,7 +27,7 @@ class SlotLoad(Struct, frozen=True, kw_only=True):
     cached_pages: list[list[int]]
     """The first entries of each table."""
     snapshot: int | None
-    """The recurrent state at the end of those pages."""
+    """The recurrent state at the end of those pages, unless the store has put that in the slot."""
     sampling: Sampling
     noise_key: int
     prompt_length: int
@@ -35,12 +35,29 @@ class SlotLoad(Struct, frozen=True, kw_only=True):
     adapter_slot: int = NO_ADAPTER
 
 
-class Transfer(NamedTuple):
-    """A page is copied between the pool and the host."""
+class Copy(NamedTuple):
+    """An entry of the store, and its place on the devices."""
 
-    to_host: bool
-    page: int
-    host_page: int
+    place: int
+    key: bytes
+    lacks_draft: bool = False
+
+
+class Moves(NamedTuple):
+    """Saves read the devices before restores write them."""
+
+    saves: list[Copy]
+    restores: list[Copy]
+    used: list[bytes]
+    """Entries that the store should keep for longer."""
+
+
+class Transfers(NamedTuple):
+    """What moves between the devices and the store, after the steps that have been dispatched and before the next."""
+
+    pages: Moves | None
+    states: Moves | None
+    """They are saved from snapshots, and restored to slots."""
 
 
 class CatchUp(NamedTuple):
@@ -54,11 +71,10 @@ class CatchUp(NamedTuple):
 
 
 class Plan(Struct, kw_only=True):
-    """Before the forward pass come adapters, transfers, rollbacks, loads and backups, in that order."""
+    """Before the forward pass come adapters, rollbacks, loads and backups, in that order."""
 
     adapters: dict[int, Adapter] = {}
     """To be put into these adapter slots."""
-    transfers: list[Transfer] = []
     rollbacks: list[tuple[int, int]] = []
     """A slot, and the snapshot that its recurrent state goes back to. If it is unsettled, only on a rejection."""
     loads: list[SlotLoad] = []

@@ -18,10 +18,11 @@ from msgspec.structs import replace
 
 from jaxserve.protocol.messages import Adapter, Add, SequenceFailed, StepFinished
 from jaxserve.protocol.prompt_parts import token_ids_of
-from jaxserve.runtime.cache.caches import Caches
+from jaxserve.runtime.cache.caches import Caches, Delay
+from jaxserve.runtime.cache.page_store import PageStore
 from jaxserve.runtime.drafting.speculator import Speculator
 from jaxserve.runtime.scheduling.limits import Limits
-from jaxserve.runtime.scheduling.plan import Plan, SlotLoad, StepResult
+from jaxserve.runtime.scheduling.plan import Plan, SlotLoad, StepResult, Transfers
 from jaxserve.runtime.scheduling.sequence import Sequence, sequences_of
 from jaxserve.runtime.scheduling.step import Chunk, Draft, Step
 from jaxserve.runtime.scheduling.step_budget import Share, StepBudget
@@ -36,12 +37,16 @@ class _Preparations:
     rollbacks: list[tuple[int, int]] = field(default_factory=list)
     loads: dict[int, SlotLoad] = field(default_factory=dict)
 
+    def forget(self, slot: int) -> None:
+        self.loads.pop(slot, None)
+        self.rollbacks = [rollback for rollback in self.rollbacks if rollback[0] != slot]
+
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, store: PageStore | None = None) -> None:
         self.limits = limits
         self.max_step_tokens = limits.step_tokens
-        self.caches = Caches(limits)
+        self.caches = Caches(limits, store)
         self.sequences: dict[int, Sequence] = {}
         self._turns = Turns(limits)
         self.running = self._turns.running
@@ -94,8 +99,13 @@ class Scheduler:
         for sequence, num_tokens in shares:
             snapshot = self.caches.reserve_snapshot(sequence, sequence.num_dispatched + num_tokens)
             step.add(sequence, num_tokens, snapshot)
+        step.transfers = self.take_transfers()
         self._speculator.add_to(step, drafts, self.running)
         return step
+
+    def take_transfers(self) -> Transfers | None:
+        """A step brings its own. These are for when there is none."""
+        return self.caches.take_transfers(self.running)
 
     def finish(self, step: Step, result: StepResult, **statistics: Any) -> list[SequenceFailed | StepFinished]:
         """Take in the result of the oldest step in flight, and return what the front must hear."""
@@ -106,9 +116,8 @@ class Scheduler:
                 continue
             try:
                 if place in result.broken:
-                    self.caches.retract(chunk.sequence)
-                    raise FloatingPointError("the model's activations or logits were NaN or infinite")
-                if chunk.draft:
+                    self._distrust_cache(chunk.sequence)
+                elif chunk.draft:
                     self._verify(chunk, result, report)
                 else:
                     self._advance(chunk, result, report)
@@ -145,27 +154,30 @@ class Scheduler:
             if backlog_ahead >= self.max_step_tokens:
                 busy_tenants.add(sequence.tenant)
                 continue
-            while not self._try_to_start(sequence):
+            while (delay := self._try_to_start(sequence)) is Delay.NO_ROOM:
                 loser = self._turns.gives_way_to(sequence)
                 if loser is None:
                     return
                 self.preempt(loser)
-            backlog_ahead += sequence.backlog
+            if delay is Delay.RESTORING:
+                busy_tenants.add(sequence.tenant)
+            else:
+                backlog_ahead += sequence.backlog
 
-    def _try_to_start(self, sequence: Sequence) -> bool:
+    def _try_to_start(self, sequence: Sequence) -> Delay | None:
         """Give a sequence a slot and pages, if they are to be had."""
         if not self._free_slots:
-            return False
-        placement = self.caches.place(sequence, neighbours=len(self.running))
-        if placement is None:
-            return False
+            return Delay.NO_ROOM
+        placement = self.caches.place(sequence, self._free_slots[-1], neighbours=self.running)
+        if isinstance(placement, Delay):
+            return placement
         slot = self._free_slots.pop()
-        self._preparations.loads[slot] = sequence.take_slot(slot, placement.num_cached_pages, placement.snapshot)
+        self._preparations.loads[slot] = sequence.take_slot(slot, placement.snapshot)
         self._preparations.adapters |= placement.new_adapters
         self._turns.start(sequence)
         if not sequence.epoch:
             self._admitted.append((sequence.id, sequence.length, sequence.num_dispatched))
-        return True
+        return None
 
     def _spend_budget(self, drafts: dict[Sequence, Draft]) -> list[Share]:
         """The tokens that each sequence without drafts computes: decodes first, then prefills in order of rank."""
@@ -191,7 +203,6 @@ class Scheduler:
     def _begin_step(self) -> Step:
         plan = Plan(
             adapters=self._preparations.adapters,
-            transfers=self.caches.take_transfers(),
             rollbacks=self._preparations.rollbacks,
             loads=list(self._preparations.loads.values()),
             token_pages=[[] for _ in self.limits.windows],
@@ -200,6 +211,14 @@ class Scheduler:
         return Step(plan, self.limits.page_size)
 
     # Taking in a step's result.
+
+    def _distrust_cache(self, sequence: Sequence) -> None:
+        """A sequence has met NaN. That is its own doing only if it computed everything itself."""
+        self.caches.retract(sequence)
+        if not sequence.num_cached_pages:
+            raise FloatingPointError("the model's activations or logits were NaN or infinite")
+        sequence.skips_cache = True
+        self.preempt(sequence)
 
     def _advance(self, chunk: Chunk, result: StepResult, report: StepFinished) -> None:
         sequence = chunk.sequence
@@ -262,7 +281,7 @@ class Scheduler:
             self._turns.stop(sequence)
             self.caches.release(sequence)
             self._free_slots.append(sequence.slot)
-            self._preparations.loads.pop(sequence.slot, None)
+            self._preparations.forget(sequence.slot)
 
     def _release_followers(self, sequence: Sequence) -> None:
         for follower in sequence.followers:

@@ -28,6 +28,9 @@ class Sequence:
     """Until it first runs, this and `digests` are shared with the other choices of its request."""
     cache_scope: bytes
     """Sequences share pages only within one scope."""
+    reads_store: bool = True
+    skips_cache: bool = False
+    """It met NaN after reading what others had computed, and is to compute everything itself."""
     prompt_logprobs: int | None = None
     num_scored: int = 0
     """Prompt positions whose logits have been reported."""
@@ -51,6 +54,7 @@ class Sequence:
     """Tokens for which every table has a page."""
     marks: list[int] = field(default_factory=list)
     """Positions at which recurrent state is worth a snapshot."""
+    num_cached_pages: int = 0
     num_published_pages: int = 0
     num_dispatched: int = 0
     """Tokens whose keys and values are in the pool, or will be once the steps in flight end.
@@ -99,7 +103,7 @@ class Sequence:
     def is_scoring(self) -> bool:
         return self.prompt_logprobs is not None and self.num_scored < self.prompt_length - 1
 
-    def take_slot(self, slot: int, num_cached_pages: int, snapshot: int | None) -> SlotLoad:
+    def take_slot(self, slot: int, snapshot: int | None) -> SlotLoad:
         """Once it has its pages. Returns what the device must put into the slot."""
         self.slot = slot
         self.length_when_placed = self.length
@@ -108,7 +112,7 @@ class Sequence:
             self.digests = self.digests[:]
         return SlotLoad(
             slot=slot,
-            cached_pages=[table[:num_cached_pages] for table in self.tables],
+            cached_pages=[table[: self.num_cached_pages] for table in self.tables],
             snapshot=snapshot,
             adapter_slot=self.adapter_slot,
             sampling=self.sampling,
@@ -151,8 +155,9 @@ def sequences_of(request: Add, limits: Limits, arrivals: Iterator[int]) -> Itera
             prompt_keys=prompt_keys,
             tokens=prompt + state.output if state.output else prompt,
             digests=[] if state.output else prompt_digests,
-            # Without prefix caching, pages are still shared among the choices of one request.
-            cache_scope=sampling.cache_scope + (b"" if limits.prefix_caching else b"%d" % request.sequences[0].id),
+            # Without prefix caching, pages are still shared among the choices of one request, and with its replays.
+            cache_scope=sampling.cache_scope + (b"" if limits.prefix_caching else b"%d" % request.serial),
+            reads_store=request.reads_store,
             prompt_logprobs=state.prompt_logprobs,
             drafter=limits.speculation.new_drafter() if limits.speculation and sampling.may_draft else None,
         )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from jaxserve.runtime.scheduling.plan import NO_SCORES, ON_DEVICE, SAMPLE, Plan
+from jaxserve.runtime.scheduling.plan import NO_SCORES, ON_DEVICE, SAMPLE, Plan, Transfers
 from jaxserve.runtime.scheduling.sequence import Sequence
 
 
@@ -39,6 +39,7 @@ class Step:
     plan: Plan
     page_size: int
     chunks: list[Chunk] = field(default_factory=list)
+    transfers: Transfers | None = None
 
     def add(self, sequence: Sequence, count: int, snapshot: int | None, draft: Draft | None = None) -> None:
         """Compute the sequence's next `count` tokens in this step, and sample if that catches it up."""

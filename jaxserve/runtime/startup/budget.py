@@ -44,7 +44,7 @@ class Budget:
     usable: int
     weights: int
     state: int
-    """Recurrent state and its snapshots, page tables, and the sampler's counts."""
+    """Recurrent state and its snapshots, page tables, the sampler's counts, and copies for the store."""
     working: int
     """An estimate. At start-up, the compiler's own figure takes its place."""
     compiling: int
@@ -68,6 +68,8 @@ class Budget:
             for arrays in (served.weights, [each.cache.pool for each in programs], [each.state for each in programs])
         )
         state, working = state - page_bytes, _estimate_working_bytes(blueprint, shapes)
+        if not machine.is_host:
+            state += sizing.transit_bytes(shapes.limits)
         spare = sizing.spare_bytes(usable, weights + state + working)
         asked = args.kv_cache_memory_bytes and args.kv_cache_memory_bytes * (devices if machine.is_host else 1)
         pages = args.num_gpu_blocks_override or (asked or 0) // page_bytes

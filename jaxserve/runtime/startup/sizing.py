@@ -13,6 +13,7 @@ from jaxserve.config.machine import host_memory
 from jaxserve.errors import StartupError
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.flops import Flops, weights_of
+from jaxserve.runtime.cache.page_store import TRANSIT_BYTES
 from jaxserve.runtime.drafting.drafts import Speculation
 from jaxserve.runtime.execution.programs import Shapes
 from jaxserve.runtime.execution.sampler import XLA_VARIANTS
@@ -51,6 +52,7 @@ def initial_shapes(args: EngineArgs, model: Decoder, memory: int | None = None) 
         keys_per_token=flops.flops_per_token / flops.flops_per_pair / 2 if flops.flops_per_pair else math.inf,
         windows=model.cache_layout.windows,
         num_snapshots=_snapshots_for(slots) if model.cache_layout.num_recurrent_layers else 0,
+        has_store=args.swap_space != 0,
         num_adapter_slots=model.layout.adapter_slots,
         speculation=Speculation.of(
             args.speculative_config, room=2 * defaults.tolerated_padding, waits_when_alone=defaults.has_host_memory
@@ -120,13 +122,12 @@ def sampler_bytes_per_logit(devices: int) -> int:
 def with_pool(shapes: Shapes, args: EngineArgs, *, page_bytes: int, default_bytes: int) -> Shapes:
     """Size the pool, which must let one sequence reach the context limit alone, unless max_model_len is auto."""
     num_pages = args.num_gpu_blocks_override or (args.kv_cache_memory_bytes or default_bytes) // page_bytes
-    num_host_pages = int(args.swap_space * GIB) // (page_bytes * args.tensor_parallel_size)
-    if args.swap_space and not (num_host_pages and args.swap_space * GIB < host_memory()):
+    if args.swap_space and not page_bytes * args.tensor_parallel_size <= args.swap_space * GIB < host_memory():
         raise StartupError(
             f"swap_space is {args.swap_space:g} GiB. It must hold a page, and be less than this machine's "
             f"{host_memory() / GIB:.1f} GiB."
         )
-    limits = replace(shapes.limits, num_pages=num_pages, num_host_pages=num_host_pages)
+    limits = replace(shapes.limits, num_pages=num_pages)
     capacity = limits.longest_sequence(shapes.max_model_len)
     if capacity < shapes.max_model_len:
         problem = (
@@ -154,6 +155,11 @@ def working_bytes(largest_programs: list[jax.stages.Compiled]) -> int:
     analyses = [analysis for program in largest_programs if (analysis := program.memory_analysis())]
     # Two steps are in flight at once, and libraries and fragmentation take a little more.
     return 2 * sum(a.temp_size_in_bytes + a.output_size_in_bytes - a.alias_size_in_bytes for a in analyses) + GIB // 4
+
+
+def transit_bytes(limits: Limits) -> int:
+    """What copies to the store take of a GPU."""
+    return TRANSIT_BYTES * (2 if limits.num_snapshots else 1) if limits.has_store else 0
 
 
 def spare_bytes(limit: int, taken: int) -> int:

@@ -41,6 +41,7 @@ from jaxserve.runtime.startup.devices import (
 from jaxserve.runtime.startup.kernel_choice import KernelChooser
 from jaxserve.runtime.startup.opening import OpenedModel
 from jaxserve.runtime.startup.served_models import LoadedModel, ServedModels
+from jaxserve.runtime.startup.store_opening import open_copier
 from jaxserve.telemetry.logs import is_json
 from jaxserve.telemetry.progress import progress_bar
 
@@ -55,6 +56,8 @@ def start(
     """`borrowed` are devices that a trainer uses too."""
     on_progress = partial(send, Alive())
     args = EngineArgs(**message.args)
+    if args.swap_space is None and (borrowed or not message.stores):  # No later core could use a page store.
+        args = replace(args, swap_space=0.0)
     blueprint = Blueprint.read(args, message.files, message.draft_files)
     proposer = proposer_for(args)
     if proposer:
@@ -112,6 +115,7 @@ def start(
         cost=cost,
         ready=ready,
         take_compiles=CompileCounter().take,
+        copier=open_copier(message, runners, shapes.limits, info),
         weights=LiveWeights([each.model for each in served.models], runners),
     )
 
@@ -214,7 +218,8 @@ def _size_pool(
         names = f"forward_{limits.token_buckets.sizes[-1]}", f"sample_full_{limits.row_buckets.sizes[-1]}"
         largest = compile_all({name: programs[0].lowerings()[name] for name in names}, lambda: None)
         resident = sizing.bytes_per_device((served.weights, [each.state for each in programs]))
-        default_bytes = sizing.spare_bytes(memory, resident + sizing.working_bytes(list(largest.values())))
+        working = sizing.working_bytes(list(largest.values())) + sizing.transit_bytes(limits)
+        default_bytes = sizing.spare_bytes(memory, resident + working)
     else:
         devices = served.target.model.layout.mesh.size
         one_context = limits.pages_for(shapes.max_model_len) * page_bytes

@@ -16,8 +16,8 @@ from tests.engines import TINY, greedy, random_prompts, stats_of
 from tests.models.tiny_families import CONFIGS, save_family
 from tests.processes import needs_cuda_plugin, report_of
 from tests.reference import Reference
+from tests.runtime.compiled_steps import MOST_TEMPORARY_BYTES, PUBLISHED, folder_for
 from tests.runtime.drafting import test_drafting_models
-from tests.runtime.startup.test_deployments import PUBLISHED, folder_for
 
 OPTIONS = TINY | {"skip_tokenizer_init": True, "max_model_len": 256}
 SOME_IDS = [token for token in range(7, 300) if token % 3]
@@ -261,5 +261,5 @@ def test_the_tapped_target_and_the_head_compile_for_a_gpu_and_copy_no_weights(bu
     assert report["forward"]["aliased_bytes"] >= report["cache_bytes"]
     for program in map(report.get, programs):
         assert program["copied_weights"] == []
-        assert program["temporary_bytes"] < 2**26
+        assert program["temporary_bytes"] < MOST_TEMPORARY_BYTES
         assert (program["branches"], program["loops_of_unknown_length"], program["host_transfers"]) == (0, 0, 0)

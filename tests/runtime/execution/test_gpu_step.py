@@ -8,7 +8,7 @@ import pytest
 
 from jaxserve.bench.gpu_check.engines import LLAMA_8B
 from tests.processes import needs_cuda_plugin, report_of
-from tests.runtime.compiled_steps import assert_one_graph, compile_published
+from tests.runtime.compiled_steps import MOST_TEMPORARY_BYTES, assert_one_graph, compile_published
 
 pytestmark = needs_cuda_plugin
 
@@ -34,7 +34,7 @@ def compile_step(deployment, programs="forward,plain,filtered,full", *options):
 def test_neither_the_pool_nor_a_weight_is_copied(deployment):
     report = compile_step(deployment)
     assert report["forward"]["aliased_bytes"] >= report["pool_bytes"]
-    assert report["forward"]["temporary_bytes"] < 2**26
+    assert report["forward"]["temporary_bytes"] < MOST_TEMPORARY_BYTES
     for program in "forward", "plain", "filtered", "full":
         assert report[program]["copied_weights"] == []
 

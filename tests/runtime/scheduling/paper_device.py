@@ -1,9 +1,16 @@
 """A model of the device, in which a token's key is the whole text that led up to it."""
 
+import os
 from types import SimpleNamespace
 
+from msgspec.structs import replace
+
 from jaxserve.protocol.messages import TokenScores
+from jaxserve.runtime.cache.page_store import EntrySizes, PageStore
 from jaxserve.runtime.scheduling.plan import NO_SCORES, ON_DEVICE, SAMPLE, StepResult
+
+NAN = -9
+"""A text that holds this token has met NaN."""
 
 
 def next_token(text, key):
@@ -29,7 +36,7 @@ class PaperDevice:
         self.recent = SimpleNamespace(tokens={}, rejected={})
         self.ring_size = limits.speculation.ring_size if limits.speculation else 1
         self.num_computed = 0
-        self.memory, self.host, self.table, self.states, self.snapshots = {}, {}, {}, {}, {}
+        self.memory, self.table, self.states, self.snapshots = {}, {}, {}, {}
         self.adapters, self.loaded = {}, {}
 
     def forward(self, plan):
@@ -38,18 +45,15 @@ class PaperDevice:
 
     def prepare(self, plan):
         self.adapters |= plan.adapters
-        for to_host, page, host_page in plan.transfers:
-            source, target = ((self.memory, page), (self.host, host_page))[:: 1 if to_host else -1]
-            for offset in range(self.limits.page_size):
-                target[0][target[1], offset] = source[0].get((source[1], offset))
         for slot, snapshot in plan.rollbacks:
             if slot not in plan.unsettled or self.recent.rejected[slot]:
                 self.states[slot] = self.snapshots[snapshot]
         for load in plan.loads:
             self.loaded[load.slot] = load
             self.table[load.slot] = [dict(enumerate(pages)) for pages in load.cached_pages]
-            self.states[load.slot] = self.snapshots.get(load.snapshot)
-        self.snapshots |= {snapshot: self.states[slot] for slot, snapshot in plan.backups}
+            if load.snapshot is not None:
+                self.states[load.slot] = self.snapshots.get(load.snapshot)
+        self.snapshots |= {snapshot: self.states.get(slot) for slot, snapshot in plan.backups}
 
     def compute(self, plan):
         assert len(plan.token_ids) <= self.limits.token_buckets.sizes[-1]
@@ -69,10 +73,12 @@ class PaperDevice:
             assert slot not in plan.unsettled or count < self.ring_size
             for index, position in planned[shift if shift and replayed else replayed :]:
                 texts[index] = slot, self._write(slot, position - shift, plan.token_ids[index], written)
-        self.snapshots |= {snapshot: self.states[slot] for slot, snapshot in plan.saves}
+        self.snapshots |= {snapshot: self.states.get(slot) for slot, snapshot in plan.saves}
 
         def sample(masks):
             result = self._sample(plan, [texts[index] for index in plan.row_tokens])
+            spoilt = {slot for slot, text in texts.values() if NAN in text}
+            result = replace(result, broken=frozenset(map(plan.slots.index, spoilt)))
             return lambda: result
 
         return sample
@@ -115,6 +121,13 @@ class PaperDevice:
         """The text before `position`, on which every table and the recurrent state must agree."""
         if not position:
             return ()
+        seen = [
+            self.memory[self._place(table, earlier)]
+            for table, window in zip(self.table[slot], self.windows, strict=True)
+            for earlier in range(max(position - window + 1, 0) if window else 0, position)
+        ]
+        if any(NAN in text for _, text in seen) or (self.cache.recurrent and NAN in self.states[slot]):
+            return (NAN,) * position
         _, before = self.memory[self._place(self.table[slot][0], position - 1)]
         assert len(before) == position
         for index, (table, window) in enumerate(zip(self.table[slot], self.windows, strict=True)):
@@ -123,3 +136,57 @@ class PaperDevice:
                 assert key == (index, before[: seen + 1]), "A page held another text's keys, or NaN."
         assert not self.cache.recurrent or self.states[slot] == before
         return before
+
+
+class PaperCopier:
+    """Copies to and from a real store, whose entries are numbers that stand for what the devices held."""
+
+    def __init__(self, limits, *, entries, in_transit):
+        sizes = EntrySizes(page=8, state=8 * bool(limits.num_snapshots))
+        with open(os.memfd_create("store"), "rb") as file:
+            budget = (entries + 2) * 4096 * (1 + bool(sizes.state))
+            self.store = PageStore(file.fileno(), sizes, budget=budget, namespace=b"", num_devices=1)
+        self.sections = [section for section in (self.store.pages, self.store.states) if section]
+        for section in self.sections:
+            section._most_in_transit = in_transit
+        self._offsets = range(limits.page_size)
+        self._contents = []
+
+    def run(self, transfers, devices):
+        pages, states = transfers
+        if pages:
+
+            def read_page(page):
+                return [[device.memory.get((page, offset)) for offset in self._offsets] for device in devices]
+
+            lost = [[(None, (NAN,))] * len(self._offsets)] * len(devices)
+            for page, contents in self._move(self.store.pages, pages, read_page):
+                for device, keys in zip(devices, contents or lost, strict=True):
+                    device.memory |= {(page, offset): key for offset, key in enumerate(keys)}
+        if states:
+
+            def read_state(snapshot):
+                return [device.snapshots.get(snapshot) for device in devices]
+
+            for slot, contents in self._move(self.store.states, states, read_state):
+                for device, state in zip(devices, contents or [(NAN,)] * len(devices), strict=True):
+                    device.states[slot] = state
+
+    def damage(self, number):
+        for section in self.sections:
+            shelf = section.shelf
+            os.pwrite(shelf._descriptor, b"?", shelf.offset_of(number % shelf.capacity) + 7)
+
+    def _move(self, section, moves, read):
+        section.shelf.touch(moves.used)
+        restored = []
+        for copy in moves.restores:
+            entry = bytearray(8)
+            is_sound = section.shelf.read(copy.key, [entry])
+            restored.append((copy.place, self._contents[int.from_bytes(entry, "little")] if is_sound else None))
+        first = len(self._contents)
+        self._contents += [read(copy.place) for copy in moves.saves]
+        if moves.saves:
+            section.save(moves.saves, lambda: [[n.to_bytes(8, "little")] for n in range(first, len(self._contents))])
+            self.store.landed().result()
+        return restored

@@ -20,7 +20,7 @@ from jaxserve.runtime.scheduling.limits import Limits
 from jaxserve.runtime.scheduling.plan import ON_DEVICE
 from jaxserve.runtime.scheduling.scheduler import Scheduler
 from jaxserve.runtime.scheduling.step_budget import Budget, StepBudget
-from tests.runtime.scheduling.paper_device import PaperDevice, drafted_token, next_token
+from tests.runtime.scheduling.paper_device import PaperCopier, PaperDevice, drafted_token, next_token
 
 PAGE, STOP = 4, 0
 
@@ -46,6 +46,8 @@ class Simulation:
         windows=(None,),
         snapshots=0,
         draft=None,
+        stored=0,
+        in_transit=99,
         **more,
     ):
         is_draft_recurrent = bool(snapshots) and draft in ("recurrent", "both recurrent")
@@ -65,13 +67,22 @@ class Simulation:
             num_adapter_slots=2,
             **more,
         )
-        self.scheduler = Scheduler(self.limits)
-        target = PaperDevice(self.limits, windows=windows, is_recurrent=bool(snapshots) and draft != "recurrent")
-        self.runner = TargetRunner(target)
-        if draft:
-            window = None if None in windows else min(windows)
-            drafting = PaperDevice(self.limits, windows=(window,), is_recurrent=is_draft_recurrent, is_draft=True)
-            self.runner = DraftModel(target, drafting, SimpleNamespace(limits=self.limits), 10)
+        self.copier = PaperCopier(self.limits, entries=stored, in_transit=in_transit) if stored else None
+
+        def start_core():
+            self.scheduler = Scheduler(self.limits, self.copier and self.copier.store)
+            target = PaperDevice(self.limits, windows=windows, is_recurrent=bool(snapshots) and draft != "recurrent")
+            self.devices = [target]
+            self.runner = TargetRunner(target)
+            if draft:
+                window = None if None in windows else min(windows)
+                drafting = PaperDevice(self.limits, windows=(window,), is_recurrent=is_draft_recurrent, is_draft=True)
+                self.devices.append(drafting)
+                self.runner = DraftModel(target, drafting, SimpleNamespace(limits=self.limits), 10)
+
+        self._start_core = start_core
+        start_core()
+        self._adds = {}
         self.in_flight, self.plans, self.reports = deque(), [], []
         self.requests, self.outputs, self.scores, self.ended, self.dropped = {}, {}, {}, [], set()
 
@@ -86,10 +97,10 @@ class Simulation:
             cache_scope=adapter,
         )
         states = [SequenceState(id=i, noise_key=i, prompt_logprobs=0 if scoring and i == ids[0] else None) for i in ids]
-        self.scheduler.add(
-            Add(prompt=parts or [Tokens(prompt)], sampling=sampling, sequences=states, priority=priority, **owner)
-        )
+        request = Add(parts or [Tokens(prompt)], sampling, states, priority=priority, serial=ids[0], **owner)
+        self.scheduler.add(request)
         for state in states:
+            self._adds[state.id] = request
             self.requests[state.id], self.outputs[state.id] = (prompt, sampling), []
             if state.prompt_logprobs is not None:
                 self.scores[state.id] = []
@@ -99,8 +110,25 @@ class Simulation:
         self.scheduler.remove(sequence_id)
         self.dropped.add(sequence_id)
 
+    def crash(self):
+        """A new core gets the sequences that were unfinished, and the same store."""
+        unfinished = list(self.scheduler.sequences)
+        self.in_flight.clear()
+        self._start_core()
+        for number in unfinished:
+            request = self._adds[number]
+            is_scoring = number in self.scores and len(self.scores[number]) < len(self.requests[number][0]) - 1
+            if is_scoring:
+                self.scores[number] = []
+            scoring = 0 if is_scoring else None
+            state = SequenceState(id=number, noise_key=number, output=self.outputs[number][:], prompt_logprobs=scoring)
+            self.scheduler.add(structs.replace(request, sequences=[state]))
+
     def dispatch(self, broken=frozenset()):
-        if step := self.scheduler.plan():
+        step = self.scheduler.plan()
+        if transfers := step.transfers if step else self.scheduler.take_transfers():
+            self.copier.run(transfers, self.devices)
+        if step:
             self.plans.append(step.plan)
             self.in_flight.append((step, self._execute(step.plan, broken)))
         return step
@@ -142,7 +170,8 @@ class Simulation:
     def _execute(self, plan, broken):
         assert len(plan.token_ids) <= self.scheduler.max_step_tokens
         sample, drafts = self.runner.forward(plan)
-        return structs.replace(sample(None)(), broken=broken, drafts=drafts())
+        result = sample(None)()
+        return structs.replace(result, broken=result.broken | broken, drafts=drafts())
 
     def _check_drafts(self, step, result):
         """Wrong drafts change no output. A draft model's must follow from the text that the sequence really had."""
@@ -163,7 +192,8 @@ class SchedulerHistories(RuleBasedStateMachine):
         caching=st.booleans(),
         windows=st.sampled_from([(None,), (None,), (5,), (None, 2), (None, 8, 8)]),
         snapshots=st.sampled_from([0, 0, 1, 4]),
-        num_host_pages=st.sampled_from([0, 3, 40]),
+        stored=st.sampled_from([0, 3, 40]),
+        in_transit=st.sampled_from([1, 99]),
         tokens_per_weight_read=st.sampled_from([0, 3]),
     )
     def start(self, pages, windows, **limits):
@@ -208,6 +238,15 @@ class SchedulerHistories(RuleBasedStateMachine):
         if sequence_id in self.sim.requests:
             self.sim.abort(sequence_id)
 
+    @rule()
+    def crash(self):
+        self.sim.crash()
+
+    @precondition(lambda self: self.sim.copier and len(self.sim.devices) == 1)
+    @rule(place=st.integers(0, 9))
+    def damage_the_store(self, place):
+        self.sim.copier.damage(place)
+
     @rule(place=st.integers(0, 5))
     def miss_a_mask(self, place):
         for sequence in self.sim.scheduler.running[place : place + 1]:
@@ -242,7 +281,7 @@ class DraftingHistories(SchedulerHistories):
         budget=st.integers(6, 24),
         windows=st.sampled_from([(None,), (None,), (5,), (None, 2)]),
         snapshots=st.sampled_from([0, 0, 1, 4]),
-        num_host_pages=st.sampled_from([0, 3, 40]),
+        stored=st.sampled_from([0, 3, 40]),
         tokens_per_weight_read=st.sampled_from([4, 30]),
         draft=st.sampled_from([None, None, "dense", "dense", "recurrent", "both recurrent"]),
     )
@@ -330,14 +369,16 @@ def test_a_hit_rounds_down_to_a_snapshot_and_leaves_one_where_the_prompts_part()
     assert [found for report in sim.reports for _, _, found in report.admitted] == [0, 32, 44]
 
 
-def test_a_snapshot_leaves_the_prefix_cache_with_a_sequence_that_met_nan_after_reading_it():
-    sim = Simulation(snapshots=2)
-    for broken in (), [0], ():
+def test_a_sequence_that_meets_nan_after_a_hit_withdraws_it_and_fails_only_if_it_does_so_by_itself_too():
+    sim = Simulation(snapshots=2, stored=40)
+    for broken in [], [[0]], [[0], [0]], []:
         sim.add([1] * 10, 1)
-        sim.dispatch(frozenset(broken))
+        for places in broken:
+            sim.dispatch(frozenset(places))
+            sim.finish()
         sim.drain()
-    assert [found for report in sim.reports for _, _, found in report.admitted] == [0, 8, 0]
-    assert [len(plan.saves) for plan in sim.plans] == [1, 0, 0, 1, 0]
+    assert [found for report in sim.reports for _, _, found in report.admitted] == [0, 8, 8, 0]
+    assert (sim.ended, sim.dropped) == ([0, 1, 3], {2})
 
 
 each_way_to_draft = pytest.mark.parametrize(
@@ -462,15 +503,91 @@ def test_a_lookup_goes_on_from_where_it_expects_the_drafts_in_flight_to_end(in_f
 
 @pytest.mark.parametrize(("host_pages", "found"), [(0, 0), (40, 28)])
 def test_a_prompt_that_was_pushed_out_of_the_pool_comes_back_from_the_host(host_pages, found):
-    sim = Simulation(pages=8, num_host_pages=host_pages)
+    sim = Simulation(pages=8, stored=host_pages)
     for token in 1, 2, 3, 1:
         sim.add([token] * 30, 1)
         sim.drain()
     assert [hit for report in sim.reports for _, _, hit in report.admitted] == [0, 0, 0, found]
 
 
-def test_pages_of_a_sequence_that_met_nan_leave_the_prefix_cache():
-    sim = Simulation()
+@each_kind_of_cache
+@pytest.mark.parametrize("caching", [True, False])
+def test_a_new_core_computes_only_each_sequences_last_part(caching, kind):
+    sim = Simulation(pages=200, stored=400, caching=caching, **kind)
+    for token in 1, 2, 3:
+        sim.add([token] * 50, 30)
+    run_overlapped(sim, 30)
+    sim.crash()
+    sim.reports.clear()
+    sim.drain()
+    admitted = [entry for report in sim.reports for entry in report.admitted]
+    assert len(admitted) == 3
+    assert all(length - found <= (32 if "snapshots" in kind else 2 * PAGE) for _, length, found in admitted)
+
+
+@each_way_to_draft
+def test_a_recurrent_models_output_is_stored_now_and_then_even_with_drafts(method):
+    sim = Simulation(pages=200, stored=400, snapshots=4, budget=200, **DRAFTING, **method)
+    [stream] = sim.add([1, 2, 1], 330)
+    while len(sim.outputs[stream]) < 300:
+        run_overlapped(sim, 1)
+    sim.crash()
+    sim.drain()
+    assert drafted_and_accepted(sim)[1] > 30
+    assert [found for report in sim.reports for _, _, found in report.admitted] == [0, 256]
+
+
+def test_a_long_streams_first_pages_stay_in_a_store_that_others_fill_many_times():
+    sim = Simulation(pages=200, stored=60)
+    [stream] = sim.add([1] * 40, 100)
+    for token in range(2, 30):
+        sim.add([token] * 20, 1)
+        run_overlapped(sim, 2)
+    sim.crash()
+    sim.drain()
+    length, found = [entry[1:] for report in sim.reports for entry in report.admitted if entry[0] == stream][-1]
+    assert length - found <= 2 * PAGE
+
+
+def test_a_damaged_page_costs_its_sequences_a_recomputation_and_no_token():
+    sim = Simulation(pages=64, stored=40)
+    sim.add([1] * 30, 20, n=2)
+    run_overlapped(sim, 9)
+    sim.crash()
+    sim.copier.damage(2)
+    sim.drain()
+    assert sorted(sim.ended) == [0, 1] and sum(report.preemptions for report in sim.reports) == 2
+
+
+def test_a_sequence_on_trial_reads_nothing_from_the_store():
+    sim = Simulation(stored=40)
+    for reads_store in True, False, True:
+        sim.add([1] * 30, 1, reads_store=reads_store)
+        sim.drain()
+        sim.crash()
+    assert [found for report in sim.reports for _, _, found in report.admitted] == [0, 0, 28]
+
+
+def test_beside_a_stream_a_prompt_is_restored_a_steps_worth_at_a_time():
+    sim = Simulation(pages=64, stored=60)
+    sim.add([1] * 61, 1)
+    sim.drain()
+    sim.crash()
+    sim.add([2], 30)
+    run_overlapped(sim, 2)
+    sim.add([1] * 61, 1)
+    restored = []
+    for _ in range(4):
+        step = sim.dispatch()
+        restored.append((len(step.transfers.pages.restores), step.plan.token_counts))
+        sim.finish()
+    assert restored == [(4, [1]), (4, [1]), (4, [1]), (3, [1, 1])]
+    sim.drain()
+
+
+@pytest.mark.parametrize("stored", [0, 40])
+def test_pages_of_a_sequence_that_met_nan_leave_the_prefix_cache(stored):
+    sim = Simulation(stored=stored)
     sim.add([1] * 30, 1)
     sim.dispatch()
     sim.finish()

@@ -56,14 +56,14 @@ def test_a_steps_temporary_memory_does_not_grow_with_the_context_limit(command):
 @pytest.mark.exhaustive
 def test_an_mtp_head_and_the_programs_that_copy_caches_compile_and_copy_no_whole_cache():
     programs, flags = (
-        "forward,draft,copy_state,read_pages,write_pages",
+        "forward,draft,copy_state,read_pool_16,write_pool",
         ["-tp=2", '--speculative-config={"method":"mtp"}'],
     )
     report = compile_published("qwen3-next-80b-int4", 90, "H100", *flags, programs=programs)
     assert report["fits"] and "mosaic_gpu_v2" in report["draft"]["custom_calls"]
     assert report["forward"]["aliased_bytes"] >= report["cache_bytes"]
     assert report["draft"]["temporary_bytes"] < 2**30
-    assert all(report[name]["temporary_bytes"] < 2**27 for name in ("copy_state", "read_pages", "write_pages"))
+    assert all(report[name]["temporary_bytes"] < 2**27 for name in ("copy_state", "read_pool_16", "write_pool"))
 
 
 def test_plan_prints_the_budget_of_each_gpu(tmp_path, capsys):
