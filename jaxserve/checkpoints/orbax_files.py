@@ -28,7 +28,7 @@ MANIFEST, VERSION = "jaxserve.json", 1
 _SHARD_BYTES, _CHUNK_BYTES = 256 << 20, 4 << 20
 _SMALL_FILES = (
     *("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*"),
-    *("additional_chat_templates/*.jinja", "1_Pooling/config.json"),
+    *("additional_chat_templates/*.jinja", "[0-9]*_*/config.json", "[0-9]*_*/model.safetensors"),
 )
 
 

@@ -49,6 +49,11 @@ def open_tensors(files: ModelFiles, family: type[Decoder]) -> dict[str, Tensor]:
     }
 
 
+def open_module(files: ModelFiles, folder: str) -> dict[str, Tensor]:
+    """The tensors of one of sentence-transformers' modules, with its folder before their names."""
+    return {f"{folder}.{tensor.name}": tensor for tensor in _list_tensors(files.fetch(f"{folder}/{WHOLE_FILE}"))}
+
+
 def differ(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape or len(first.shape) != 2:
         return True

@@ -20,7 +20,7 @@ def run(parsed: argparse.Namespace) -> int:
 
     from jaxserve.checkpoints.accounting import account_for_every_tensor
     from jaxserve.checkpoints.orbax_files import read_small_files, write_checkpoint
-    from jaxserve.checkpoints.tensor_files import open_tensors, stored_tensors
+    from jaxserve.checkpoints.tensor_files import stored_tensors
     from jaxserve.config import EngineArgs
     from jaxserve.files.model_files import ModelFiles
     from jaxserve.models.backend import CPU, Backend
@@ -32,7 +32,7 @@ def run(parsed: argparse.Namespace) -> int:
     logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)
     files = ModelFiles.find(parsed.model, revision=parsed.revision, download_dir=parsed.download_dir)
     blueprint = Blueprint.read(EngineArgs(parsed.model), files)
-    used = open_tensors(files, blueprint.family)
+    used = blueprint.open_tensors()
     account_for_every_tensor(blueprint.knowing(used).build(make_mesh(jax.devices()[:1]), Backend.of(CPU)), used)
     tensors = list(stored_tensors(files))
     size = sum(tensor.stored_bytes for tensor in tensors)

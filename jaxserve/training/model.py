@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jaxserve.checkpoints.loading import load_weights
 from jaxserve.checkpoints.orbax_files import read_small_files, write_checkpoint
 from jaxserve.checkpoints.saving import tensors_of
-from jaxserve.checkpoints.tensor_files import open_tensors, stored_tensors
+from jaxserve.checkpoints.tensor_files import stored_tensors
 from jaxserve.checkpoints.tensors import Tensor
 from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError
@@ -47,7 +48,11 @@ def load_model(model: str, **options: Any) -> Decoder:
     files = ModelFiles.find(args.model, revision=args.revision, download_dir=args.download_dir)
     blueprint, devices = Blueprint.read(args, files), _devices(args.tensor_parallel_size)
     blueprint.log_what_is_not_used(files)
-    tensors = open_tensors(files, blueprint.family)
+    if not blueprint.config.is_causal:
+        raise StartupError(f"{args.model} only embeds or classifies. It has no logits to train.")
+    if blueprint.pooler:  # A language model in such a folder can still be trained as one.
+        blueprint = Blueprint.read(replace(args, runner="generate"), files)
+    tensors = blueprint.open_tensors()
     backend = Backend.of(defaults_for(devices[0]), matmul=PlainMatmul())  # XLA's operations have gradients.
     loaded = blueprint.knowing(tensors).build(make_mesh(devices), backend)
     if not loaded.config.has_head:

@@ -77,6 +77,17 @@ INLINE Floats lane_by_lane(Floats x, Function function) {
   return x;
 }
 
+// The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, which is within 7.5e-8.
+INLINE Floats gelu(Floats x) {
+  Floats size = absolute(x), t = 1.0f / multiply_add(size, 0.2316419f, 1.0f);
+  Floats series = 1.330274429f;
+  UNROLL for (float term : {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f}) {
+    series = multiply_add(series, t, term);
+  }
+  Floats density = exponential(multiply_add(-0.5f * x, x, -0.918938533f));
+  return multiply_add(-size * t * series, density, at_least(x, 0.0f));
+}
+
 // If a row of inputs is twice as long as one of outputs, its second half is `up`. Otherwise that is 1.
 template <class Function>
 Problem apply(Array inputs, Array outputs, Function function) {
@@ -104,9 +115,7 @@ Problem activate(Call call) {
   if (kind == "gelu_tanh") {
     return times_up([](Floats x) { return x * sigmoid(1.59576912f * multiply_add(0.044715f * x * x, x, x)); });
   }
-  if (kind == "gelu") {
-    return times_up([](Floats x) { return 0.5f * x * lane_by_lane(x * -0.707106781f, erfcf); });
-  }
+  if (kind == "gelu") return times_up([](Floats x) { return gelu(x); });
   if (kind == "softplus") {
     return times_up([](Floats x) { return at_least(x, 0.0f) + lane_by_lane(exponential(-absolute(x)), log1pf); });
   }

@@ -11,17 +11,21 @@ from jax.sharding import AbstractMesh, Mesh
 from jaxserve.checkpoints.cache_scales import read_cache_scales
 from jaxserve.checkpoints.eagle3_tensors import complete_eagle3_config
 from jaxserve.checkpoints.quantisation import Quantisation
-from jaxserve.checkpoints.tensor_files import Tensor, differ, open_tensors, read_index
+from jaxserve.checkpoints.tensor_files import Tensor, differ, open_module, open_tensors, read_index
 from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError, brief
 from jaxserve.files.model_files import ModelFiles
+from jaxserve.files.pooler import Normalize, Pooler, read_pooler
 from jaxserve.models import read_config
 from jaxserve.models.backend import Backend
 from jaxserve.models.config import LayerKind, ModelConfig
 from jaxserve.models.decoder import Decoder
+from jaxserve.models.encoders import needs_a_cache, read_pooling_config
+from jaxserve.models.encoders.head import PoolingHead, unused_modules
 from jaxserve.models.families.eagle3 import Eagle3
 from jaxserve.models.families.eagle3_config import Eagle3Config, read_eagle3_config
 from jaxserve.models.sharding import Layout
+from jaxserve.models.weights import Scope
 from jaxserve.pallas_kernels.attention.pool_types import FP8
 
 logger = logging.getLogger(__name__)
@@ -40,7 +44,9 @@ _MOST_VOCABULARY_PADDING = 0.02
 _READ_ELSEWHERE = (
     *("eos_token_id", "dtype", "torch_dtype", "quantization_config", "compression_config"),
     *("is_matryoshka", "matryoshka_dimensions"),
+    *("architectures", "is_original_qwen3_reranker", "method"),  # vLLM needs these beside classifier_from_token.
 )
+_OF_THE_CACHE = "kv_cache_dtype", "kv_cache_memory_bytes", "num_gpu_blocks_override", "swap_space"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,19 +62,28 @@ class Blueprint:
     is_mtp_head: bool = False
     target: "Blueprint | None" = None
     """For an EAGLE-3 head: the model that it drafts for."""
+    pooler: Pooler | None = None
+    """Set if the model takes whole inputs, keeps no cache, and gives a vector for each."""
 
     @classmethod
     def read(cls, args: EngineArgs, files: ModelFiles, draft_files: ModelFiles | None = None) -> "Blueprint":
         """Without `draft_files`, any draft model is looked for by its name."""
         given = files.read_config(args.hf_overrides)
-        family, config = read_config(given)
+        family, config, pooler = _read_model(files, given, args)
         quantisation = Quantisation.from_config(given, args.quantization)
         if args.enable_expert_parallel and not config.experts:
             raise StartupError("enable_expert_parallel is set, and this model has no experts. Leave it out.")
-        stored_as = given.get("dtype") or given.get("torch_dtype")
-        is_half = stored_as == "float16" and family.FITS_FLOAT16
-        dtype = _DTYPES.get(args.dtype) or (jnp.float16 if is_half else jnp.bfloat16)
-        blueprint = cls(args=args, family=family, config=config, quantisation=quantisation, dtype=dtype, files=files)
+        if pooler and args.speculative_config:
+            raise StartupError("speculative_config is set, and this model does not generate. Leave it out.")
+        blueprint = cls(
+            args=args,
+            family=family,
+            config=config,
+            quantisation=quantisation,
+            dtype=_DTYPES.get(args.dtype) or _default_dtype(given, family, pooler),
+            files=files,
+            pooler=pooler,
+        )
         method = (args.speculative_config or {}).get("method", "")
         draft = None
         if method == "mtp":
@@ -83,11 +98,27 @@ class Blueprint:
         overrides = self.args.hf_overrides or {}
         for key in overrides.keys() - _READ_ELSEWHERE:
             try:
-                without = read_config(files.read_config({k: value for k, value in overrides.items() if k != key}))
+                others = {name: value for name, value in overrides.items() if name != key}
+                without = _read_model(files, files.read_config(others), self.args)
             except StartupError:
                 continue
-            if without == (self.family, self.config):
+            if without == (self.family, self.config, self.pooler):
                 logger.warning("%s in hf_overrides changes nothing in this model. Check its spelling.", brief(key))
+        for option in _OF_THE_CACHE if self.pooler else ():
+            if getattr(self.args, option) != getattr(EngineArgs, option):
+                logger.warning("%s has no effect on a model that embeds or classifies, which keeps no cache.", option)
+
+    def open_tensors(self) -> dict[str, Tensor]:
+        """Downloads what is needed, and reads no weight."""
+        tensors = open_tensors(self.files, self.family)
+        if not self.pooler:
+            return tensors
+        unused = unused_modules(self.family, self.pooler)
+        tensors = {name: tensor for name, tensor in tensors.items() if name.partition(".")[0] not in unused}
+        for layer in self.pooler.layers:
+            if not isinstance(layer, Normalize):
+                tensors |= open_module(self.files, layer.folder)
+        return tensors
 
     def knowing(self, tensors: Mapping[str, Tensor]) -> "Blueprint":
         """Correct the config by what the checkpoint really holds."""
@@ -124,7 +155,11 @@ class Blueprint:
             adapter_slots=self.args.max_loras if self.args.enable_lora else 0,
             adapter_rank=self.args.max_lora_rank,
         )
-        return self.family(self.config, layout, self.quantisation)
+        model = self.family(self.config, layout, self.quantisation)
+        if self.pooler:
+            scope = Scope(config=self.config, layout=layout, schemes=self.quantisation)
+            model.head = PoolingHead(scope, model, self.pooler)
+        return model
 
     def _knowing_the_index(self) -> "Blueprint":
         if self.args.load_format == "dummy" or not (index := read_index(self.files)):
@@ -147,6 +182,8 @@ class Blueprint:
 
     def _draft_model(self, files: ModelFiles | None) -> "Blueprint":
         draft = Blueprint.read(*self._find_draft(files))
+        if draft.pooler:
+            raise StartupError("The draft model only embeds or classifies. Name one that generates.")
         ours, theirs = draft.config.vocab_size, self.config.vocab_size
         if abs(ours - theirs) > theirs * _MOST_VOCABULARY_PADDING:
             raise StartupError(
@@ -184,3 +221,28 @@ class Blueprint:
         visible = max(min(filter(None, windows)) - position_offset, 1)
         window = min(visible, draft.window or visible)
         return replace(draft, layers=tuple(layers), window=window, context_length=self.config.context_length)
+
+
+def _read_model(
+    files: ModelFiles, given: dict[str, Any], args: EngineArgs
+) -> tuple[type[Decoder], ModelConfig, Pooler | None]:
+    pooler = read_pooler(files, given, **args.pooling_options)
+    if not pooler:
+        return *read_config(given), None
+    family, config = read_pooling_config(given)
+    if not needs_a_cache(config):
+        return family, config, pooler
+    if pooler.task == "embed" and pooler.modes == ("lasttoken",) and not pooler.layers and config.is_causal:
+        return family, config, None  # Any model that generates can embed so.
+    raise StartupError(
+        f"{family.ARCHITECTURES[0]} cannot run without its caches, so it can only embed by its last token. "
+        "This folder asks for another pooling, or for a classifier."
+    )
+
+
+def _default_dtype(given: dict[str, Any], family: type[Decoder], pooler: Pooler | None) -> Any:
+    """Vectors are stored, and compared with those of other software, so a model that makes them is not rounded."""
+    stored_as = given.get("dtype") or given.get("torch_dtype")
+    if pooler and stored_as in ("float32", None):
+        return jnp.float32
+    return jnp.float16 if stored_as == "float16" and family.FITS_FLOAT16 else jnp.bfloat16

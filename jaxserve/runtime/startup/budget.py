@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from jaxserve.config.engine import AS_MUCH_AS_FITS
@@ -16,6 +17,7 @@ from jaxserve.models.layers.linear import Matrices
 from jaxserve.models.sharding import TENSOR
 from jaxserve.models.weights import find_modules
 from jaxserve.pallas_kernels.attention.kernel import PallasAttention
+from jaxserve.pallas_kernels.whole_attention_xla import KEYS_PER_TURN
 from jaxserve.runtime.execution.programs import Shapes
 from jaxserve.runtime.startup import sizing
 from jaxserve.runtime.startup.blueprint import Blueprint
@@ -24,6 +26,8 @@ from jaxserve.runtime.startup.sizing import GIB
 
 _SHORTEST_CONTEXT = 1024
 """If max_model_len is auto, a model fits if the pool holds this many tokens."""
+_SHORTER_INPUTS = 4096
+"""What is advised for a model that takes whole inputs, if its own context does not fit."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +53,8 @@ class Budget:
     """An estimate. At start-up, the compiler's own figure takes its place."""
     compiling: int
     """For each program that is being compiled, before any of the above is taken."""
-    page_bytes: int
-    wanted_pool: int
+    page_bytes: int = 0
+    wanted_pool: int = 0
     shapes: Shapes
     """With the pool that the rest leaves room for, or that the options ask for."""
 
@@ -71,17 +75,19 @@ class Budget:
         if not machine.is_host:
             state += sizing.transit_bytes(shapes.limits)
         spare = sizing.spare_bytes(usable, weights + state + working)
+        compiling = estimate_compile_bytes(served, shapes)
+        without_a_pool = cls(
+            usable=usable, weights=weights, state=state, working=working, compiling=compiling, shapes=shapes
+        )
+        if blueprint.pooler:
+            return without_a_pool
         asked = args.kv_cache_memory_bytes and args.kv_cache_memory_bytes * (devices if machine.is_host else 1)
         pages = args.num_gpu_blocks_override or (asked or 0) // page_bytes
         context = shapes.max_model_len
         if args.max_model_len == AS_MUCH_AS_FITS:
             context = min(context, _SHORTEST_CONTEXT)
-        return cls(
-            usable=usable,
-            weights=weights,
-            state=state,
-            working=working,
-            compiling=estimate_compile_bytes(served, shapes),
+        return replace(
+            without_a_pool,
             page_bytes=page_bytes,
             wanted_pool=(pages or shapes.limits.pages_for(context)) * page_bytes,
             shapes=replace(shapes, limits=replace(shapes.limits, num_pages=pages or spare // page_bytes)),
@@ -107,8 +113,20 @@ def _estimate_working_bytes(blueprint: Blueprint, shapes: Shapes) -> int:
     per_token = 8 * config.intermediate_size // devices + 10 * config.hidden_size
     if experts := config.experts:
         per_token = experts.active * (8 * experts.intermediate_size // devices + 5 * config.hidden_size)
+    if blueprint.pooler:
+        return 2 * _whole_input_bytes(blueprint, shapes, per_token) + GIB // 4
     logits = limits.row_buckets.sizes[-1] * config.vocab_size
     return 2 * (tokens * per_token + logits * sizing.sampler_bytes_per_logit(devices)) + GIB // 4
+
+
+def _whole_input_bytes(blueprint: Blueprint, shapes: Shapes, per_token: int) -> int:
+    """XLA's attention holds a turn's scores and their weights for every token, but not while an MLP runs."""
+    config, limits = blueprint.config, shapes.limits
+    heads = -(-config.num_heads // blueprint.args.tensor_parallel_size)
+    attention = heads * (8 * KEYS_PER_TURN + 24 * config.head_dim) + 10 * config.hidden_size
+    has_logits = blueprint.pooler and blueprint.pooler.label_tokens
+    logits = 8 * limits.num_slots * config.vocab_size if has_logits else 0
+    return max(limits.token_buckets.sizes[-1] * max(per_token, attention), logits)
 
 
 def estimate_compile_bytes(served: ServedModels, shapes: Shapes) -> int:
@@ -167,6 +185,9 @@ def _changes(blueprint: Blueprint, machine: Machine) -> Iterator[dict[str, Any]]
     spare = sizing.spare_bytes(budget.usable, budget.needed - budget.wanted_pool)
     if not machine.is_host and args.gpu_memory_utilization < 0.95:
         yield {"gpu_memory_utilization": 0.95}
+    if blueprint.pooler:
+        yield from _changes_for_whole_inputs(blueprint, budget)
+        return
     if budget.shapes.limits.num_slots > 32:
         yield {"max_num_seqs": 32, "max_num_batched_tokens": min(budget.shapes.limits.token_buckets.sizes[-1], 1024)}
     if args.num_gpu_blocks_override or args.kv_cache_memory_bytes:
@@ -184,3 +205,15 @@ def _changes(blueprint: Blueprint, machine: Machine) -> Iterator[dict[str, Any]]
         yield {"max_model_len": "auto"}
     elif args.max_model_len > _SHORTEST_CONTEXT:
         yield {"max_model_len": max(budget.longest_context // _SHORTEST_CONTEXT, 1) * _SHORTEST_CONTEXT}
+
+
+def _changes_for_whole_inputs(blueprint: Blueprint, budget: Budget) -> Iterator[dict[str, Any]]:
+    """Working memory follows the largest step, which must hold the longest input."""
+    limits = budget.shapes.limits
+    if limits.token_buckets.sizes[-1] > _SHORTER_INPUTS:
+        context = min(budget.shapes.max_model_len, _SHORTER_INPUTS)
+        yield {"max_model_len": context, "max_num_batched_tokens": min(limits.step_tokens, _SHORTER_INPUTS)}
+    if blueprint.dtype == jnp.float32:
+        yield {"dtype": "bfloat16"}
+    if not blueprint.quantisation.method:
+        yield {"quantization": "int8"}

@@ -27,6 +27,7 @@ from jaxserve.pallas_kernels.matmul.matrix import Matrix, MatrixForm
 from jaxserve.pallas_kernels.matmul.xla import XlaMatmul
 from jaxserve.pallas_kernels.recurrence.tiles import Tokens
 from jaxserve.pallas_kernels.rowwise_xla import ACTIVATIONS, Rotation, XlaRowwise
+from jaxserve.pallas_kernels.whole_attention_xla import Reach, XlaWholeAttention
 from jaxserve.runtime.execution import sampler
 from jaxserve.runtime.scheduling.plan import SAMPLE, mask_words
 from jaxserve.runtime.startup.comparison import difference
@@ -144,6 +145,26 @@ def check_attention(
         return outputs
 
     return difference(run(kernel), run(XlaAttention()), _TOLERANCE)
+
+
+def check_whole_attention(
+    kernel: XlaWholeAttention, lengths: Sequence[int] = (300, 1, 2, 45), *, group: int = 2, head_dim: int = 20
+) -> str | None:
+    """Both ways with biases, and then causal in a window, with a cap and sinks."""
+    tokens, kv_heads = sum(lengths) + 3, 2
+    heads = kv_heads * group
+    starts = np.cumsum([0, *lengths, 0], dtype=np.int32)
+    queries, (keys, values) = _normal(tokens, heads, head_dim), _normal(2, tokens, kv_heads, head_dim)
+    cases: list[dict[str, Any]] = [
+        {"reach": Reach(), "biases": _normal(heads, 2 * max(lengths) - 1)},
+        {"reach": Reach(behind=110, ahead=0), "softcap": 3.0, "sinks": _normal(heads)},
+    ]
+
+    def run(kernel: XlaWholeAttention, *arrays: Any) -> list[jax.Array]:
+        return [kernel(*arrays, scale=head_dim**-0.5, **case) for case in cases]
+
+    got, expected = (_jit(partial(run, each))(queries, keys, values, starts) for each in (kernel, XlaWholeAttention()))
+    return difference(got, expected, _TOLERANCE)
 
 
 def check_recurrence(

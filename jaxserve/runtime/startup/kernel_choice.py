@@ -18,10 +18,12 @@ from jaxserve.cpu_kernels.recurrence import NativeRecurrence
 from jaxserve.cpu_kernels.rowwise import NativeRowwise
 from jaxserve.cpu_kernels.sampler import NativeSampler
 from jaxserve.cpu_kernels.targets import Target, processor_features, runnable_targets
+from jaxserve.cpu_kernels.whole_attention import NativeWholeAttention
 from jaxserve.errors import StartupError
 from jaxserve.files.disk_cache import DiskCache
 from jaxserve.models.backend import Backend
 from jaxserve.models.decoder import Decoder
+from jaxserve.models.encoders.head import PoolingHead
 from jaxserve.models.layers.attention import SelfAttention
 from jaxserve.models.layers.linear import Matrices
 from jaxserve.models.weights import find_modules
@@ -35,7 +37,7 @@ from jaxserve.runtime.startup.comparison import guarded
 
 logger = logging.getLogger(__name__)
 
-_OPTIONS = {"attention": "attention_backend", "matmul": "matmul_backend"}
+_OPTIONS = {"attention": "attention_backend", "whole_attention": "attention_backend", "matmul": "matmul_backend"}
 
 type _Check = partial[str | None]
 
@@ -67,7 +69,11 @@ class KernelChooser:
         model = self._model
         attention = gpu_checks.pallas_for(self._device)
         attention_cases = partial(self._attention_cases, pool_dtype=pool_dtype)
-        kernels = {"attention": self._pallas("attention", attention, gpu_checks.find_problem, attention_cases)}
+        kernels: dict[str, Any] = {}
+        if model.config.is_causal:
+            kernels["attention"] = self._pallas("attention", attention, gpu_checks.find_problem, attention_cases)
+        elif self._args.attention_backend in ("pallas", "pallas-mma"):
+            self._fall_back("attention", self._args.attention_backend, "this model's tokens attend to later ones too")
         matmul = attention and gpu_checks.pallas_matmul(attention.compute_capability, self._args.dense_matmul)
         matmul_cases = partial(gpu_checks.matmul_cases, stacks=find_modules(model, Matrices))
         if self._args.matmul_backend != "auto" or (matmul and matmul_cases(matmul)):
@@ -136,6 +142,8 @@ class KernelChooser:
         }
         if self._model.cache_layout.num_recurrent_layers:
             operations["recurrence"] = NativeRecurrence, cpu_checks.check_recurrence, [()]
+        if isinstance(self._model.head, PoolingHead):
+            operations["whole_attention"] = NativeWholeAttention, cpu_checks.check_whole_attention, [()]
         targets = self._targets()
         return {operation: self._native(operation, targets, *how) for operation, how in operations.items()}
 

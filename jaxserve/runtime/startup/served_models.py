@@ -9,8 +9,10 @@ from jaxserve.models.decoder import Decoder
 from jaxserve.models.flops import weights_of
 from jaxserve.runtime.drafting.proposer import proposer_for, with_draft_cost
 from jaxserve.runtime.execution.programs import Programs, Shapes
+from jaxserve.runtime.execution.whole_inputs import WholeInputPrograms
 from jaxserve.runtime.startup import sizing
 from jaxserve.runtime.startup.blueprint import Blueprint
+from jaxserve.runtime.startup.whole_input_sizing import for_whole_inputs
 
 
 class LoadedModel(NamedTuple):
@@ -18,7 +20,10 @@ class LoadedModel(NamedTuple):
     model: Decoder
 
     def programs(self, shapes: Shapes) -> Programs:
-        return Programs(self.model, shapes, self.blueprint.pool_dtype)
+        blueprint = self.blueprint
+        if blueprint.pooler:
+            return WholeInputPrograms(self.model, shapes, page_size=blueprint.args.block_size)
+        return Programs(self.model, shapes, blueprint.pool_dtype)
 
 
 class ServedModels:
@@ -37,6 +42,8 @@ class ServedModels:
 
     def initial_shapes(self, memory: int | None) -> Shapes:
         shapes = sizing.initial_shapes(self.target.blueprint.args, self.target.model, memory)
+        if self.target.blueprint.pooler:
+            return for_whole_inputs(shapes, self.target.blueprint.args, self.target.model.layout.backend.defaults)
         if self.draft and self.proposer:
             shapes = with_draft_cost(shapes, self.target.model, self.draft.model)
             return self.proposer.target_shapes(shapes, self.draft.model)

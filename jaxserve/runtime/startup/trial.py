@@ -41,6 +41,8 @@ def _steps(shapes: Shapes) -> Iterator[tuple[list[int], Sampling]]:
     longest = shapes.max_model_len
     for bucket in shapes.limits.token_buckets.sizes:
         yield [min(longest, bucket - start) for start in range(0, bucket, longest)], _PLAIN
+    if shapes.limits.whole_input_tokens:
+        return
     for rows in shapes.limits.row_buckets.sizes:
         for sampling in _ONE_FOR_EACH_SAMPLER:
             yield [1] * rows, sampling
@@ -48,6 +50,8 @@ def _steps(shapes: Shapes) -> Iterator[tuple[list[int], Sampling]]:
 
 def _plan(limits: Limits, lengths: list[int], sampling: Sampling) -> Plan:
     scheduler = Scheduler(replace(limits, prefix_caching=False))
+    if limits.whole_input_tokens:
+        sampling = Sampling(max_tokens=0, embeds=True)
     for number, length in enumerate(lengths):
         scheduler.add(Add([Tokens([0] * length)], sampling, [SequenceState(id=number, noise_key=0)]))
     step = scheduler.plan()

@@ -1,0 +1,198 @@
+// Attention within whole inputs that lie one after another, with no cache.
+//
+// Each lane of a vector is one query. So keys and values are only ever broadcast, and need no transposing; the softmax
+// needs no sums across lanes; and a result depends on nothing but its own input.
+
+#include "call.h"
+#include "threads.h"
+
+namespace {
+
+constexpr int kVectors = 2;
+constexpr int kTileQueries = kVectors * kLanes;
+constexpr int kTaskQueries = 256;
+constexpr int kBlockKeys = 96;
+
+// One number for each of a tile's queries.
+struct Across {
+  Floats vectors[kVectors];
+
+  Floats& operator[](int vector) { return vectors[vector]; }
+  const Floats& operator[](int vector) const { return vectors[vector]; }
+  float& of_query(int query) { return reinterpret_cast<float*>(vectors)[query]; }
+};
+
+// What a tile knows of the keys that it has met: the greatest score, and the sum of the weights relative to that.
+struct Softmax {
+  Across peak, total;
+};
+
+// Some queries of one input, which starts at token `start`.
+struct Task {
+  int32_t start, length, first_query;
+};
+
+// sums[row] = (adds ? sums[row] : 0) + the sum over k of scalars[row * row_stride + k * k_stride] * across[k]
+template <bool Adds>
+INLINE void multiply(const float* scalars, int64_t rows, int64_t row_stride, int64_t depth, int64_t k_stride,
+                     const Across* across, Across* sums) {
+  for_each_tile(rows, [&]<int Height>(int64_t row) __attribute__((always_inline)) {
+    Across tile[Height] = {};
+    UNROLL for (int r = 0; r < Height; r++) {
+      if constexpr (Adds) tile[r] = sums[row + r];
+    }
+    const float* column = scalars + row * row_stride;
+#pragma clang loop unroll_count(2)
+    for (int64_t k = 0; k < depth; k++, column += k_stride) {
+      UNROLL for (int r = 0; r < Height; r++) {
+        Floats scalar = column[r * row_stride];
+        UNROLL for (int v = 0; v < kVectors; v++) tile[r][v] = multiply_add(scalar, across[k][v], tile[r][v]);
+      }
+    }
+    UNROLL for (int r = 0; r < Height; r++) sums[row + r] = tile[r];
+  });
+}
+
+class Attention {
+ public:
+  explicit Attention(Call& call)
+      : queries_(call.argument()),
+        keys_(call.argument()),
+        values_(call.argument()),
+        starts_(call.argument()),
+        biases_(call.argument()),
+        sinks_(call.argument()),
+        outputs_(call.result()),
+        scale_(call.real("scale")),
+        softcap_(call.real("softcap")),
+        behind_(call.integer("behind")),
+        ahead_(call.integer("ahead")) {}
+
+  Problem run() {
+    int64_t tokens = queries_.dim(0), inputs = starts_.size() - 1;
+    int64_t floats_per_thread = round_up(2 * (kTaskQueries + kBlockKeys) * size_, kTileQueries);
+    Scratch<Task> tasks(inputs + tokens / kTaskQueries);
+    Scratch<float> scratch(num_threads() * floats_per_thread);
+    if (!tasks || !scratch) return kOutOfMemory;
+    int64_t num_tasks = 0, end = 0;
+    for (int64_t input = 0; input < inputs; input++) {
+      int32_t start = end;
+      end = std::clamp<int64_t>(starts_.as<int32_t>()[input + 1], start, tokens);
+      int32_t length = end - start;
+      for (int32_t first = 0; first < length; first += kTaskQueries) tasks[num_tasks++] = {start, length, first};
+    }
+    in_parallel(num_tasks * heads_, [&](int64_t number, int thread) {
+      attend(tasks[number / heads_], number % heads_, scratch + thread * floats_per_thread);
+    });
+    memset(row_of(outputs_, end, 0), 0, (tokens - end) * heads_ * size_ * sizeof(float));
+    return nullptr;
+  }
+
+ private:
+  float* row_of(const Array& array, int64_t token, int64_t head) const {
+    return array.as<float>() + (token * array.dim(1) + head) * size_;
+  }
+
+  void attend(const Task& task, int64_t head, float* scratch) const {
+    int64_t count = std::min(task.length - task.first_query, kTaskQueries), tiles = divide_up(count, kTileQueries);
+    Across* queries = reinterpret_cast<Across*>(scratch);
+    Across* sums = queries + tiles * size_;
+    float* keys = scratch + 2 * kTaskQueries * size_;
+    float* values = keys + kBlockKeys * size_;
+    Softmax softmaxes[kTaskQueries / kTileQueries];
+
+    memset(queries + (tiles - 1) * size_, 0, (tiles + 1) * size_ * sizeof(Across));
+    for (int64_t query = 0; query < count; query++) {
+      const float* source = row_of(queries_, task.start + task.first_query + query, head);
+      Across* tile = queries + query / kTileQueries * size_;
+      for (int64_t at = 0; at < size_; at++) tile[at].of_query(query % kTileQueries) = source[at] * scale_;
+    }
+    Floats peak = sinks_.size() ? sinks_.as<float>()[head] : std::numeric_limits<float>::lowest();
+    Floats total = sinks_.size() ? 1 : 0;
+    std::fill_n(softmaxes, tiles, Softmax{{peak, peak}, {total, total}});
+
+    int64_t kv_head = head / (heads_ / keys_.dim(1));
+    int64_t end = std::min<int64_t>(task.first_query + count + ahead_, task.length);
+    for (int64_t block = std::max<int64_t>(task.first_query - behind_, 0); block < end; block += kBlockKeys) {
+      // Side by side, they no longer compete for a few sets of the cache.
+      int64_t block_end = std::min(block + kBlockKeys, end);
+      for (int64_t key = block; key < block_end; key++) {
+        memcpy(keys + (key - block) * size_, row_of(keys_, task.start + key, kv_head), size_ * sizeof(float));
+        memcpy(values + (key - block) * size_, row_of(values_, task.start + key, kv_head), size_ * sizeof(float));
+      }
+      for (int64_t tile = 0; tile < tiles; tile++) {
+        int64_t first_query = task.first_query + tile * kTileQueries;
+        int64_t first_key = std::max(block, first_query - behind_);
+        int64_t num_keys = std::min(block_end, first_query + kTileQueries + ahead_) - first_key;
+        if (num_keys <= 0) continue;
+        int64_t offset = (first_key - block) * size_;
+        Across scores[kBlockKeys];
+        multiply<false>(keys + offset, num_keys, size_, size_, 1, queries + tile * size_, scores);
+        adjust(scores, num_keys, first_query - first_key, head);
+        to_weights(scores, num_keys, softmaxes[tile], sums + tile * size_);
+        multiply<true>(values + offset, size_, 1, num_keys, size_, scores, sums + tile * size_);
+      }
+    }
+
+    for (int64_t query = 0; query < count; query++) {
+      float* target = row_of(outputs_, task.start + task.first_query + query, head);
+      int64_t tile = query / kTileQueries, lane = query % kTileQueries;
+      float share = 1 / softmaxes[tile].total.of_query(lane);
+      for (int64_t at = 0; at < size_; at++) target[at] = sums[tile * size_ + at].of_query(lane) * share;
+    }
+  }
+
+  // Caps, biases and masks the scores. The tile's first query lies `distance` after the first key.
+  void adjust(Across* scores, int64_t num_keys, int64_t distance, int64_t head) const {
+    bool is_masked = distance + kTileQueries - 1 > behind_ || num_keys - 1 - distance > ahead_;
+    if (!softcap_ && !biases_.size() && !is_masked) return;
+    int64_t num_biases = biases_.dim(-1);
+    for (int64_t key = 0; key < num_keys; key++) {
+      UNROLL for (int v = 0; v < kVectors; v++) {
+        Floats score = scores[key][v];
+        int32_t first_distance = distance - key + v * kLanes;
+        if (softcap_) score = softcap_ * hyperbolic_tangent(score / softcap_);
+        if (num_biases) {
+          int64_t at = std::clamp<int64_t>(first_distance + num_biases / 2, 0, num_biases - 1);
+          score += load_up_to(biases_.as<float>() + head * num_biases + at, num_biases - at);
+        }
+        Ints distances = first_distance + lane_numbers();
+        Ints is_out_of_sight = (distances > behind_) | (distances < -ahead_);
+        scores[key][v] = is_out_of_sight ? Floats(-kInfinity) : score;
+      }
+    }
+  }
+
+  // Also brings what has been summed so far to the new peak.
+  void to_weights(Across* scores, int64_t num_keys, Softmax& softmax, Across* sums) const {
+    Across peak = softmax.peak, total = {}, shrink;
+    for (int64_t key = 0; key < num_keys; key++) {
+      UNROLL for (int v = 0; v < kVectors; v++) peak[v] = at_least(peak[v], scores[key][v]);
+    }
+    for (int64_t key = 0; key < num_keys; key++) {
+      UNROLL for (int v = 0; v < kVectors; v++) {
+        scores[key][v] = exponential(scores[key][v] - peak[v]);
+        total[v] += scores[key][v];
+      }
+    }
+    UNROLL for (int v = 0; v < kVectors; v++) {
+      shrink[v] = exponential(softmax.peak[v] - peak[v]);
+      total[v] = multiply_add(softmax.total[v], shrink[v], total[v]);
+    }
+    for (int64_t at = 0; at < size_; at++) {
+      UNROLL for (int v = 0; v < kVectors; v++) sums[at][v] *= shrink[v];
+    }
+    softmax = {peak, total};
+  }
+
+  const Array queries_, keys_, values_, starts_, biases_, sinks_, outputs_;
+  const float scale_, softcap_;
+  const int32_t behind_, ahead_;  // How far a query sees.
+  const int64_t heads_ = queries_.dim(1), size_ = queries_.dim(2);
+};
+
+Problem whole_attention(Call call) { return Attention(call).run(); }
+
+}  // namespace
+
+EXPORT_KERNEL(whole_attention)
