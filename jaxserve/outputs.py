@@ -34,17 +34,48 @@ class CompletionOutput:
 @dataclass(slots=True, kw_only=True)
 class EmbeddingOutput:
     embedding: list[float]
-    """Of length one."""
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
 
 
 @dataclass(slots=True, kw_only=True)
-class EmbeddingRequestOutput:
+class ClassificationOutput:
+    probs: list[float]
+    """One for each of the model's labels."""
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass(slots=True, kw_only=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(slots=True, kw_only=True)
+class PoolingRequestOutput[Output]:
     request_id: str
     prompt_token_ids: list[int]
-    outputs: EmbeddingOutput
+    outputs: Output
     finished: bool = True
     num_cached_tokens: int = 0
     error: Exception | None = None
+    """Why this input of a batch was refused or failed."""
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    pass
+
+
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
+    pass
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    pass
 
 
 @dataclass(slots=True, kw_only=True)
@@ -89,11 +120,21 @@ class FailedCompletion(_Failed, CompletionOutput):
         return type(self), (self.partial, self._error)
 
 
-class FailedEmbedding(_Failed, EmbeddingOutput):
-    embedding = property(_Failed._raise)
-
+class _FailedPooling(_Failed):
     def __init__(self, error: Exception) -> None:
         self._error = error
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._error,)
+
+
+class FailedEmbedding(_FailedPooling, EmbeddingOutput):
+    embedding = property(_Failed._raise)
+
+
+class FailedClassification(_FailedPooling, ClassificationOutput):
+    probs = property(_Failed._raise)
+
+
+class FailedScoring(_FailedPooling, ScoringOutput):
+    score = property(_Failed._raise)

@@ -34,7 +34,7 @@ class Service:
         self.api_keys = args.api_key or ([from_environment] if from_environment else [])
         self.spans = Spans(args.otlp_traces_endpoint, self.model_names[0]) if args.otlp_traces_endpoint else None
         dialect = None
-        if not front.args.skip_tokenizer_init:
+        if not front.args.skip_tokenizer_init and "generate" in front.admission.pooling.tasks:
             names = args.tool_call_parser, args.reasoning_parser
             dialect = Dialect.of(front.admission.tokenizer("messages"), front.args.chat_template, *names)
         self.context = Context(

@@ -135,6 +135,9 @@ class _Server:
         """Asks even when there is a name, so that a wrong address or key is found out before anything is typed."""
         with self._open("/models") as response:
             listed = json.load(response)["data"]
+            routes = listed[0].get("routes") if listed else None
+            if routes and "/v1/chat/completions" not in routes:
+                raise _ServerError(f"{listed[0]['id']} cannot chat. It serves {', '.join(routes)}.")
             return name or listed[0]["id"]
 
     def stream(self, model: str, messages: list[dict[str, str]]) -> Generator[dict[str, Any]]:
@@ -172,7 +175,7 @@ class _Server:
             raise _ServerError(problem) from error
         except (OSError, HTTPException) as error:
             raise _ServerError(f"The connection to {self._url} failed: {error}") from error
-        except (ValueError, LookupError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise _ServerError(f"{url} does not answer as OpenAI's API does. Check --url.") from error
 
 

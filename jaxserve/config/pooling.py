@@ -1,12 +1,12 @@
 """Options for embedding, scoring and classifying: an engine's, and a call's."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from jaxserve.errors import InvalidRequestError, StartupError
+from jaxserve.errors import InvalidRequestError, StartupError, brief, did_you_mean
 from jaxserve.sampling_params import integer
 
 
@@ -52,6 +52,23 @@ class PoolingParams:
     """0 sets no limit, here and below."""
     max_tokens_per_doc: int = 0
     chat_template_kwargs: dict[str, Any] | None = None
+
+    @classmethod
+    def gather(cls, keywords: dict[str, Any]) -> "PoolingParams":
+        """From a Python call's keywords, which may hold more in vLLM's `pooling_params` and `tokenization_kwargs`."""
+        keywords = dict(keywords)
+        params = keywords.pop("pooling_params", None) or cls()
+        tokenization = keywords.pop("tokenization_kwargs", None) or {}
+        if not isinstance(params, cls):
+            raise InvalidRequestError.expected("pooling_params", "one PoolingParams", params)
+        if not isinstance(tokenization, dict):
+            raise InvalidRequestError.expected("tokenization_kwargs", "a dict", tokenization)
+        known, given = [field.name for field in fields(cls)], tokenization | keywords
+        for name in map(str, given):
+            if name not in known:
+                advice = did_you_mean(name, known) or f" The options are {', '.join(known)}."
+                raise InvalidRequestError(f"{brief(name)} is not an option.{advice}", name)
+        return replace(params, **{name: value for name, value in given.items() if value is not None})
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():

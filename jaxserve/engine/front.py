@@ -21,7 +21,9 @@ from jaxserve.engine.replicas.replicas import Replicas
 from jaxserve.engine.requests.mailbox import Mailbox
 from jaxserve.engine.requests.request import Request
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError, StartupError, brief
+from jaxserve.files.input_settings import read_input_settings
 from jaxserve.files.model_files import ModelFiles
+from jaxserve.files.pooler import read_pooler
 from jaxserve.protocol.messages import CoreInfo
 from jaxserve.text.chat import ChatTemplate, read_template
 from jaxserve.text.tokenizer import Tokenizer
@@ -52,12 +54,15 @@ class Front:
             if args.chat_template is not None:
                 args.chat_template = read_template(args.chat_template)
             files = ModelFiles.find(args.model, revision=args.revision, download_dir=args.download_dir)
-            files.read_config(args.hf_overrides)
+            config = files.read_config(args.hf_overrides)
+            pooler = read_pooler(files, config, **args.pooling_options)
+            if pooler:
+                read_input_settings(files, config)  # Faulty ones raise now, and not once the core is up.
             self._files.set_result(files)
             tokenizer = self._load_tokenizer(files)  # While the core loads the weights.
             if tokenizer and (source := args.chat_template or tokenizer.chat_template):
                 ChatTemplate(source, tokenizer.special_tokens)  # A faulty one raises now, and not once the core is up.
-            spellings = tokenizer.spellings() if tokenizer else []
+            spellings = tokenizer.spellings() if tokenizer and not pooler else []
             self.info = self._info.result()
             self.check_adapter = AdapterChecker(args, self.supervisor.launcher.adaptable)
             self.admission = Admission(args, files, self.info, tokenizer, spellings)

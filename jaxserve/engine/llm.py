@@ -4,29 +4,38 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import count
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import batched, count
 from numbers import Integral
 from typing import Any, Self
 
 from jaxserve.config import EngineArgs
+from jaxserve.config.pooling import PoolingParams
 from jaxserve.engine import weights
 from jaxserve.engine.admission.admission import PromptInput
-from jaxserve.engine.admission.embeddings import unit_vector
+from jaxserve.engine.admission.pooling_call import Admitted, PoolingCall
+from jaxserve.engine.admission.tasks import Task, require_task
 from jaxserve.engine.front import Front
 from jaxserve.engine.recovery.supervisor import Supervisor
 from jaxserve.engine.requests.mailbox import Mailbox
 from jaxserve.engine.requests.request import Request
-from jaxserve.errors import EngineUnavailableError, InvalidRequestError
+from jaxserve.errors import EngineUnavailableError, InvalidRequestError, brief
 from jaxserve.files.adapter_files import LoRARequest
 from jaxserve.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
     CompletionOutput,
     EmbeddingOutput,
     EmbeddingRequestOutput,
+    FailedClassification,
     FailedCompletion,
     FailedEmbedding,
+    FailedScoring,
     RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
 )
+from jaxserve.protocol.messages import Adapter
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 from jaxserve.telemetry.progress import progress_bar
 from jaxserve.text.dialect import Dialect, require
@@ -49,7 +58,8 @@ class LLM:
         self._close = weakref.finalize(self, self._front.close)
         self._ids = count()
         self._dialect: Dialect | None = None
-        if not (args := self._front.args).skip_tokenizer_init:
+        args = self._front.args
+        if not args.skip_tokenizer_init and "generate" in self._front.admission.pooling.tasks:
             self._dialect = Dialect.of(self._front.admission.tokenizer("messages"), args.chat_template)
 
     def generate(
@@ -68,34 +78,82 @@ class LLM:
         A single prompt that is not in a list raises its error.
         """
         batch, is_single = _as_batch(prompts)
-        outputs = self._run(batch, lambda prompt: prompt, sampling_params, lora_request, priority, use_tqdm)
+        outputs = self._generate(batch, lambda prompt: prompt, sampling_params, lora_request, priority, use_tqdm)
         return _raising(outputs) if is_single else outputs
 
     def embed(
         self,
         prompts: PromptInput | Iterable[PromptInput],
         *,
-        dimensions: int | None = None,
-        truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
         lora_request: _Adapters = None,
+        **options: Any,
     ) -> list[EmbeddingRequestOutput]:
-        """Each prompt's last hidden state, cut to `dimensions` and scaled to length one. Errors as in `generate`."""
-        params = self._front.admission.embedding_params(dimensions, truncate_prompt_tokens)
-        (batch, is_single), states = _as_batch(prompts), dict[str, bytes]()
-        outputs = self._run(batch, lambda prompt: prompt, params, lora_request, None, use_tqdm, embeddings=states)
+        """Each prompt's embedding. Errors are treated as in `generate`.
+
+        `options` are the fields of PoolingParams. As in vLLM, they may also come in `pooling_params` or
+        `tokenization_kwargs`.
+        """
         return [
             EmbeddingRequestOutput(
-                request_id=output.request_id,
-                prompt_token_ids=output.prompt_token_ids,
-                outputs=FailedEmbedding(output.error)
-                if output.error
-                else EmbeddingOutput(embedding=unit_vector(states.pop(output.request_id), dimensions).tolist()),
-                num_cached_tokens=output.num_cached_tokens,
-                error=output.error,
+                outputs=FailedEmbedding(output.error) if output.error else EmbeddingOutput(embedding=values),
+                **_about(output),
             )
-            for output in (_raising(outputs) if is_single else outputs)
+            for output, values in self._pool_each("embed", prompts, options, lora_request, use_tqdm)
         ]
+
+    def classify(
+        self,
+        prompts: PromptInput | Iterable[PromptInput],
+        *,
+        use_tqdm: bool = True,
+        lora_request: _Adapters = None,
+        **options: Any,
+    ) -> list[ClassificationRequestOutput]:
+        """Each prompt's probability for each of the model's labels. Options and errors are as in `embed`."""
+        return [
+            ClassificationRequestOutput(
+                outputs=FailedClassification(output.error) if output.error else ClassificationOutput(probs=values),
+                **_about(output),
+            )
+            for output, values in self._pool_each("classify", prompts, options, lora_request, use_tqdm)
+        ]
+
+    def score(
+        self,
+        queries: str | Iterable[str],
+        documents: str | Iterable[str],
+        /,
+        *,
+        use_tqdm: bool = True,
+        lora_request: LoRARequest | None = None,
+        chat_template: str | None = None,
+        **options: Any,
+    ) -> list[ScoringRequestOutput]:
+        """Each document's score, for one query or for its own. Options and errors are as in `embed`.
+
+        A reranker reads each pair together. An embedder gives the similarity of the two embeddings.
+        """
+        call = PoolingCall(self._front.admission, "score", PoolingParams.gather(options), chat_template)
+        firsts, seconds = _as_texts("queries", queries), _as_texts("documents", documents)
+        if isinstance(lora_request, list | tuple):
+            raise InvalidRequestError.expected("lora_request", "one LoRARequest", lora_request)
+        num_apart = len(firsts) if call.readout.similarity else 0
+        inputs = firsts[:num_apart] + seconds
+        outputs, vectors = self._pool(call, inputs, call.pairs(firsts, seconds), lora_request, use_tqdm)
+        if isinstance(documents, str):
+            _raising(outputs)
+        stand_in = bytes(4 * self._front.info.hidden_size)  # For an input that failed, whose scores are not shown.
+        results = []
+        for place, score in enumerate(call.readout.scores([vector or stand_in for vector in vectors], len(firsts))):
+            about = _about(outputs[num_apart + place])
+            if num_apart:
+                query = outputs[min(place, num_apart - 1)]
+                about["prompt_token_ids"] = query.prompt_token_ids + about["prompt_token_ids"]
+                about["error"] = query.error or about["error"]
+            result = FailedScoring(about["error"]) if about["error"] else ScoringOutput(score=score)
+            results.append(ScoringRequestOutput(outputs=result, **about))
+        return results
 
     def chat(
         self,
@@ -130,7 +188,7 @@ class LLM:
             )
 
         is_batch = isinstance(messages, list | tuple) and any(isinstance(item, list | tuple) for item in messages)
-        outputs = self._run(
+        outputs = self._generate(
             list(messages) if is_batch else [messages], render, sampling_params, lora_request, None, use_tqdm
         )
         return outputs if is_batch else _raising(outputs)
@@ -173,7 +231,7 @@ class LLM:
             )
         return self._front.supervisor
 
-    def _run(
+    def _generate(
         self,
         inputs: list[Any],
         to_prompt: Callable[[Any], Any],
@@ -181,50 +239,97 @@ class LLM:
         adapters: _Adapters,
         priority: Any,
         shows_progress: bool,
-        *,
-        embeddings: dict[str, bytes] | None = None,
     ) -> list[RequestOutput]:
-        """Given `embeddings`, it puts each prompt's there, by request id."""
+        require_task("generate", self._front.admission.pooling.tasks)
         all_params = _one_each(
             "sampling_params", self.get_default_sampling_params() if params is None else params, inputs
         )
-        # An adapter for the whole batch is checked once, and raises. One of a list fails only its own prompt.
-        is_listed = isinstance(adapters, list | tuple)
-        listed = _one_each("lora_request", adapters, inputs) if is_listed else []
-        common = None if is_listed else self._front.check_adapter(adapters)  # type: ignore[arg-type]
+        adapter_at = self._adapters(adapters, inputs)
         priorities = _one_each("priority", 0 if priority is None else priority, inputs)
         for priority in priorities:
             if not isinstance(priority, Integral):
                 raise InvalidRequestError.expected("priority", "an integer for each prompt", priority)
+
+        def admit(place: int, request_id: str) -> Request:
+            prompt = to_prompt(inputs[place])
+            request = self._front.admission.admit(
+                prompt, all_params[place], request_id, priorities[place], adapter=adapter_at(place)
+            )
+            request.params.output_kind = RequestOutputKind.FINAL_ONLY
+            return request
+
+        order = sorted(range(len(inputs)), key=priorities.__getitem__)
+        outputs, _ = self._run(inputs, order, admit, "Generating", shows_progress)
+        for output in outputs:
+            if output.error:
+                output.outputs = [FailedCompletion(choice, output.error) for choice in output.outputs]
+        return outputs
+
+    def _pool_each(
+        self, task: Task, prompts: Any, options: dict[str, Any], adapters: _Adapters, shows_progress: bool
+    ) -> Iterator[tuple[RequestOutput, list[float]]]:
+        call = PoolingCall(self._front.admission, task, PoolingParams.gather(options))
+        batch, is_single = _as_batch(prompts)
+        outputs, vectors = self._pool(call, batch, call.inputs(list(map(_bare, batch))), adapters, shows_progress)
+        rows = (row for group in batched(filter(None, vectors), 256) for row in call.readout.values(group).tolist())
+        for output, vector in zip(_raising(outputs) if is_single else outputs, vectors, strict=True):
+            yield output, next(rows) if vector else []
+
+    def _pool(
+        self,
+        call: PoolingCall,
+        inputs: list[Any],
+        admitted: Iterator[Admitted],
+        adapters: _Adapters,
+        shows_progress: bool,
+    ) -> tuple[list[RequestOutput], list[bytes]]:
+        adapter_at, usual = self._adapters(adapters, inputs), call.settings()
+
+        def admit(place: int, request_id: str) -> Request:
+            prompt = next(admitted)
+            if isinstance(prompt, InvalidRequestError):
+                raise prompt
+            adapter = adapter_at(place)
+            salt = inputs[place].get("cache_salt") if isinstance(inputs[place], Mapping) else None
+            settings = call.settings(adapter=adapter, cache_salt=salt) if adapter or salt is not None else usual
+            return self._front.admission.request(request_id, prompt, settings, 0)
+
+        return self._run(inputs, range(len(inputs)), admit, "Encoding", shows_progress)
+
+    def _adapters(self, adapters: _Adapters, inputs: list[Any]) -> Callable[[int], Adapter | None]:
+        """An adapter for the whole batch is checked once, and raises. One of a list fails only its own prompt."""
+        if isinstance(adapters, list | tuple):
+            listed = _one_each("lora_request", adapters, inputs)
+            return lambda place: self._front.check_adapter(listed[place])
+        common = self._front.check_adapter(adapters)  # type: ignore[arg-type]
+        return lambda _: common
+
+    def _run(
+        self,
+        inputs: list[Any],
+        order: Sequence[int],
+        admit: Callable[[int, str], Request],
+        title: str,
+        shows_progress: bool,
+    ) -> tuple[list[RequestOutput], list[bytes]]:
+        """Each input's output, and its vector if it has one. `admit` is called for each place, in `order`."""
         ids = [str(next(self._ids)) for _ in inputs]
         # Only a few steps' worth is submitted at a time, so that a replay costs the same however long the batch.
-        to_start, window = (
-            sorted(range(len(inputs)), key=priorities.__getitem__)[::-1],
-            4 * self._front.max_num_seqs,
-        )
+        to_start, window = list(reversed(order)), 4 * self._front.max_num_seqs
         mailbox: Mailbox[Request] = Mailbox()
         running: dict[Request, int] = {}
         outputs: dict[int, RequestOutput] = {}
+        vectors = [b""] * len(inputs)
         num_tokens = 0
         started_at = time.monotonic()
         try:
-            with progress_bar("Generating", len(inputs), is_hidden=not shows_progress) as advance:
+            with progress_bar(title, len(inputs), is_hidden=not shows_progress) as advance:
                 while to_start or running:
                     num_done = len(outputs)
                     while to_start and len(running) < window:
                         place = to_start.pop()
                         try:
-                            prompt = to_prompt(inputs[place])
-                            adapter = self._front.check_adapter(listed[place]) if listed else common
-                            request = self._front.admission.admit(
-                                prompt,
-                                all_params[place],
-                                ids[place],
-                                priorities[place],
-                                adapter=adapter,
-                                embeds=embeddings is not None,
-                            )
-                            request.params.output_kind = RequestOutputKind.FINAL_ONLY
+                            request = admit(place, ids[place])
                             running[request] = place
                             self._front.submit([request], mailbox)
                         except EngineUnavailableError:
@@ -236,10 +341,9 @@ class LLM:
                         if output := request.take():
                             if isinstance(output.error, EngineUnavailableError):
                                 raise output.error
-                            outputs[running.pop(request)] = output
-                            num_tokens += request.progress
-                            if embeddings is not None:
-                                embeddings[request.id] = request.embedding
+                            place = running.pop(request)
+                            outputs[place], vectors[place] = output, request.embedding
+                            num_tokens += len(request.prompt_token_ids) if request.embedding else request.progress
                     speed = num_tokens / (time.monotonic() - started_at)
                     advance(len(outputs) - num_done, f"{len(outputs)}/{len(inputs)} {speed:,.0f} tokens/s")
         finally:
@@ -249,10 +353,7 @@ class LLM:
             logger.warning(
                 "%d of %d prompts failed; see each output's error. One: %s", len(errors), len(inputs), errors[0]
             )
-        for output in outputs.values():
-            if output.error:
-                output.outputs = [FailedCompletion(choice, output.error) for choice in output.outputs]
-        return [outputs[place] for place in range(len(inputs))]
+        return [outputs[place] for place in range(len(inputs))], vectors
 
 
 def _as_batch(prompts: Any) -> tuple[list[Any], bool]:
@@ -261,6 +362,26 @@ def _as_batch(prompts: Any) -> tuple[list[Any], bool]:
         return [prompts], True
     batch = list(prompts)
     return ([batch], True) if batch and all(isinstance(token, Integral) for token in batch) else (batch, False)
+
+
+def _as_texts(name: str, given: Any) -> list[str]:
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else [given]
+    for text in texts:
+        if not isinstance(text, str):
+            raise InvalidRequestError(f"{name} must be text or a list of texts, and has {brief(text)}.", name)
+    return texts
+
+
+def _bare(prompt: Any) -> Any:
+    """Its text or its token ids. A mapping with other keys stays as it is, and is refused."""
+    if isinstance(prompt, Mapping) and prompt.keys() <= {"prompt", "prompt_token_ids", "cache_salt"}:
+        return prompt.get("prompt_token_ids", prompt.get("prompt"))
+    return prompt
+
+
+def _about(output: RequestOutput) -> dict[str, Any]:
+    """The fields that a PoolingRequestOutput has too."""
+    return {name: getattr(output, name) for name in ("request_id", "prompt_token_ids", "num_cached_tokens", "error")}
 
 
 def _one_each(name: str, value: Any, inputs: list[Any]) -> list[Any]:
@@ -283,6 +404,7 @@ def _refusal(request_id: str, prompt: Any, error: Exception) -> RequestOutput:
 
 
 def _raising(outputs: list[RequestOutput]) -> list[RequestOutput]:
-    if outputs[0].error:
-        raise outputs[0].error
+    for output in outputs:
+        if output.error:
+            raise output.error
     return outputs

@@ -31,9 +31,19 @@ def test_langchain_embeds(client, tiny_reference):
     [
         *[("input", value) for value in ("", [], [[]], ["a", ""], [9999], [1] * 600, [{"type": "image_url"}], 5)],
         *[("dimensions", 0), ("dimensions", 49), ("encoding_format", "hex"), ("normalize", False)],
+        *[("prompt_name", "query"), ("truncate_prompt_tokens", 0), ("chat_template_kwargs", {"a": 1})],
+        *[("max_tokens_per_doc", 5), ("input", ["a"] * 4097)],
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_bad_input_names_its_field(client, field, value):
     with pytest.raises(openai.BadRequestError) as caught:
         client.embeddings.create(model="tiny", input="a", extra_body={field: value})
     assert caught.value.param == field
+
+
+@pytest.mark.parametrize("path", ["/v2/rerank", "/score", "/classify"])
+def test_a_model_that_generates_names_the_routes_that_it_serves(http, path):
+    reply = http.post(path, json={"query": "a", "documents": ["b"]})
+    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "unsupported_task")
+    assert "It serves /v1/chat/completions, /v1/completions, /v1/embeddings," in reply.json()["error"]["message"]

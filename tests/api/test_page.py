@@ -147,3 +147,9 @@ def test_the_figures_follow_the_server(page):
     expect(page.locator("#cache b")).to_have_text("25%")
     page.route("**/metrics", lambda route: route.abort())
     expect(page.get_by_role("status")).to_have_text("Unreachable")
+
+
+def test_a_model_that_cannot_chat_shows_its_routes_in_place_of_the_chat(page, tiny_llm, monkeypatch):
+    monkeypatch.setattr(tiny_llm._front.admission.pooling, "tasks", ("classify",))
+    expect(page.get_by_text("This model cannot chat. It serves /classify.")).to_be_visible()
+    expect(page.get_by_label("Message")).to_be_hidden()

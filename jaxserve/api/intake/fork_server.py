@@ -32,6 +32,8 @@ class _ForkServer:
             self._compiler = GrammarCompiler(grammars.vocabulary.spellings, grammars.vocabulary.eos_ids)
         if context.dialect:
             context.dialect.warm_up()
+        if context.admission.pooling.template:
+            context.admission.pooling.template.warm_up()
         self._lifelines: dict[int, socket.socket] = {}
         """By the reader's process id."""
         self._selector = selectors.PollSelector()

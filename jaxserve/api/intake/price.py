@@ -61,7 +61,7 @@ def _parts(call: Call, admission: Admission, info: CoreInfo, window: int) -> dic
         * sum(len(prompt.text or "") + 8 * len(prompt.token_ids) for prompt in call.prompts),
     }
     if sampling.embeds:
-        parts["its embeddings", "input"] = num_prompts * 4 * info.hidden_size
+        parts["a vector for each input", None] = num_prompts * 4 * info.hidden_size
     if params.logprobs is not None:
         size = output_tokens * bytes_per_position(params.logprobs)
         parts["the logprobs of all the tokens that max_tokens allows", "logprobs"] = size

@@ -17,7 +17,8 @@ from jaxserve.api.errors import ApiError
 from jaxserve.api.intake.body import parse_object
 from jaxserve.api.intake.price import Price, price_of
 from jaxserve.api.openai.schema import SamplingFields, parse
-from jaxserve.api.post_routes import POST_ROUTES
+from jaxserve.api.post_routes import POST_ROUTES, paths_for
+from jaxserve.engine.admission.tasks import require_task
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError
 from jaxserve.protocol.messages import Adapter
 
@@ -27,7 +28,7 @@ _PLAIN_FIELDS = {
     *SamplingFields.__struct_fields__,
     *("model", "prompt", "messages", "system", "input", "instructions", "tokens", "user", "encoding_format"),
     *("max_completion_tokens", "max_output_tokens", "stream", "stream_options", "priority", "cache_salt"),
-    *("logprobs", "top_logprobs", "return_token_ids", "add_special_tokens"),
+    *("logprobs", "top_logprobs", "return_token_ids", "add_special_tokens", "prompt_name", "dimensions"),
 }
 
 
@@ -61,7 +62,7 @@ def is_trivial(context: Context, body: bytes) -> bool:
         fields = parse_object(body)
     except ApiError:
         return True
-    if not fields.keys() <= _PLAIN_FIELDS:
+    if not fields.keys() <= _PLAIN_FIELDS or context.admission.pooling.template:
         return False
     items = fields.get("input")
     if isinstance(items, list) and any(isinstance(item, dict) for item in items):  # These can bring tools.
@@ -76,7 +77,10 @@ def read[T](
     notices: list[str] = []
     context = replace(context, adapters=task.adapters, tenant=task.tenant, request_id=task.request_id, notices=notices)
     route = POST_ROUTES[task.path]
+    tasks = context.admission.pooling.tasks
     try:
+        if route.task:
+            require_task(route.task, tasks, paths_for(*tasks))
         answer = route.read(context, parse(body, route.body, context.notify))
         call = None if isinstance(answer, dict) else answer.call
         kept, size = keep(msgspec.json.encode(answer) if isinstance(answer, dict) else answer)

@@ -20,26 +20,24 @@ MAX_SEQUENCES = 4096
 """Prompts times n, in one call."""
 
 
-def each_prompt(
-    admission: Admission, given: Any, settings: Settings, *, add_special_tokens: bool, keeps_text: bool, field: str
-) -> list[Prompt]:
-    """Check a field that holds text or token ids, or a list of either."""
+def _each_prompt(admission: Admission, body: CompletionBody, settings: Settings, *, keeps_text: bool) -> list[Prompt]:
+    """The field holds text or token ids, or a list of either."""
+    given = body.prompt
     listed: Sequence[Any] = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
     choices = settings.params.n
     if len(listed) * choices > MAX_SEQUENCES:
         problem = f"{len(listed)} prompts with n={choices} are over the limit of {MAX_SEQUENCES} choices in a call."
-        raise InvalidRequestError(problem, field)
+        raise InvalidRequestError(problem, "prompt")
     prompts = []
     for place, prompt in enumerate(listed):
         text = prompt if isinstance(prompt, str) else None
         if text is not None:
-            prompt = TextPrompt(source=text, add_special_tokens=add_special_tokens)
+            prompt = TextPrompt(source=text, add_special_tokens=body.add_special_tokens)
         try:
             prompts.append(admission.prompt(prompt, settings, text=text if keeps_text else None))
         except InvalidRequestError as error:
-            if error.param == "prompt":
-                error.param = field
-                error.args = (f"{field}[{place}]: {error}" if len(listed) > 1 else str(error),)
+            if error.param == "prompt" and len(listed) > 1:
+                error.args = (f"prompt[{place}]: {error}",)
             raise
     return prompts
 
@@ -59,14 +57,7 @@ class CompletionReply(OpenAIReply):
             own["prompt_logprobs"] = body.logprobs
         with blaming(constraint_field):
             settings = admission.settings(sampling_params(context, body, usual_max_tokens=16, **own), **options)
-        prompts = each_prompt(
-            admission,
-            body.prompt,
-            settings,
-            add_special_tokens=body.add_special_tokens,
-            keeps_text=body.echo or context.keeps_prompts,
-            field="prompt",
-        )
+        prompts = _each_prompt(admission, body, settings, keeps_text=body.echo or context.keeps_prompts)
         if body.echo:
             decode = admission.tokenizer("echo").decode
             prompts = [prompt._replace(text=prompt.text or decode(prompt.token_ids.tolist())) for prompt in prompts]

@@ -4,15 +4,20 @@ from fastapi import APIRouter, Response
 
 from jaxserve.api.call import Json
 from jaxserve.api.errors import json_response
+from jaxserve.api.post_routes import paths_for
 from jaxserve.api.service import Service
 
 
 def build_router(service: Service) -> APIRouter:
     router = APIRouter()
-    context = service.context
+    context, pooling = service.context, service.front.admission.pooling
 
     def card(name: str) -> Json:
-        about = {"root": service.front.args.model, "max_model_len": service.front.info.max_model_len}
+        about = {
+            "root": service.front.args.model,
+            "max_model_len": pooling.max_length or service.front.info.max_model_len,
+            "routes": paths_for(*pooling.tasks),
+        }
         if adapter := service.adapters.get(name):
             about |= {"root": adapter.folder, "parent": service.model_names[0]}
         return {"id": name, "object": "model", "created": service.started_at, "owned_by": "jaxserve", **about}

@@ -13,15 +13,16 @@ from msgspec import structs
 
 from jaxserve.config.engine import EngineArgs
 from jaxserve.config.generation import sampling_defaults
-from jaxserve.engine.admission.embeddings import trained_dimensions, why_not_embed
 from jaxserve.engine.admission.grammars import GrammarChecker, UnusableSchemaError, vocabulary_of
+from jaxserve.engine.admission.pooling_model import PoolingModel
+from jaxserve.engine.admission.tasks import require_task
 from jaxserve.engine.admission.truncation import longest_prompt, truncated
 from jaxserve.engine.requests.request import Choice, Request
 from jaxserve.errors import InvalidRequestError, StartupError, brief
 from jaxserve.files.model_files import ModelFiles
 from jaxserve.protocol.messages import Adapter, CoreInfo, Grammar, Sampling, ThinkingBudget, pack_bias
 from jaxserve.protocol.prompt_parts import Tokens
-from jaxserve.sampling_params import KNOBS, RequestOutputKind, SamplingParams, integer
+from jaxserve.sampling_params import KNOBS, SamplingParams, integer
 from jaxserve.text.grammars.constraints import refusal, to_lark
 from jaxserve.text.grammars.json_schemas import Schema
 from jaxserve.text.output import PLAIN_TEXT, OutputRules
@@ -56,6 +57,9 @@ class Prompt(NamedTuple):
 
     text: str | None
     token_ids: array[int]
+    second_segment: int | None = None
+    """This and the next are as in Sampling."""
+    pooled_from: int = 0
 
 
 class Admission:
@@ -76,15 +80,14 @@ class Admission:
         generation = files.read_json("generation_config.json")
         config = files.read_config(args.hf_overrides)
         sources = [args.hf_overrides or {}, generation, config, config.get("text_config") or {}]
-        self._why_not_embed = why_not_embed(files, config)
-        self._dimensions = trained_dimensions(config, info.hidden_size)
+        self.pooling = PoolingModel(args, files, config, info, tokenizer)
         self._eos_ids = _eos_ids(sources, tokenizer, info.vocab_size)
         self.grammars: GrammarChecker | None = None
         if spellings and self._eos_ids:
             self.grammars = GrammarChecker(vocabulary_of(spellings, info.vocab_size, self._eos_ids))
         own_defaults = generation if args.generation_config == "auto" else {}
         self.sampling_defaults = sampling_defaults(own_defaults, args.override_generation_config or {})
-        if self.sampling_defaults:
+        if self.sampling_defaults and "generate" in self.pooling.tasks:
             logger.info("Sampling defaults: %s", self.sampling_defaults)
 
     @property
@@ -106,23 +109,6 @@ class Admission:
             raise InvalidRequestError.expected(name, "text or a list of token ids", values)
         size = self._info.vocab_size
         return [v if type(v) is int and 0 <= v < size else integer(name, v, 0, size - 1) for v in values]
-
-    def embedding_params(self, dimensions: int | None, truncate_prompt_tokens: int | None) -> SamplingParams:
-        """What to admit a prompt with, along with `embeds`."""
-        if self._why_not_embed:
-            raise InvalidRequestError(self._why_not_embed, "model")
-        if dimensions is not None and integer("dimensions", dimensions, 1) not in self._dimensions:
-            raise InvalidRequestError(
-                f"This model was not trained for embeddings of {dimensions} dimensions. Leave dimensions out, or if it "
-                """was, start it with --hf-overrides '{"is_matryoshka": true}'.""",
-                "dimensions",
-            )
-        return SamplingParams(
-            max_tokens=0,
-            detokenize=False,
-            truncate_prompt_tokens=truncate_prompt_tokens,
-            output_kind=RequestOutputKind.FINAL_ONLY,
-        )
 
     def admit(
         self, prompt: PromptInput | TextPrompt, params: SamplingParams, request_id: str, priority: int = 0, **more: Any
@@ -152,8 +138,8 @@ class Admission:
         embeds: bool = False,
     ) -> Settings:
         """Compiling a grammar can take seconds. `lark` is a chat's, which has any constraint of `params` within it."""
-        if not (embeds or self._info.has_head):
-            raise InvalidRequestError("This checkpoint has no output head, so it can only make embeddings.", "model")
+        if not embeds:
+            require_task("generate", self.pooling.tasks)
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError.expected("sampling_params", "a SamplingParams", params)
         # This checks it again, since fields may have been set, and takes it out of the caller's hands.
@@ -178,10 +164,11 @@ class Admission:
         sampling = structs.replace(sampling, adapter=adapter, cache_scope=scope, embeds=embeds)
         return Settings(params=params, sampling=sampling, priority=priority, output_rules=output_rules)
 
-    def prompt(self, given: TextPrompt | Any, settings: Settings, *, text: str | None = None) -> Prompt:
+    def prompt(
+        self, given: TextPrompt | Any, settings: Settings, *, text: str | None = None, keeps_end: bool = True
+    ) -> Prompt:
         """`given` is text or token ids. `text` is kept beside the tokens, unless they are cut."""
         params, context = settings.params, self._info.max_model_len
-        keeps_end = not settings.sampling.embeds
         keep = params.truncate_prompt_tokens
         if keep == -1:
             keep = longest_prompt(context, params.max_tokens)
@@ -221,7 +208,12 @@ class Admission:
             parts=[Tokens(token_ids)],
             prompt_token_ids=token_ids,
             params=settings.params,
-            sampling=structs.replace(settings.sampling, max_tokens=self.max_tokens(prompt, settings)),
+            sampling=structs.replace(
+                settings.sampling,
+                max_tokens=self.max_tokens(prompt, settings),
+                second_segment=prompt.second_segment,
+                pooled_from=prompt.pooled_from,
+            ),
             priority=settings.priority,
             choices=[_choice(index, seed, settings, token_ids, tokenizer) for index in range(settings.params.n)],
             tokenizer=tokenizer,

@@ -111,7 +111,7 @@ class Request:
     num_cached_tokens: int | None = None
     """None until a core first gives the request a turn."""
     embedding: bytes = b""
-    """The last token's hidden state, as float32, if the request is for that."""
+    """The core's one vector for the prompt, as float32, if the request is for that."""
     may_draft: bool = True
     """False once a step with its drafts has crashed. The output is the same without them."""
     num_finished: int = 0
