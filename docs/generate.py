@@ -43,11 +43,13 @@ def own_rows(parser: cli.Parser, shared: Container[tuple[str, str]] = ()) -> lis
 
 def command_sections(name: str, parser: cli.Parser, shared: Container[tuple[str, str]] = ()) -> Iterator[str]:
     if parser.commands:
-        first, *others = map(own_rows, parser.commands.values())
+        alike = [mode for mode, child in parser.commands.items() if "Workload" in child.groups]
+        first, *others = (own_rows(parser.commands[mode]) for mode in alike)
         common = [row for row in first if all(row in rows for rows in others)]
-        yield f"## {name}\n\n`{parser.usage}`\n\n{parser.description}\n\n{table(('In every mode', 'Meaning'), common)}"
+        header = f"In {', '.join(alike[:-1])} and {alike[-1]}", "Meaning"
+        yield f"## {name}\n\n`{parser.usage}`\n\n{parser.description}\n\n{table(header, common)}"
         for mode, child in parser.commands.items():
-            yield from command_sections(f"{name} {mode}", child, common)
+            yield from command_sections(f"{name} {mode}", child, common if mode in alike else ())
         return
     about = parser.description
     if parser.groups.keys() & ENGINE_GROUPS:

@@ -4,19 +4,21 @@ import argparse
 import math
 import os
 import sys
+import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from jaxserve.cli.flags import add_flags, count, engine_args, positive
+from jaxserve.cli.flags import add_flags, count, engine_args, given_options, positive
 from jaxserve.config import EngineArgs
 from jaxserve.errors import StartupError
 
 if TYPE_CHECKING:
+    from jaxserve.bench.embedding import EmbeddingReport
     from jaxserve.bench.load import Target
     from jaxserve.bench.report import Report
     from jaxserve.bench.workloads import Job
 
-USAGE = "jaxserve bench {throughput,latency,serve} [options]"
+USAGE = "jaxserve bench {throughput,latency,serve,embed} [options]"
 _LENGTH = 128
 
 
@@ -45,6 +47,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         _add_workload_and_report_flags(command)
         if mode != "serve":
             add_flags(command, EngineArgs)
+    _configure_embed(modes)
+
+
+def _configure_embed(modes: Any) -> None:
+    about = "Embed passages of mixed length, with an engine or a running server."
+    command = modes.add_parser("embed", help=about, description=about, usage="jaxserve bench embed MODEL [options]")
+    add = command.add_argument
+    add("--num-prompts", type=positive, metavar="N", help="Passages. Default: 2,000, or all of a dataset.")
+    add("--dataset-path", metavar="FILE", help='JSONL with a "prompt" on each line.')
+    add("--batch-size", type=positive, metavar="N", help="Passages in a call. Default: all, or 32 for a server.")
+    add("--base-url", metavar="URL", help="Drive this server. MODEL is then the name to ask for, and may be left out.")
+    add("--max-concurrency", type=positive, metavar="N", help="The most calls to the server at once. Default: 4.")
+    add("--api-key", metavar="KEY", help="The server's key. Default: $JAXSERVE_API_KEY.")
+    add("--output-json", metavar="FILE", help="Also write the report here.")
+    add_flags(command, EngineArgs)
 
 
 def _add_workload_and_report_flags(command: argparse.ArgumentParser) -> None:
@@ -62,15 +79,61 @@ def _add_workload_and_report_flags(command: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
-    args = None if parsed.mode == "serve" else engine_args(parsed)
     output = Path(parsed.output_json) if parsed.output_json else None
     if output and (output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK)):
         raise StartupError(f"--output-json cannot be written to {output}. Name a file in a folder that exists.")
-    dataset = _read_dataset(parsed)
-    import asyncio
-
+    report = _embed(parsed) if parsed.mode == "embed" else _generate(parsed)
     import msgspec
     from rich.console import Console
+
+    hidden = "run", "api_key", "goodput", "output_json"
+    report.settings = {name: value for name, value in vars(parsed).items() if name not in hidden and value is not None}
+    Console().print(report.table())
+    if output:
+        output.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+    return 1 if getattr(report, "failed", 0) else 0
+
+
+def _embed(parsed: argparse.Namespace) -> "EmbeddingReport":
+    if parsed.base_url and given_options(parsed, EngineArgs).keys() - {"model"}:
+        raise StartupError("--base-url drives a server that is running. Leave the engine's options out.")
+    if not parsed.base_url and (parsed.max_concurrency or parsed.api_key):
+        raise StartupError("--max-concurrency and --api-key need --base-url.")
+    args = None if parsed.base_url else engine_args(parsed)
+    dataset = _read_dataset(parsed)
+    import asyncio
+    from dataclasses import asdict
+
+    from jaxserve.bench.embedding import NUM_PASSAGES, EmbeddingReport, embed_over_http, embed_with, mixed_passages
+    from jaxserve.bench.load import server_target
+    from jaxserve.engine.llm import LLM
+
+    passages = [job.prompt for job in dataset] if dataset else mixed_passages(parsed.num_prompts or NUM_PASSAGES)
+
+    async def over_http() -> tuple[str, int, float]:
+        key = parsed.api_key or os.environ.get("JAXSERVE_API_KEY")
+        options = {"batch_size": parsed.batch_size or 32, "concurrency": parsed.max_concurrency or 4, "api_key": key}
+        async with server_target(parsed.base_url, model=getattr(parsed, "model", None), api_key=key) as target:
+            await embed_over_http(parsed.base_url, target.model, ["Hello"], **options)
+            started = time.monotonic()
+            _, tokens = await embed_over_http(parsed.base_url, target.model, passages, **options)
+            return target.model, tokens, time.monotonic() - started
+
+    if args:
+        with LLM(**asdict(args)) as llm:
+            embed_with(llm, [[1]])
+            started = time.monotonic()
+            tokens = embed_with(llm, passages, batch_size=parsed.batch_size)
+            model, seconds = args.model, time.monotonic() - started
+    else:
+        model, tokens, seconds = asyncio.run(over_http())
+    return EmbeddingReport(model=model, passages=len(passages), tokens=tokens, seconds=seconds)
+
+
+def _generate(parsed: argparse.Namespace) -> "Report":
+    args = None if parsed.mode == "serve" else engine_args(parsed)
+    dataset = _read_dataset(parsed)
+    import asyncio
 
     from jaxserve.bench.load import engine_target, server_target
     from jaxserve.engine.async_engine import AsyncLLMEngine
@@ -80,18 +143,13 @@ def run(parsed: argparse.Namespace) -> int:
         async with server_target(parsed.base_url, model=parsed.model, api_key=key) as target:
             return await _benchmark(target, parsed, dataset)
 
-    if args:
-        engine = AsyncLLMEngine(args)
-        try:
-            report = asyncio.run(_benchmark(engine_target(engine), parsed, dataset))
-        finally:
-            engine.shutdown()
-    else:
-        report = asyncio.run(over_http())
-    Console().print(report.table())
-    if output:
-        output.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
-    return 1 if report.failed else 0
+    if not args:
+        return asyncio.run(over_http())
+    engine = AsyncLLMEngine(args)
+    try:
+        return asyncio.run(_benchmark(engine_target(engine), parsed, dataset))
+    finally:
+        engine.shutdown()
 
 
 def _wanted(parsed: argparse.Namespace) -> int | None:
@@ -104,9 +162,10 @@ def _read_dataset(parsed: argparse.Namespace) -> "list[Job] | None":
     from jaxserve.bench.workloads import read_jobs
 
     for name in "input_len", "range_ratio", "prefix_len":
-        if getattr(parsed, name) is not None:
+        if getattr(parsed, name, None) is not None:
             raise StartupError(f"--{name.replace('_', '-')} shapes random prompts. Leave it or --dataset-path out.")
-    jobs, skipped = read_jobs(parsed.dataset_path, output_len=parsed.output_len, default_output_len=_LENGTH)
+    output_len = getattr(parsed, "output_len", None)
+    jobs, skipped = read_jobs(parsed.dataset_path, output_len=output_len, default_output_len=_LENGTH)
     if skipped:
         print(f"Skipped {skipped:,} conversations that are too long or hold no exchange.", file=sys.stderr)
     if (wanted := _wanted(parsed)) and wanted > len(jobs):
@@ -136,8 +195,6 @@ async def _benchmark(target: "Target", parsed: argparse.Namespace, dataset: "lis
     else:
         report = await measure(target, jobs, concurrency=parsed.max_concurrency, rate=parsed.request_rate, goal=goal)
     report.peaks = None if parsed.skip_peaks else await peaks_of(target)
-    hidden = "run", "api_key", "goodput", "output_json"
-    report.settings = {name: value for name, value in vars(parsed).items() if name not in hidden and value is not None}
     return report
 
 
