@@ -16,6 +16,7 @@ from jaxserve.pallas_kernels.attention.xla import CPU_BLOCKING, GPU_BLOCKING, Bl
 from jaxserve.pallas_kernels.matmul.xla import XlaMatmul
 from jaxserve.pallas_kernels.recurrence.xla import XlaRecurrence
 from jaxserve.pallas_kernels.rowwise_xla import XlaRowwise
+from jaxserve.pallas_kernels.whole_attention_xla import XlaWholeAttention
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +76,8 @@ def defaults_for(device: jax.Device) -> DeviceDefaults:
 class Backend:
     defaults: DeviceDefaults
     attention: AttentionKernel
+    whole_attention: XlaWholeAttention
+    """For a model that keeps no cache."""
     matmul: XlaMatmul
     rowwise: XlaRowwise
     recurrence: XlaRecurrence | NativeRecurrence
@@ -105,6 +108,7 @@ class Backend:
         """With the XLA fallback for every operation that `kernels` leaves out."""
         fallbacks: dict[str, Any] = {
             "attention": XlaAttention(blocking=defaults.attention_blocking),
+            "whole_attention": XlaWholeAttention(),
             "matmul": XlaMatmul(),
             "rowwise": XlaRowwise(),
             "recurrence": defaults.recurrence,

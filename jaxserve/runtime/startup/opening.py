@@ -10,7 +10,7 @@ from flax import nnx
 from jaxserve.checkpoints.accounting import account_for_every_tensor
 from jaxserve.checkpoints.loading import load_weights
 from jaxserve.checkpoints.random_weights import randomise_weights
-from jaxserve.checkpoints.tensor_files import Tensor, open_tensors
+from jaxserve.checkpoints.tensor_files import Tensor
 from jaxserve.errors import StartupError
 from jaxserve.files.heartbeat import beating
 from jaxserve.files.identity import ModelIdentity, digest, weights_digest
@@ -67,7 +67,7 @@ class OpenedModel:
             raise StartupError(f"The weights in {blueprint.files.folder} changed during start-up. Start again.")
         return ModelIdentity(
             weights=weights,
-            config=digest([repr((blueprint.family, model.config, schemes)).encode()]),
+            config=digest([repr((blueprint.family, model.config, blueprint.pooler, schemes)).encode()]),
             dtype=jnp.dtype(layout.dtype).name,
             layout=digest([repr((layout.mesh.size, layout.expert_parallel, layout.backend)).encode()]),
         )
@@ -77,7 +77,7 @@ def _open(blueprint: Blueprint, on_progress: Callable[[], None]) -> Mapping[str,
     if blueprint.args.load_format == "dummy":
         return None
     with beating(on_progress) if blueprint.files.repository else nullcontext():
-        tensors = open_tensors(blueprint.files, blueprint.family)
+        tensors = blueprint.open_tensors()
     if blueprint.is_mtp_head and not tensors:
         raise StartupError("This checkpoint has no mtp tensors. Use ngram or draft_model in speculative_config.")
     return tensors

@@ -26,6 +26,7 @@ from jaxserve.runtime.execution.executables import CompileCounter, Executables
 from jaxserve.runtime.execution.live_weights import LiveWeights
 from jaxserve.runtime.execution.programs import Programs, Shapes
 from jaxserve.runtime.execution.runner import Runner
+from jaxserve.runtime.execution.whole_inputs import WholeInputRunner
 from jaxserve.runtime.multihost.distributed import of_every_host
 from jaxserve.runtime.startup import compiling, sizing, trial
 from jaxserve.runtime.startup.blueprint import Blueprint
@@ -190,7 +191,8 @@ def _new_runner(member: LoadedModel, programs: Programs, executables: dict[str, 
     model = member.model
     adapters = AdapterSlots(model, executables["load_adapter"]) if model.layout.adapter_slots else None
     vocab_size = model.config.vocab_size
-    return Runner(executables, weights_of(model), weights_of(model.head), programs.shapes, vocab_size, adapters)
+    runner = WholeInputRunner if member.blueprint.pooler else Runner
+    return runner(executables, weights_of(model), weights_of(model.head), programs.shapes, vocab_size, adapters)
 
 
 @contextmanager
@@ -210,6 +212,8 @@ def _progress_bar(
 def _size_pool(
     served: ServedModels, shapes: Shapes, compile_all: Callable[..., dict[str, Any]], memory: int | None
 ) -> Shapes:
+    if served.target.blueprint.pooler:
+        return shapes
     args = served.target.blueprint.args
     programs = served.programs(shapes)
     limits = shapes.limits
@@ -244,7 +248,7 @@ def _describe(
         vocab_size=model.config.vocab_size,
         max_model_len=shapes.max_model_len,
         max_num_seqs=limits.num_slots,
-        max_num_batched_tokens=limits.token_buckets.sizes[-1],
+        max_num_batched_tokens=limits.step_tokens,
         num_pages=limits.num_pages,
         page_size=limits.page_size,
         dtype=jnp.dtype(model.layout.dtype).name,
@@ -254,7 +258,7 @@ def _describe(
         cuda_graphs=graphs,
         weight_bytes=sizing.total_bytes(served.weights),
         pool_bytes=sizing.total_bytes([each.cache.pool for each in programs]),
-        hidden_size=model.config.hidden_size,
+        hidden_size=model.head.size if served.target.blueprint.pooler else model.config.hidden_size,
         has_head=model.config.has_head,
         has_equal_bits=model.layout.backend.has_equal_bits(is_recurrent=model.cache_layout.num_recurrent_layers > 0),
         short_context=model.config.rope.short_context if model.config.rope else None,
