@@ -46,3 +46,8 @@ def test_async_streaming_prints_the_stream_and_then_the_others(run, small_engine
 def test_openai_client_makes_a_call_and_gets_typed_output(run, server):
     printed = run("openai_client.py", f"{server.url}/v1")
     assert re.fullmatch(r"weather\('(Oslo'\) -> snow|Lima'\) -> sun)\nAdvice\(wear='\w+', stay_inside=\w+\)\n", printed)
+
+
+@pytest.mark.exhaustive
+def test_retrieval_puts_the_answer_first(run):
+    assert "two tides a day" in run("retrieval.py", "Why does the sea rise and fall?").splitlines()[0]
