@@ -9,6 +9,7 @@ from jaxserve.models.config_keys import refuse_unread_settings
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.families.eagle3_config import is_eagle3
 from jaxserve.models.families.gemma import Gemma2, Gemma3
+from jaxserve.models.families.gemma4 import Gemma4, Gemma4Unified
 from jaxserve.models.families.glm import Glm, Glm4, Glm4Moe
 from jaxserve.models.families.gpt2 import Gpt2
 from jaxserve.models.families.gpt_oss import GptOss
@@ -24,7 +25,7 @@ from jaxserve.models.families.smollm3 import SmolLm3
 
 FAMILIES: tuple[type[Decoder], ...] = (
     *(Llama, Mistral, Ministral3, Qwen2, Qwen3, Glm, Glm4, Gemma2, Gemma3, Phi3, Gpt2),
-    *(Granite, Olmo2, Olmo3, SmolLm3),
+    *(Gemma4, Gemma4Unified, Granite, Olmo2, Olmo3, SmolLm3),
     *(Mixtral, Qwen3Moe, GptOss, Glm4Moe, MiniMaxM2, GraniteMoe),
     *(Qwen3Next, Qwen35, Qwen35Moe),
 )
@@ -45,6 +46,7 @@ def read_config(config: dict[str, Any]) -> tuple[type[Decoder], ModelConfig]:
     fields = Fields(family.DEFAULTS | values | tying)
     model_config = family.read_config(fields)
     refuse_unread_settings(fields)
+    refuse_unread_settings(Fields(config, fields.read))
     return family, model_config
 
 

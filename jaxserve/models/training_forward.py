@@ -15,8 +15,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from jaxserve.models.batch import ALL_ROWS, Batch
-from jaxserve.models.caches import LayerCache
-from jaxserve.models.config import ModelConfig
+from jaxserve.models.caches import CacheSpec, LayerCache
+from jaxserve.models.config import LayerKind, LayerType, ModelConfig
+from jaxserve.models.key_value_cache import KeyValueSpec
 from jaxserve.models.layers.basic import Head, Hidden, RMSNorm
 from jaxserve.models.layers.block import Block, Repeat
 from jaxserve.models.sharding import Layout
@@ -26,6 +27,9 @@ from jaxserve.pallas_kernels.attention.dense import map_in_pieces
 type _TokenIds = Int[Array, "batch length"]
 type _Layers = tuple[Any, Array]
 """A block's stacks, and the number of the layer that each entry belongs to."""
+type _Lent = dict[LayerType | None, Array]
+"""For each type of layer that borrows a cache: the keys and values of the latest layer of that type."""
+type _Carried = tuple[Hidden, _Lent]
 
 _ROWS_AT_ONCE = 512
 
@@ -38,6 +42,7 @@ class Model(Protocol):
     blocks: nnx.List[Block]
     entries: tuple[int, ...]
     schedule: tuple[Repeat, ...]
+    cache_specs: tuple[CacheSpec | None, ...]
     final_norm: RMSNorm
     head: Head
 
@@ -120,20 +125,24 @@ def _last_hidden(model: Model, token_ids: _TokenIds) -> Hidden:
     )
     hidden, batch = model.begin(batch)
 
-    def layer(graph: nnx.GraphDef[Block], hidden: Hidden, own: _Layers) -> tuple[Hidden, None]:
+    def layer(graph: nnx.GraphDef[Block], kind: LayerKind, carried: _Carried, own: _Layers) -> tuple[_Carried, None]:
+        hidden, lent = carried
         weights, number = own
         block = nnx.merge(graph, jax.tree.map(lambda entry: entry[None], weights))
-        cache = LayerCache(block.cache_spec.for_training(layout, length)) if block.cache_spec else None
-        hidden, _ = block(hidden, 0, replace(batch, layer=number), cache)
-        return hidden, None
+        spec = block.cache_spec
+        cache = LayerCache(spec.for_training(layout, length), lent.get(kind.mixer)) if spec else None
+        hidden, stored = block(hidden, 0, replace(batch, layer=number), cache)
+        return (hidden, lent | {kind.mixer: stored} if kind.mixer in lent else lent), None
 
-    def period(graphs: list[Any], hidden: Hidden, runs: list[_Layers]) -> tuple[Hidden, None]:
-        for graph, run in zip(graphs, runs, strict=True):  # Only each layer's input is kept for the backward pass.
-            hidden, _ = lax.scan(jax.checkpoint(partial(layer, graph)), hidden, run)
-        return hidden, None
+    def period(layers: list[Callable[..., Any]], carried: _Carried, runs: list[_Layers]) -> tuple[_Carried, None]:
+        for one_layer, run in zip(layers, runs, strict=True):  # Only each layer's input is kept for the backward pass.
+            carried, _ = lax.scan(jax.checkpoint(one_layer), carried, run)
+        return carried, None
 
     graphs, stacks = zip(*map(_split_into_stacks, model.blocks), strict=True)
+    lent = _nothing_lent_yet(model, len(hidden))
     for repeat in model.schedule:
+        layers: list[Callable[..., Any]] = []
         runs, first, per_period = [], repeat.start, Counter[int]()
         for block, count in repeat.runs:
             per_period[block] += count
@@ -142,9 +151,21 @@ def _last_hidden(model: Model, token_ids: _TokenIds) -> Hidden:
             entries = model.entries[first] + periods * per_period[block] + np.arange(count)
             numbers = first + periods * per_period.total() + np.arange(count)
             runs.append((jax.tree.map(partial(_take, entries), stacks[block]), jnp.asarray(numbers)))
+            layers.append(partial(layer, graphs[block], config.layers[first]))
             first += count
-        hidden, _ = lax.scan(partial(period, [graphs[block] for block, _ in repeat.runs]), hidden, runs)
+        (hidden, lent), _ = lax.scan(partial(period, layers), (hidden, lent), runs)
     return model.final_norm(hidden)
+
+
+def _nothing_lent_yet(model: Model, num_tokens: int) -> _Lent:
+    lent = {}
+    for borrower in model.config.cache_sources:
+        spec = model.cache_specs[borrower]
+        assert isinstance(spec, KeyValueSpec)
+        _, kv_heads = spec.place_heads(model.layout)
+        shape = num_tokens, 2, kv_heads.shape[1], spec.head_dim
+        lent[model.config.layers[borrower].mixer] = jnp.zeros(shape, model.layout.operand_dtype)
+    return lent
 
 
 def _split_into_stacks(block: Block) -> tuple[nnx.GraphDef[Block], Any]:

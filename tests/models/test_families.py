@@ -1,15 +1,22 @@
 """Every family through the whole engine, against transformers."""
 
 import json
+import re
 
+import jax
 import numpy as np
 import pytest
+import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 
-from jaxserve import LLM
-from jaxserve.models import read_config
-from jaxserve.models.caches import CacheLayout
-from jaxserve.models.key_value_cache import KeyValueSpec
+from jaxserve import LLM, EngineArgs
+from jaxserve.cli import main
+from jaxserve.files.model_files import ModelFiles
+from jaxserve.models.backend import CPU, Backend
+from jaxserve.models.sharding import make_mesh
+from jaxserve.runtime.startup.blueprint import Blueprint
+from tests.adapters import save_adapter
 from tests.engines import TINY, greedy, random_prompts, stats_of
 from tests.models.tiny_families import CONFIGS, WITH_SIGHT, save_family
 from tests.reference import Reference
@@ -18,13 +25,18 @@ pytestmark = pytest.mark.usefixtures("quick_cores")
 OPTIONS = TINY | {"skip_tokenizer_init": True, "max_model_len": 128}
 
 
+def pages_for_one_context(folder, devices):
+    """Few enough that a batch is preempted."""
+    blueprint = Blueprint.read(EngineArgs(model=str(folder)), ModelFiles(str(folder)))
+    windows = blueprint.build(make_mesh(jax.devices()[:devices]), Backend.of(CPU)).cache_layout.windows
+    return max(sum(5 if window else 8 for window in windows), 8)
+
+
 def assert_matches(folder, model, **options):
     """Alone, in chunks, from the prefix cache, in a batch, and after preemption."""
     first, *others = random_prompts(70, 1, 2, 9, 3, 17, 40)
-    _, config = read_config(model.config.to_dict())
-    windows = [config.window_of(layer.mixer) for layer in config.layers if layer.mixer != "linear_attention"]
-    tables = len(CacheLayout.of([KeyValueSpec.of(config, window) for window in windows]).windows)
-    reference, pages = Reference(model), 8 + 5 * (tables - 1)
+    reference = Reference(model)
+    pages = pages_for_one_context(folder, options.get("tensor_parallel_size", 1))
     with LLM(folder, **OPTIONS | {"num_gpu_blocks_override": pages} | options) as llm:
         [alone] = llm.generate(first, greedy(4, logprobs=3, prompt_logprobs=2))
         [again] = llm.generate(first, greedy(4, logprobs=3))
@@ -49,13 +61,61 @@ def test_a_family_matches_transformers(family, devices, tmp_path):
     assert_matches(tmp_path, save_family(CONFIGS[family](), tmp_path), tensor_parallel_size=devices)
 
 
-@pytest.mark.parametrize(("family", "devices"), [("gpt-oss", 2), ("qwen3-next", 4)])
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("family", CONFIGS)
+def test_a_family_serves_an_adapter_beside_its_base(family, tmp_path):
+    base = save_family(CONFIGS[family](), tmp_path / "base")
+    request, adapted = save_adapter(base, tmp_path / "adapter", target_modules=linear_modules_of_layers(base))
+    with LLM(tmp_path / "base", **OPTIONS, enable_lora=True, max_lora_rank=8, tensor_parallel_size=2) as llm:
+        outputs = llm.generate(random_prompts(20) * 2, greedy(logprobs=2), lora_request=[request, None])
+    adapted.assert_greedy(outputs[0])
+    Reference(base).assert_greedy(outputs[1])
+
+
+def linear_modules_of_layers(model):
+    is_linear = torch.nn.Linear | hf.pytorch_utils.Conv1D
+    return [
+        name for name, module in model.named_modules() if isinstance(module, is_linear) and re.search(r"\.\d", name)
+    ]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", CONFIGS)
+def test_a_family_is_planned_from_its_config_alone(family, tmp_path, capsys):
+    CONFIGS[family]().save_pretrained(tmp_path)
+    assert main(["plan", str(tmp_path), "--gpu", "H100", "-tp", "2"]) == 0
+    assert "It fits" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("family", "devices"),
+    [
+        ("gpt-oss", 2),
+        ("qwen3-next", 4),
+        *(pytest.param(family, 2, marks=pytest.mark.exhaustive) for family in ("glm4.5", "gemma4-moe")),
+    ],
+)
 def test_devices_that_hold_whole_experts_match(family, devices, tmp_path):
     model = save_family(CONFIGS[family](), tmp_path)
     assert_matches(tmp_path, model, tensor_parallel_size=devices, enable_expert_parallel=True)
 
 
-@pytest.mark.parametrize("family", WITH_SIGHT)
+def test_gemma_4_loads_as_published_with_its_first_spelling_and_projections_that_no_layer_uses(tmp_path):
+    model = save_family(WITH_SIGHT["gemma4"](), tmp_path, auto=hf.AutoModelForImageTextToText)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["text_config"]["per_layer_config"]
+    config["text_config"]["global_head_dim"] = 32
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tensors = load_file(tmp_path / "model.safetensors")
+    for module in "k_proj", "v_proj", "k_norm":
+        name = f"model.language_model.layers.{{}}.self_attn.{module}.weight"
+        tensors[name.format(6)] = tensors[name.format(3)] + 1
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert_matches(tmp_path, model)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "ministral3", "qwen3.5-moe"])
 def test_the_text_model_is_served_from_a_checkpoint_that_also_sees(family, tmp_path):
     model = save_family(WITH_SIGHT[family](), tmp_path, auto=hf.AutoModelForImageTextToText, max_shard_size="200KB")
     assert_matches(tmp_path, model)

@@ -42,6 +42,8 @@ _GEMMA3_ROPES = {
     "full_attention": {"rope_type": "linear", "rope_theta": 1e5, "factor": 8.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
 }
+_GEMMA4_LARGE = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 22}
 _MINISTRAL3_YARN = _YARN | {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 1.0}
 _OLMO3_ROPES = {"full_attention": _YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 1000.0}}
 GRANITE_SCALES = {
@@ -61,6 +63,24 @@ def _gemma3(**changes):
     mixers = ["sliding_attention", "sliding_attention", "full_attention"] * 2 + ["sliding_attention"]
     sizes = {"num_hidden_layers": 7, "layer_types": mixers, "sliding_window": 20, "query_pre_attn_scalar": 40}
     return _sized(hf.Gemma3TextConfig, rope_parameters=_GEMMA3_ROPES, **sizes | changes)
+
+
+def _gemma4(config_class=hf.Gemma4TextConfig, **changes):
+    mixers = ["sliding_attention", "full_attention"] * 2
+    sizes = {"num_hidden_layers": 4, "layer_types": mixers, "sliding_window": 20, "global_head_dim": 32}
+    return _sized(config_class, final_logit_softcapping=9.0, **sizes | changes)
+
+
+def _gemma4_small():
+    """Two layers of each type write, of which the later one lends."""
+    return _gemma4(
+        num_hidden_layers=7,
+        layer_types=["sliding_attention", "full_attention"] * 2 + ["sliding_attention"] * 2 + ["full_attention"],
+        num_kv_shared_layers=3,
+        use_double_wide_mlp=True,
+        hidden_size_per_layer_input=10,
+        vocab_size_per_layer_input=VOCAB_SIZE,
+    )
 
 
 def _qwen35_moe():
@@ -99,6 +119,9 @@ CONFIGS = {
     "glm4.5": partial(
         _sized, hf.Glm4MoeConfig, num_hidden_layers=3, attention_bias=True, use_qk_norm=True, **GROUPED_EXPERTS
     ),
+    "gemma4": _gemma4_small,
+    "gemma4-moe": partial(_gemma4, **_GEMMA4_LARGE | _GEMMA4_EXPERTS, hidden_size_per_layer_input=0),
+    "gemma4-unified": partial(_gemma4, hf.Gemma4UnifiedTextConfig, **_GEMMA4_LARGE),
     "minimax-m2": partial(_sized, hf.MiniMaxM2Config, num_local_experts=8, num_experts_per_tok=3, rotary_dim=8),
     "ministral": partial(
         _sized, hf.MinistralConfig, sliding_window=20, layer_types=["full_attention", "sliding_attention"]
@@ -116,6 +139,11 @@ WITH_SIGHT = {
         text_config=_gemma3(),
         vision_config=_SIGHT | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32},
         mm_tokens_per_image=4,
+    ),
+    "gemma4": lambda: hf.Gemma4Config(
+        text_config=_gemma4_small(),
+        vision_config=_SIGHT | {"num_hidden_layers": 1, "position_embedding_size": 4},
+        audio_config={"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "output_proj_dims": 16},
     ),
     "ministral3": lambda: hf.Mistral3Config(
         text_config=CONFIGS["ministral3"](),

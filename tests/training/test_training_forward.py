@@ -55,6 +55,8 @@ def test_logprobs_gradients_and_saved_tensors_match_torch(family, devices, whole
         (-expected.sum() / is_real.size).backward()
     for parameter in theirs.parameters():
         parameter.data = parameter.grad
+    for buffer in theirs.buffers():  # Such as a router's correction, which has no gradient.
+        buffer.zero_()
     theirs.save_pretrained(tmp_path / "gradients")
     # Loaded as weights, they are fused, padded and copied to each device that shares a head.
     expected = nnx.to_flat_state(nnx.state(load_model(tmp_path / "gradients", **options)))

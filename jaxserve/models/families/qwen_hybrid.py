@@ -1,6 +1,6 @@
 """Qwen3-Next and the text model of Qwen3.5: gated delta nets, with gated attention in every fourth layer."""
 
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 
@@ -33,6 +33,7 @@ class Qwen35(Decoder):
 
     @classmethod
     def read_config(cls, fields: Fields, **experts: Any) -> ModelConfig:
+        fields.get("output_gate_type", Literal["swish", "silu"], None)
         delta_net = DeltaNetConfig(
             num_key_heads=fields.size("linear_num_key_heads"),
             num_value_heads=fields.size("linear_num_value_heads"),

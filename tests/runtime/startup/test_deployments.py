@@ -18,6 +18,17 @@ DEPLOYMENTS = {
     "mixtral-8x22b": (90, "H100", "-tp=8", "--max-model-len=65536"),
     "llama-3.3-70b": (86, "A10G", "-tp=8", "--max-model-len=32000"),
     "qwen3-next-80b-int4": (90, "H20", "--max-model-len=262144"),
+    "gemma-4-31b": (90, "H100", "-tp=2", "--max-model-len=262144"),
+    "gemma-4-26b-a4b": (80, "A100-80GB", "--max-model-len=262144"),
+    "gemma-4-e4b": (89, "L4", "--max-model-len=131072"),
+    "glm-4.5-air": (90, "H100", "-tp=4", "--max-model-len=131072"),
+    "minimax-m2.5-fp8": (90, "H200", "-tp=4", "--max-model-len=196608"),
+    "devstral-small-2-fp8": (89, "L40S", "--max-model-len=65536"),
+    "devstral-2-123b-fp8": (90, "H100", "-tp=4", "--max-model-len=262144"),
+    "olmo-3.1-32b": (90, "H100", "-tp=2", "--max-model-len=65536"),
+    "olmo-2-32b": (80, "A100-80GB"),
+    "granite-3.3-2b": (89, "L4", "--max-model-len=131072"),
+    "smollm3-3b": (86, "A10G", "--max-model-len=65536"),
 }
 IN_CI = "qwen2.5-32b-awq", "mixtral-8x22b"
 
@@ -32,6 +43,7 @@ def test_the_largest_step_compiles_and_fits_the_card_with_a_whole_context(name):
     without_pool = report["resident_bytes"] - report["pool_bytes"]
     assert without_pool + report["context_bytes"] + report["working_bytes"] <= report["usable_bytes"]
     assert report["forward"]["aliased_bytes"] >= report["cache_bytes"]
+    assert report["forward"]["temporary_bytes"] < report["pool_bytes"] / 4
     assert "mosaic_gpu_v2" in report["forward"]["custom_calls"]
     assert report["estimated_working_bytes"] == pytest.approx(report["working_bytes"], rel=0.25)
     assert report["forward"]["largest_matmul_bytes"] <= report["estimated_compile_bytes"] <= report["usable_bytes"]
