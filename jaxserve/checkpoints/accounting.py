@@ -26,7 +26,7 @@ def account_for_every_tensor(model: Decoder, tensors: Mapping[str, Tensor]) -> N
             wanted[name] = Expected(FLOATS, ((size, *vector.row_shape),))
     for matrices in find_modules(model, Matrices):
         for name, size in _names(matrices.source):
-            wanted |= StoredModule(tensors, name, matrices.scheme, size, matrices.num_inputs).expected()
+            wanted |= StoredModule(tensors, name, matrices.stored_scheme, size, matrices.num_inputs).expected()
     found = [(name, tensors[name], expected) for name, expected in wanted.items() if name in tensors]
     problems = {
         "lacks": [name for name, expected in wanted.items() if name not in tensors and not expected.is_optional],

@@ -13,9 +13,11 @@ With N outputs, K inputs and G groups, and narrow values filling int32 words fro
 The last two are compressed-tensors' and ModelOpt's. Static activations have an input_scale, or an activation_scale.
 """
 
+import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import ml_dtypes
 import numpy as np
 
@@ -23,13 +25,15 @@ from jaxserve.checkpoints.tensor_files import Tensor
 from jaxserve.errors import StartupError
 from jaxserve.models.weights import Scheme
 from jaxserve.pallas_kernels.attention.pool_types import FP8_NAN
-from jaxserve.pallas_kernels.matmul.matrix import CODES_PER_BYTE
+from jaxserve.pallas_kernels.matmul.matrix import CODES_PER_BYTE, Matrix
+from jaxserve.pallas_kernels.matmul.xla import unpack
 
 FLOATS = ("BF16", "F16", "F32", "F64")
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 _PIECE = 1 << 20
 _ONE_NUMBER = (), (1,), (1, 1)
 _NVFP4_NAMES = {"ct_nvfp4": ("weight_packed", "weight_global_scale"), "mo_nvfp4": ("weight", "weight_scale_2")}
+_unpack = jax.jit(unpack)
 
 
 class Expected(NamedTuple):
@@ -89,6 +93,22 @@ class StoredModule:
                 raise StartupError(f"quantization_config calls {self._name} symmetric, and its zero points are not.")
             stored = stored._replace(zeros=None)
         return self._sort_columns(stored, scheme)
+
+    def read_unpacked(self) -> Stored:
+        """As plain floats, however it is stored."""
+        stored, scheme = self.read(), self._scheme
+        if scheme is None:
+            return stored
+        step = math.gcd(self._group_size, self._inputs)  # The last group may be short, and a kernel's are all alike.
+        groups = np.arange(0, self._inputs, step) // self._group_size
+        parts: dict[str, Any] = {
+            "values": stored.values,
+            "scales": None if stored.scales is None else stored.scales[:, groups].T,
+            "zeros": None if stored.zeros is None else stored.zeros[:, groups].T,
+            "output_scales": None if stored.output_scales is None else stored.output_scales.T,
+        }
+        weight = np.asarray(_unpack(Matrix(**parts, code=scheme.code)))
+        return Stored(weight if stored.order is None else weight[:, np.argsort(stored.order)])
 
     def _expected(self) -> dict[str, Expected]:
         outputs, inputs, scheme = self._outputs, self._inputs, self._scheme

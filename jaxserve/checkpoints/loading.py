@@ -92,10 +92,11 @@ def _fill_matrices(matrices: Any, tensors: Mapping[str, Tensor], sinks: dict[int
     sizes = {part.name: part.size for part in source.parts}
 
     def read(entry: tuple[int, ...]) -> list[Stored]:
-        modules = {
-            name: StoredModule(tensors, source.scope.resolve(name, entry), scheme, size, matrices.num_inputs).read()
-            for name, size in sizes.items()
-        }
+        modules = {}
+        for name, size in sizes.items():
+            full_name = source.scope.resolve(name, entry)
+            module = StoredModule(tensors, full_name, matrices.stored_scheme, size, matrices.num_inputs)
+            modules[name] = module.read() if scheme else module.read_unpacked()
         return [modules[part.name] for part in source.parts]
 
     stored = [read(entry) for entry in task.entries]

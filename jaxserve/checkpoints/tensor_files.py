@@ -14,6 +14,7 @@ from jaxserve.checkpoints.tensors import TYPES
 from jaxserve.checkpoints.tensors import Tensor as Tensor
 from jaxserve.errors import StartupError
 from jaxserve.files.model_files import WHOLE_FILE, ModelFiles
+from jaxserve.models.config import ModelConfig
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.tensor_names import View
 
@@ -40,12 +41,13 @@ def stored_tensors(files: ModelFiles, is_wanted: Callable[[str], Any] = lambda n
                 yield tensor
 
 
-def open_tensors(files: ModelFiles, family: type[Decoder]) -> dict[str, Tensor]:
-    """Download the files that the family needs, and list their tensors."""
+def open_tensors(files: ModelFiles, family: type[Decoder], config: ModelConfig | None = None) -> dict[str, Tensor]:
+    """Download the files that the family needs, and list their tensors. `config` tells where an MTP layer's are."""
+    rename = partial(family.name_of, config=config) if config else family.rename
     return {
         name: tensor._replace(view=view)
-        for tensor in stored_tensors(files, family.rename)
-        for name, view in family.views(family.rename(tensor.name) or "", tensor.stored_shape).items()
+        for tensor in stored_tensors(files, rename)
+        for name, view in family.views(rename(tensor.name) or "", tensor.stored_shape).items()
     }
 
 

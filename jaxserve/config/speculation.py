@@ -43,7 +43,9 @@ METHODS = {
     "mtp": Method(drafts=2, proposer="jaxserve.runtime.drafting.mtp_head:MtpHead"),
     "eagle3": Method(drafts=3, proposer="jaxserve.runtime.drafting.mtp_head:MtpHead", names=_OF_A_MODEL),
 }
-_OTHER_NAMES = {"[ngram]": "ngram", "qwen3_next_mtp": "mtp", "qwen3_5_mtp": "mtp"}
+_OTHER_NAMES = {"[ngram]": "ngram"} | dict.fromkeys(
+    ("qwen3_next_mtp", "qwen3_5_mtp", "deepseek_mtp", "glm4_moe_mtp"), "mtp"
+)
 
 
 def complete_speculation(given: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from jaxserve.errors import StartupError, brief
 from jaxserve.models.config import Fields, ModelConfig
 from jaxserve.models.config_keys import refuse_unread_settings
 from jaxserve.models.decoder import Decoder
+from jaxserve.models.families.deepseek import DeepseekV3
 from jaxserve.models.families.eagle3_config import is_eagle3
 from jaxserve.models.families.gemma import Gemma2, Gemma3
 from jaxserve.models.families.gemma4 import Gemma4, Gemma4Unified
@@ -26,7 +27,7 @@ from jaxserve.models.families.smollm3 import SmolLm3
 FAMILIES: tuple[type[Decoder], ...] = (
     *(Llama, Mistral, Ministral3, Qwen2, Qwen3, Glm, Glm4, Gemma2, Gemma3, Phi3, Gpt2),
     *(Gemma4, Gemma4Unified, Granite, Olmo2, Olmo3, SmolLm3),
-    *(Mixtral, Qwen3Moe, GptOss, Glm4Moe, MiniMaxM2, GraniteMoe),
+    *(Mixtral, Qwen3Moe, GptOss, DeepseekV3, Glm4Moe, MiniMaxM2, GraniteMoe),
     *(Qwen3Next, Qwen35, Qwen35Moe),
 )
 

@@ -196,6 +196,9 @@ class CacheLayout:
     def declare_recurrent(self, layout: Layout, *, slots: int) -> tuple[Any, ...]:
         return tuple(spec.declare(layout, layers=layers, slots=slots) for spec, layers in self.recurrent)
 
+    def layers_per_entry(self, spec: PagedSpec) -> int:
+        return self.paged[self.index_of(spec)].layers_per_entry[_shape_of(spec)]
+
     def index_of(self, spec: CacheSpec) -> int:
         """Where a spec's arrays are among those of the pool, followed by the recurrent ones."""
         if isinstance(spec, PagedSpec):

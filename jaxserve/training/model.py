@@ -82,7 +82,7 @@ def save_checkpoint(model: Decoder, folder: str | os.PathLike[str]) -> None:
 
 def _hold_unused(files: ModelFiles, model: Decoder) -> list[Tensor]:
     """A mapped file takes no memory, and outlasts its name."""
-    unused = stored_tensors(files, lambda name: not model.rename(name))
+    unused = stored_tensors(files, lambda name: not model.name_of(name, model.config))
     return [tensor._replace(fetch=tensor.fetch((...,)).__getitem__) for tensor in unused]
 
 

@@ -187,6 +187,10 @@ def test_attention_matches_with_every_option_at_once(library):
     assert cpu_checks.check_attention(NativeAttention(library=library), jnp.bfloat16) is None
 
 
+def test_latent_attention_and_the_products_around_it_match(library):
+    assert cpu_checks.check_latent_attention(NativeAttention(library=library), FP8, jnp.bfloat16) is None
+
+
 def attend_in_chunks(library, chunks, queries, keys, values, pool_dtype, **settings):
     """One sequence's outputs. Latents have no `values`."""
     batches = cpu_checks.example_batches([[count] for count in chunks], 16)

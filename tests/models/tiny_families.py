@@ -83,6 +83,15 @@ def _gemma4_small():
     )
 
 
+def _deepseek_v3(**changes):
+    latent = {"q_lora_rank": 24, "kv_lora_rank": 40, "qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 10}
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    yarn |= {"mscale": 0.7, "mscale_all_dim": 1.3, "rope_theta": 100.0}
+    sizes = {"num_hidden_layers": 3, "first_k_dense_replace": 1, "num_key_value_heads": 6, "head_dim": 8}
+    sizes |= {"rope_parameters": yarn, "rms_norm_eps": 0.01}
+    return _sized(hf.DeepseekV3Config, **latent | sizes | GROUPED_EXPERTS | changes)
+
+
 def _qwen35_moe():
     sizes = _SIZES | _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 30}
     return hf.Qwen3_5MoeTextConfig(**{key: value for key, value in sizes.items() if key != "intermediate_size"})
@@ -116,6 +125,7 @@ CONFIGS = {
     "qwen3-next": partial(_sized, hf.Qwen3NextConfig, shared_expert_intermediate_size=30, **_HYBRID | _EXPERTS),
     "qwen3.5": partial(_sized, hf.Qwen3_5TextConfig, **_HYBRID),
     "qwen3.5-moe": _qwen35_moe,
+    "deepseek-v3": _deepseek_v3,
     "glm4.5": partial(
         _sized, hf.Glm4MoeConfig, num_hidden_layers=3, attention_bias=True, use_qk_norm=True, **GROUPED_EXPERTS
     ),

@@ -27,11 +27,16 @@ type Step = tuple[int, int, int]
 """The number of sequences, each one's tokens in the step, and its context."""
 
 LLAMA_8B: dict[str, Any] = {"kv_heads": 8, "group": 4, "head_dim": 128, "page_size": 16, "dtype": jnp.bfloat16}
+LATENTS: dict[str, Any] = {"kv_heads": 1, "group": 16, "head_dim": 576, "value_dim": 512, "planes": 1}
+"""DeepSeek V3's, on one of eight devices."""
 _CHECKED: dict[str, dict[str, Any]] = {
     "heads of 128": {},
     "a window and an FP8 pool": {"window": 100, "pool_dtype": FP8},
     "heads of 64 and sinks": {"head_dim": 64, "group": 7, "kv_heads": 2, "dtype": jnp.float16, "sinks": True},
     "heads of 256 and a score cap": {"head_dim": 256, "group": 2, "page_size": 32, "softcap": 2.0},
+    "heads of 512, two layers to an entry": {"head_dim": 512, "group": 8, "kv_heads": 2, "planes": 4},
+    "latents": LATENTS,
+    "latents in an FP8 pool": LATENTS | {"pool_dtype": FP8},
 }
 _TIMED: tuple[Step, ...] = (
     (256, 1, 1024),

@@ -7,6 +7,7 @@ from jaxserve.models.layers.basic import MLP, RMSNorm
 from jaxserve.models.layers.block import Block
 from jaxserve.models.layers.experts import Experts
 from jaxserve.models.layers.router import SigmoidRouter
+from jaxserve.models.mtp import MtpLayer, read_mtp_layers
 from jaxserve.models.weights import Scope
 
 
@@ -51,6 +52,7 @@ class Glm4Moe(Decoder):
         "num_experts_per_tok": 8,
         "first_k_dense_replace": 1,
         "norm_topk_prob": True,
+        "num_nextn_predict_layers": 1,
     }
 
     @classmethod
@@ -61,10 +63,19 @@ class Glm4Moe(Decoder):
             is_sparse=lambda layer: layer >= num_dense,
             experts=ExpertsConfig.in_groups(fields),
             has_head_norms=fields.flag("use_qk_norm"),
+            mtp_layers=read_mtp_layers(fields),
         )
+
+    @classmethod
+    def mtp_head(cls) -> type[Decoder]:
+        return Glm4MoeMtp
 
     def make_block(self, scope: Scope, kind: LayerKind) -> Block:
         head_norm = RMSNorm if scope.config.has_head_norms else None
         attention = SelfAttention(scope / "self_attn", kind.mixer, output_bias=False, head_norm=head_norm)
         mlp = Experts(scope / "mlp", router=SigmoidRouter(scope / "mlp")) if kind.sparse else MLP(scope / "mlp")
         return Block(scope, attention, mlp)
+
+
+class Glm4MoeMtp(MtpLayer, Glm4Moe):
+    pass

@@ -2,20 +2,16 @@
 
 from typing import Any, Literal
 
-import jax.numpy as jnp
-
-from jaxserve.models.batch import Batch
 from jaxserve.models.config import Fields, LayerKind, ModelConfig
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.families.qwen import read_experts
 from jaxserve.models.layers.attention import SelfAttention
-from jaxserve.models.layers.basic import MLP, CentredRMSNorm, Hidden
+from jaxserve.models.layers.basic import MLP, CentredRMSNorm
 from jaxserve.models.layers.block import Block
 from jaxserve.models.layers.delta_net import DeltaNetConfig, GatedDeltaNet
 from jaxserve.models.layers.experts import Experts
-from jaxserve.models.layers.linear import Linear
-from jaxserve.models.sharding import Layout
-from jaxserve.models.weights import Part, Schemes, Scope
+from jaxserve.models.mtp import MtpLayer, MtpNames
+from jaxserve.models.weights import Scope
 
 
 class Qwen35(Decoder):
@@ -82,32 +78,11 @@ class Qwen3Next(Qwen35Moe):
     BY_KEY_HEAD = True
 
 
-class QwenMtp(Qwen35):
-    """One more layer, which takes a hidden state and the token that followed it, and predicts the token after that."""
-
-    LAYER, FINAL_NORM = "mtp.layers.{layer}", "mtp.norm"
+class QwenMtp(MtpLayer, Qwen35):
+    @classmethod
+    def names(cls, config: ModelConfig) -> MtpNames:
+        return MtpNames("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.layers.0", "mtp.norm")
 
     @classmethod
     def rename(cls, tensor: str) -> str | None:
-        name = tensor.removeprefix("model.")
-        return name if name.startswith("mtp.") else None
-
-    def __init__(self, config: ModelConfig, layout: Layout, schemes: Schemes) -> None:
-        super().__init__(config, layout, schemes)
-        del self.embedding, self.head
-        scope, size = Scope(config=config, layout=layout, schemes=schemes, name="mtp"), config.hidden_size
-        self.token_norm = self.NORM(scope / "pre_fc_norm_embedding")
-        self.hidden_norm = self.NORM(scope / "pre_fc_norm_hidden")
-        self.join = Linear(
-            scope, [Part.whole("fc", size)], (None, None), inputs=Part.whole("", 2 * size), keep_unquantised=True
-        )
-
-    def draft_for(self, target: Decoder) -> None:
-        self.embedding, self.head = target.embedding, target.head
-
-    def embed(self, batch: Batch) -> Hidden:
-        assert batch.previous_hidden is not None
-        tokens = self.token_norm(self.layout.total(self.embedding(batch.token_ids)))
-        previous = self.hidden_norm(batch.previous_hidden.astype(jnp.float32))
-        joined = self.join.fused(jnp.concatenate([tokens, previous], -1), 0, batch.rows)
-        return jnp.where(self.layout.share_index("vocab") == 0, joined, 0)
+        return tensor.removeprefix("model.")

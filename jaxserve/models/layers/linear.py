@@ -28,7 +28,10 @@ type Axes = tuple[str | None, str | None]
 
 
 class Linear(nnx.Module):
-    """If `inputs` are shared out among the devices, the results are partial sums, for `Layout.total`."""
+    """If `inputs` are shared out among the devices, the results are partial sums, for `Layout.total`.
+
+    If `unpacked`, its matrices are held as plain floats, however the checkpoint stores them.
+    """
 
     def __init__(
         self,
@@ -39,6 +42,7 @@ class Linear(nnx.Module):
         inputs: Part | None = None,
         bias: bool = False,
         keep_unquantised: bool = False,
+        unpacked: bool = False,
     ) -> None:
         output_axis, input_axis = axes
         inputs = inputs or Part.whole("", scope.config.hidden_size)
@@ -49,13 +53,13 @@ class Linear(nnx.Module):
         self.result_dtype = scope.layout.operand_dtype if input_axis or scope.experts else jnp.float32
 
         def storage_of(part: Part) -> tuple[Scheme | None, str]:
-            scheme = scope.schemes(scope.resolve(part.name), keep_unquantised=keep_unquantised)
+            scheme = scope.schemes(scope.resolve(part.name), keep_unquantised=keep_unquantised or unpacked)
             # Each permuted module has its own order of inputs, and so cannot be fused with another.
             return scheme, part.name if scheme and scheme.is_permuted else ""
 
         self.runs: nnx.List[Matrices] = nnx.List()
         for (scheme, _), run in groupby(parts, storage_of):
-            self.runs.append(Matrices(scope, list(run), inputs, axes, scheme))
+            self.runs.append(Matrices(scope, list(run), inputs, axes, scheme, unpacked=unpacked))
 
         biases = [part._replace(name=f"{part.name}.bias") for part in parts]
         self.bias = Vector(scope, biases, output_axis) if bias else None
@@ -92,9 +96,13 @@ class Linear(nnx.Module):
 class Matrices(nnx.Module):
     """A stack of matrices that are stored in one way."""
 
-    def __init__(self, scope: Scope, parts: list[Part], inputs: Part, axes: Axes, scheme: Scheme | None) -> None:
+    def __init__(
+        self, scope: Scope, parts: list[Part], inputs: Part, axes: Axes, stored: Scheme | None, *, unpacked: bool
+    ) -> None:
+        scheme = None if unpacked else stored
         self.layout = scope.layout
         self.source = Source(scope, parts)
+        self.stored_scheme = stored
         self.scheme = scheme
         self.output_axis, self.input_axis = axes
         self.num_inputs = inputs.size

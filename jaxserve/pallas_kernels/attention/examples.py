@@ -53,7 +53,8 @@ def example_step(
         num_decodes=_count_decodes(counts),
     )
     queries, pool = draw(filled)
-    return queries, pool, jnp.int32(1), batch
+    last_layer = max(planes, 2) - 1
+    return queries, pool, jnp.int32(last_layer), batch
 
 
 def recut(batch: RaggedBatch, pieces: list[tuple[int, int, int]]) -> tuple[np.ndarray, RaggedBatch]:

@@ -110,7 +110,7 @@ class Blueprint:
 
     def open_tensors(self) -> dict[str, Tensor]:
         """Downloads what is needed, and reads no weight."""
-        tensors = open_tensors(self.files, self.family)
+        tensors = open_tensors(self.files, self.family, self.config)
         if not self.pooler:
             return tensors
         unused = unused_modules(self.family, self.pooler)
@@ -164,16 +164,16 @@ class Blueprint:
     def _knowing_the_index(self) -> "Blueprint":
         if self.args.load_format == "dummy" or not (index := read_index(self.files)):
             return self
-        names = ((ours, name) for name in index if (ours := self.family.rename(name)))
+        names = ((ours, name) for name in index if (ours := self.family.name_of(name, self.config)))
         return replace(self, quantisation=self.quantisation.knowing(names))
 
     def _stored_embedding(self) -> Tensor | None:
-        return open_tensors(self.files, self.family).get(f"{self.family.EMBEDDING}.weight")
+        return open_tensors(self.files, self.family, self.config).get(f"{self.family.EMBEDDING}.weight")
 
     def _mtp_head(self) -> "Blueprint":
         if not (family := self.family.mtp_head()):
             raise StartupError(
-                f"The method mtp needs Qwen3-Next or Qwen3.5, and this is a {self.family.ARCHITECTURES[0]}. "
+                f"The method mtp needs a checkpoint with an MTP layer, and a {self.family.ARCHITECTURES[0]} has none. "
                 "Use ngram or draft_model in speculative_config."
             )
         config = replace(self.config, layers=(LayerKind("full_attention", self.config.layers[-1].sparse),))

@@ -126,13 +126,15 @@ def check_attention(
     window: int | None = 200,
     softcap: float | None = 3.0,
     sinks: bool = True,
+    value_dim: int | None = None,
 ) -> str | None:
-    """Each kernel fills a pool of its own, which starts as NaN."""
+    """Each kernel fills a pool of its own, which starts as NaN. With `value_dim`, it is a pool of latents."""
     batches = example_batches(steps, page_size)
     options = {"scale": head_dim**-0.5, "softcap": softcap, "sinks": _normal(kv_heads * group) if sinks else None}
 
     def run(kernel: AttentionKernel) -> list[jax.Array]:
-        shape = 2, batches[0][0].page_table.size, 2, kv_heads, page_size, kernel.pool_head_dim(head_dim)
+        planes = 1 if value_dim else 2
+        shape = 2, batches[0][0].page_table.size, planes, kv_heads, page_size, kernel.pool_head_dim(head_dim)
         pool: Any = np.full(shape, FP8_NAN if pool_dtype == FP8 else np.nan, pool_dtype)
         attend, outputs = _jit(partial(PagedAttention.__call__, **options)), []
         for number, (batch, positions, pages) in enumerate(batches):
@@ -140,7 +142,8 @@ def check_attention(
             step = PagedAttention(kernel=kernel, batch=batch, placement=placement, dtype=jnp.float32, window=window)
             queries = _normal(len(positions), kv_heads * group, head_dim, seed=number)
             keys, values = _normal(2, len(positions), kv_heads, head_dim, seed=number)
-            output, pool = attend(step, queries, keys, values, pool, np.int32(0), np.int32(1))
+            step = replace(step, value_dim=value_dim)
+            output, pool = attend(step, queries, keys, None if value_dim else values, pool, np.int32(0), np.int32(1))
             outputs.append(output)
         return outputs
 
@@ -165,6 +168,20 @@ def check_whole_attention(
 
     got, expected = (_jit(partial(run, each))(queries, keys, values, starts) for each in (kernel, XlaWholeAttention()))
     return difference(got, expected, _TOLERANCE)
+
+
+def check_latent_attention(kernel: NativeAttention, pool_dtype: Any, dtype: Any) -> str | None:
+    """Also the products on either side of it, whose matrices are of `dtype`."""
+    slots = np.repeat(np.array([1, -1, 0, 1], np.int32), [50, 2, 3, 1])
+    inputs, stack = _normal(len(slots), 3, 21), _normal(2, 2, 3, 30, 150).astype(dtype)
+
+    def there_and_back(kernel: AttentionKernel, inputs: jax.Array, stack: jax.Array) -> Any:
+        wide = kernel.multiply_heads(inputs, stack, 1, jnp.asarray(slots), rows=range(2, 23), transposed=False)
+        shared = stack[:, :, :1] / 150
+        return wide, kernel.multiply_heads(wide, shared, 1, jnp.asarray(slots), rows=range(23, 30), transposed=True)
+
+    got, expected = (_jit(partial(there_and_back, each))(inputs, stack) for each in (kernel, XlaAttention()))
+    return difference(got, expected, _TOLERANCE) or check_attention(kernel, pool_dtype, kv_heads=1, value_dim=40)
 
 
 def check_recurrence(

@@ -25,6 +25,7 @@ from jaxserve.models.backend import Backend
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.encoders.head import PoolingHead
 from jaxserve.models.layers.attention import SelfAttention
+from jaxserve.models.layers.latent_attention import LatentAttention, LatentSpec
 from jaxserve.models.layers.linear import Matrices
 from jaxserve.models.weights import find_modules
 from jaxserve.pallas_kernels.attention.kernel import PallasAttention
@@ -82,9 +83,12 @@ class KernelChooser:
 
     def _attention_cases(self, kernel: PallasAttention, pool_dtype: Any) -> list[dict[str, Any]]:
         layout = self._model.layout
-        layers = find_modules(self._model, SelfAttention)
+        kinds: list[tuple[Any, bool]] = [
+            *((layer.cache_spec, layer.sinks is not None) for layer in find_modules(self._model, SelfAttention)),
+            *((layer.cache_spec, False) for layer in find_modules(self._model, LatentAttention)),
+        ]
         cases = []
-        for spec, has_sinks in dict.fromkeys((layer.cache_spec, layer.sinks is not None) for layer in layers):
+        for spec, has_sinks in dict.fromkeys(kinds):
             query_heads, kv_heads = spec.place_heads(layout)
             case = {
                 "window": spec.window,
@@ -97,6 +101,10 @@ class KernelChooser:
                 "dtype": layout.dtype,
                 "pool_dtype": pool_dtype,
             }
+            if isinstance(spec, LatentSpec):
+                case |= {"planes": 1, "value_dim": spec.latent_dim}
+            else:
+                case["planes"] = 2 * self._model.cache_layout.layers_per_entry(spec)
             cases.append(case)
         return cases
 
@@ -140,6 +148,9 @@ class KernelChooser:
             "rowwise": (NativeRowwise, cpu_checks.check_rowwise, [(dtype,)]),
             "sampler": (NativeSampler, cpu_checks.check_sampler, [()]),
         }
+        if find_modules(self._model, LatentAttention):
+            types = jnp.dtype(pool_dtype), dtype
+            operations["attention"] = NativeAttention, cpu_checks.check_latent_attention, [types]
         if self._model.cache_layout.num_recurrent_layers:
             operations["recurrence"] = NativeRecurrence, cpu_checks.check_recurrence, [()]
         if isinstance(self._model.head, PoolingHead):

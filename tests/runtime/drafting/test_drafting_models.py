@@ -42,7 +42,14 @@ def judged(quick_cores, monkeypatch):
 
 @pytest.mark.parametrize(
     ("family", "devices"),
-    [("qwen3-next", 1), pytest.param("qwen3.5", 2, marks=exhaustive), pytest.param("qwen3.5-moe", 4, marks=exhaustive)],
+    [
+        ("qwen3-next", 1),
+        pytest.param("deepseek-v3", 1, marks=exhaustive),
+        pytest.param("qwen3.5", 2, marks=exhaustive),
+        pytest.param("qwen3.5-moe", 4, marks=exhaustive),
+        pytest.param("deepseek-v3", 2, marks=exhaustive),
+        pytest.param("glm4.5", 2, marks=exhaustive),
+    ],
 )
 def test_mtp_drafts_are_transformers_while_a_long_prompt_is_prefilled_in_chunks(family, devices, judged, tmp_path):
     model = save_family(CONFIGS[family](), tmp_path)
@@ -225,7 +232,7 @@ def test_a_faulty_speculative_config_is_refused(given, problem):
 def test_a_draft_that_the_model_cannot_use_is_refused(tiny_model, tmp_path, quick_cores):
     save_family(CONFIGS["qwen3.5"](**SHALLOW, vocab_size=200), tmp_path)
     for model, method, problem in [
-        (tiny_model, {"method": "mtp"}, "needs Qwen3-Next"),
+        (tiny_model, {"method": "mtp"}, "LlamaForCausalLM has none"),
         (tiny_model, {"model": str(tmp_path)}, "share a tokenizer"),
         (tmp_path, {"method": "mtp"}, "no mtp tensors"),
     ]:
