@@ -89,6 +89,17 @@ class ServerArgs:
             "qwen3_xml",
             "phi4_mini_json",
             "glm4",
+            "glm45",
+            "glm47",
+            "gemma4",
+            "deepseek_v3",
+            "deepseek_v31",
+            "kimi_k2",
+            "minimax_m2",
+            "granite",
+            "granite4",
+            "olmo3",
+            "nemotron_json",
             "openai",
             "json",
         ]
@@ -96,7 +107,26 @@ class ServerArgs:
     ) = option(
         None, "The format of the model's tool calls. Default: found from the checkpoint.", group="Tools and reasoning"
     )
-    reasoning_parser: Literal["qwen3", "deepseek_r1", "glm45", "mistral", "openai_gptoss", "none"] | None = option(
+    reasoning_parser: (
+        Literal[
+            "qwen3",
+            "deepseek_r1",
+            "deepseek_v3",
+            "glm45",
+            "glm47",
+            "kimi_k2",
+            "minimax_m2",
+            "minimax_m2_append_think",
+            "nemotron_v3",
+            "olmo3",
+            "gemma4",
+            "granite",
+            "mistral",
+            "openai_gptoss",
+            "none",
+        ]
+        | None
+    ) = option(
         None, "The format of the model's reasoning. Default: found from the checkpoint.", group="Tools and reasoning"
     )
     default_chat_template_kwargs: dict[str, Any] | None = option(

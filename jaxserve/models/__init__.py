@@ -18,6 +18,7 @@ from jaxserve.models.families.granite import Granite, GraniteMoe
 from jaxserve.models.families.llama import Llama
 from jaxserve.models.families.minimax import MiniMaxM2
 from jaxserve.models.families.mistral import Ministral3, Mistral, Mixtral
+from jaxserve.models.families.nemotron_h import NemotronH
 from jaxserve.models.families.olmo import Olmo2, Olmo3
 from jaxserve.models.families.phi3 import Phi3
 from jaxserve.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
@@ -28,7 +29,7 @@ FAMILIES: tuple[type[Decoder], ...] = (
     *(Llama, Mistral, Ministral3, Qwen2, Qwen3, Glm, Glm4, Gemma2, Gemma3, Phi3, Gpt2),
     *(Gemma4, Gemma4Unified, Granite, Olmo2, Olmo3, SmolLm3),
     *(Mixtral, Qwen3Moe, GptOss, DeepseekV3, Glm4Moe, MiniMaxM2, GraniteMoe),
-    *(Qwen3Next, Qwen35, Qwen35Moe),
+    *(Qwen3Next, Qwen35, Qwen35Moe, NemotronH),
 )
 
 

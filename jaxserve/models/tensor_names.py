@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 # An embedding model is saved without a head, and its names lack the prefix.
-_TEXT_MODEL = re.compile(r"^(model\.language_model|language_model\.model)\.|^(?=(embed_tokens|layers|norm)\.)")
+_TEXT_MODEL = re.compile(r"^(model\.language_model|language_model\.model|backbone)\.|^(?=(embed_tokens|layers|norm)\.)")
 _TEXT_HEAD = re.compile(r"^language_model\.(?=lm_head)")
 # The parts for pictures and sound, the layers that draft tokens, and tables that are computed anyway.
 _SENSES = "visual|vision_tower|vision_embedder|embed_vision|multi_modal_projector|audio_tower|embed_audio"

@@ -18,6 +18,8 @@ from jaxserve.text.tokenizer import Tokenizer, well_formed
 # Digits come through any template's filters unchanged, and nobody can guess these.
 _HIDDEN = f"{secrets.randbits(100):031d}"
 _GENUINE = f"<{secrets.randbits(100):031d}"
+_IN_BARS = re.compile("<[|\uff5c].+[|\uff5c]>")
+"""Such a token is special even if the tokenizer does not say so, as DeepSeek's does not of those that mark turns."""
 _HIDDEN_LETTER = re.compile(rf"{_HIDDEN}(\d{{7}})")
 
 
@@ -62,7 +64,11 @@ class ControlTokens:
             for token_id, token in added.items()
             if token.special or (re.fullmatch(r"<.+>|\[.+\]", token.content) and token.content in in_use)
         }
-        self.special = frozenset(token.content for token in added.values() if token.special)
+        self.special = frozenset(
+            spelling
+            for token_id, spelling in self._spellings.items()
+            if added[token_id].special or _IN_BARS.fullmatch(spelling)
+        )
         self.all = Spellings(self._spellings.values())
 
     def encode(self, rendered: str, *, add_special_tokens: bool) -> list[int]:

@@ -21,6 +21,7 @@ from jaxserve.text.tools import Tool, ToolUse
 
 # The tokens of reasoning that each effort allows, where the template has no setting for it. Higher ones have no limit.
 _EFFORT_BUDGETS = {"minimal": 512, "low": 2048, "medium": 8192}
+_THINKING_SWITCHES = "enable_thinking", "thinking"
 _OUTSIDE_ROLES = "user", "tool", "function", "ipython"
 
 
@@ -46,7 +47,7 @@ class Dialect:
         has_token, both = self._token_ids.__contains__, source + (tool_source or "")
         self.parser_names = detection.choose_names(both, has_token, call_parser, reasoning_parser)
         self._calls = detection.call_format(self.parser_names[0], both, has_token)
-        self._reasoning = detection.reasoning_format(self.parser_names[1])
+        self._reasoning = detection.reasoning_format(self.parser_names[1], both)
         self._prompts = {each: ToolPrompt(each, self._calls) for each in (self._template, self._tool_template)}
         self._control = ControlTokens(tokenizer, both, self._calls.markers + self._reasoning.markers)
         # An application writes tags such as <think> on purpose, in its instructions and in the assistant's turns.
@@ -94,11 +95,13 @@ class Dialect:
 
     def effort_variables(self, effort: str) -> dict[str, Any]:
         """How to tell the template of OpenAI's `reasoning_effort`."""
-        variables = {"enable_thinking": effort != "none", "reasoning_effort": effort}
+        variables = dict.fromkeys(_THINKING_SWITCHES, effort != "none") | {"reasoning_effort": effort}
         return {name: value for name, value in variables.items() if self._template.reads(name)}
 
     def effort_budget(self, effort: str | None) -> int | None:
         """The tokens of reasoning that an effort allows."""
+        if self._reasoning.closer not in self._token_ids and any(map(self._template.reads, _THINKING_SWITCHES)):
+            return None  # No budget could be kept, so the effort only turns reasoning on or off.
         if effort == "none":
             return 0
         return None if self._template.reads("reasoning_effort") else _EFFORT_BUDGETS.get(effort or "")

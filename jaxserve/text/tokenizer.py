@@ -22,6 +22,7 @@ _TOKENIZER_FILES = (
     "vocab.json",
     "vocab.txt",
     "sentencepiece.bpe.model",
+    "tiktoken.model",
 )
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _PRINTABLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -179,6 +180,10 @@ def _load_with_transformers(files: ModelFiles) -> Any:
             loaded = convert_tekken_tokenizer(str(Path(files.folder, found[0])))
             loaded.add_bos_token = True  # As Mistral's own library does.
             return loaded
+        if found[0] == "tiktoken.model":
+            from jaxserve.text.tiktoken_files import load_tiktoken
+
+            return load_tiktoken(Path(files.folder, found[0]))
         loaded = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False, mistral_format=False)
     except Exception as error:
         raise StartupError(f"The tokenizer of {name} cannot be loaded: {str(error).strip()[:300]} {advice}") from error

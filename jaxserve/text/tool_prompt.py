@@ -59,7 +59,7 @@ class ToolPrompt:
 
     def _with_tools(self, conversation: Conversation, tools: Mapping[str, Tool]) -> Conversation:
         first, *rest = _led_by_system(conversation)
-        return [first | {"tools": self._calls.describe_in_message(tools.values())}, *rest]
+        return [first | self._calls.describe_in_message(tools.values()), *rest]
 
     def _with_instructions(self, conversation: Conversation, tools: Mapping[str, Tool]) -> Conversation:
         functions = [tool.description["function"] for tool in tools.values()]

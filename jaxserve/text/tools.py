@@ -31,6 +31,10 @@ class ToolUse:
     is_required: bool = False
     is_parallel: bool = True
 
+    def parameters_of(self, name: str) -> Schema:
+        """A model may name a tool that was not offered."""
+        return self.tools[name].parameters if name in self.tools else {}
+
 
 def read_tools(tools: Any) -> dict[str, Tool]:
     if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:

@@ -12,7 +12,7 @@ from jaxserve.text.chat import SIGN, ChatTemplate
 from jaxserve.text.formats.base import CallFormat, Conversation
 
 SYSTEM_ROLES = "system", "developer"
-_RESULT_ROLES = "tool", "observation"
+_RESULT_ROLES = "tool", "observation", "environment"
 QUESTION = {"role": "user", "content": "Hello"}
 _ANSWER = {"role": "assistant", "content": "Hi"}
 _SYSTEM = {"role": "system", "content": "Be brief."}

@@ -136,7 +136,7 @@ def thinker(app_client, monkeypatch):
     """A model whose prompt opens its reasoning, and whose start token ends it."""
     from jaxserve.text.formats import detection
 
-    monkeypatch.setattr(detection, "reasoning_format", lambda _: detection.ThinkTags("<think>", "<|start|>"))
+    monkeypatch.setattr(detection, "reasoning_format", lambda *_: detection.ThinkTags("<think>", "<|start|>"))
     return app_client("{{ messages[-1].content }}<think>")
 
 

@@ -36,6 +36,16 @@ _HYBRID = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 12,
 }
+_MAMBA = {
+    "layers_block_type": ["linear_attention", "moe", "linear_attention", "moe", "full_attention", "mlp"],
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 12,
+    "ssm_state_size": 8,
+    "n_groups": 2,
+    "chunk_size": 32,
+    "moe_shared_expert_intermediate_size": 30,
+    "moe_latent_size": 20,
+}
 _LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32, "factor": 8.0}
 _YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 16.0, "original_max_position_embeddings": 32}
 _GEMMA3_ROPES = {
@@ -142,6 +152,7 @@ CONFIGS = {
     "olmo2": partial(_sized, hf.Olmo2Config),
     "olmo3": partial(_sized, hf.Olmo3Config, num_hidden_layers=4, sliding_window=20, rope_parameters=_OLMO3_ROPES),
     "smollm3": partial(_sized, hf.SmolLM3Config, num_hidden_layers=5),
+    "nemotron-h": partial(_sized, hf.NemotronHConfig, num_hidden_layers=None, **_MAMBA | GROUPED_EXPERTS),
 }
 # As these are published: with a part for pictures, which is not loaded.
 WITH_SIGHT = {

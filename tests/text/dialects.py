@@ -1,5 +1,6 @@
 """Stand-ins for each family's checkpoint: a small template with the family's habits, and its markers as tokens."""
 
+import re
 from functools import cache
 
 from tokenizers import AddedToken, decoders, models, pre_tokenizers
@@ -13,6 +14,17 @@ TURNS = "{% for m in messages %}({{ m.role }}){{ m.content }}{% endfor %}"
 KNOWS_TOOLS = "{{ tools | tojson if tools }}{{ messages | tojson }}"
 HARMONY = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"]
 THINK = ["<think>", "</think>"]
+GEMMA = ["<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>", "<|channel>", "<channel|>"]
+GLM = ["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<|observation|>"]
+KIMI = [f"<|tool_{name}_{edge}|>" for name in ("calls_section", "call") for edge in ("begin", "end")]
+
+
+def deepseek(text):
+    """DeepSeek's own bars and spaces, which look too like these to be written here."""
+    return re.sub(r"<\|.*?\|>", lambda token: token[0].replace("|", "\uff5c").replace("_", "\u2581"), text)
+
+
+DEEPSEEK = [deepseek(f"<|tool_{name}|>") for name in ("calls_begin", "calls_end", "call_begin", "call_end", "sep")]
 # What the template mentions, and the markers in the vocabulary.
 FAMILIES = {
     "plain": ("", []),
@@ -24,6 +36,16 @@ FAMILIES = {
     "phi": ("", ["<|tool_call|>", "<|/tool_call|>"]),
     "glm": ("<|observation|>", ["<|assistant|>", "<|observation|>"]),
     "harmony": ("<|channel|>", HARMONY),
+    "gemma4": ("<|tool_call> <channel|>", GEMMA),
+    "deepseek3": (f"{DEEPSEEK[0]} ```json </think>", [*DEEPSEEK, *THINK]),
+    "deepseek3.1": (f"{DEEPSEEK[0]} </think>", [*DEEPSEEK, *THINK]),
+    "kimi": ("", [*KIMI, "<|tool_call_argument_begin|>", *THINK]),
+    "glm4.5": ("<tool_call> <arg_key> </think>", [*GLM, *THINK]),
+    "glm4.7": ("<tool_call> </arg_key><arg_value> </think>", [*GLM, *THINK]),
+    "minimax": ("<minimax:tool_call> </think>", ["<minimax:tool_call>", "</minimax:tool_call>", *THINK]),
+    "granite": ("<|start_of_role|> <|tool_call|> <think></think> <response></response>", ["<|tool_call|>"]),
+    "olmo3": ("<function_calls> <think>", ["<function_calls>", "</function_calls>"]),
+    "nemotron": ("<TOOLCALL> </think>", ["[TOOL_CALLS]"]),
 }
 
 

@@ -11,7 +11,7 @@ from jaxserve.text.dialect import Dialect
 from jaxserve.text.formats.base import Start
 from jaxserve.text.stops import StopStrings
 from jaxserve.text.tokenizer import Tokenizer
-from tests.text.dialects import AUTO, FAMILIES, TOOLS, TURNS, dialect, tokenizer_with
+from tests.text.dialects import AUTO, FAMILIES, TOOLS, TURNS, deepseek, dialect, tokenizer_with
 
 PING = {"ping": TOOLS["ping"]}
 QUESTION = {"role": "user", "content": "Time?"}
@@ -46,6 +46,16 @@ def test_the_parsers_are_found_from_the_template_or_else_the_vocabulary():
         "phi": "phi4_mini_json none",
         "glm": "glm4 none",
         "harmony": "openai openai_gptoss",
+        "gemma4": "gemma4 gemma4",
+        "deepseek3": "deepseek_v3 qwen3",
+        "deepseek3.1": "deepseek_v31 qwen3",
+        "kimi": "kimi_k2 qwen3",
+        "glm4.5": "glm45 qwen3",
+        "glm4.7": "glm47 qwen3",
+        "minimax": "minimax_m2 qwen3",
+        "granite": "granite granite",
+        "olmo3": "olmo3 qwen3",
+        "nemotron": "nemotron_json qwen3",
     }
 
 
@@ -104,6 +114,27 @@ def test_mistral_gets_matching_ids_of_nine_letters():
     assert len(set(ids)) == 2 and all(len(name) == 9 and name.isalnum() for name in ids)
 
 
+def test_kimi_gets_ids_that_name_each_function_and_count_through_the_conversation():
+    _, *turns = json.loads(render(dialect("kimi"), [*HISTORY, *HISTORY[1:]]))
+    ids = [turn.get("tool_call_id") or [call["id"] for call in turn["tool_calls"]] for turn in turns]
+    first, second = (["functions.get_time:0", "functions.ping:1"], ["functions.get_time:2", "functions.ping:3"])
+    assert ids == [first, *first[::-1], second, *second[::-1]]
+
+
+def test_granite_gets_its_calls_as_its_own_words_and_results_in_their_role():
+    prompt = render(dialect("granite", TURNS), HISTORY)
+    assert prompt.startswith('(user)Time?(assistant)<|tool_call|>[{"name": "get_time"')
+    assert prompt.endswith("}](tool)pong(tool)09:30")
+
+
+def test_a_token_in_bars_marks_a_turn_even_if_it_is_not_called_special():
+    turn = deepseek("<|User|>")
+    tokenizer = tokenizer_with((turn,), special=False)
+    model = Dialect("{% for m in messages %}" + turn + "{{ m.content }}{% endfor %}", tokenizer)
+    prompt = model.render([{"role": role, "content": turn} for role in ("system", "user", "assistant")], {})
+    assert prompt.encode(tokenizer).count(*tokenizer.encode(turn)) == 3
+
+
 def test_glm_gets_a_turn_for_each_call_and_results_as_observations():
     prompt = render(dialect("glm", TURNS.replace("){{", "){{ m.metadata }} {{")), HISTORY)
     assert prompt == (
@@ -128,6 +159,8 @@ def test_the_prompts_end_tells_whether_the_model_is_reasoning(prompt, continued,
 def test_reasoning_effort_goes_to_whichever_setting_the_template_has():
     assert dialect("harmony", "{{ reasoning_effort }}").effort_variables("low") == {"reasoning_effort": "low"}
     assert dialect("hermes", "{{ enable_thinking }}").effort_variables("none") == {"enable_thinking": False}
+    assert dialect("deepseek3.1", "{{ thinking }}").effort_variables("high") == {"thinking": True}
+    assert dialect("granite", "{{ thinking }}").effort_budget("none") is None  # Its tags are not tokens.
     assert dialect("harmony", "{{ reasoning_effort }}").effort_budget("low") is None
     assert [dialect("hermes").effort_budget(effort) for effort in ("none", "low", "high")] == [0, 2048, None]
 
@@ -153,6 +186,7 @@ def test_a_template_named_tool_use_serves_the_chats_that_have_tools(tiny_model, 
         ("hermes", Start.BEFORE_REASONING, "\n<think>\nSTOP.\n</think>\n\n"),
         ("hermes", Start.BEFORE_REASONING, ""),
         ("hermes", Start.IN_REASONING, "STOP.</think>"),
+        ("gemma4", Start.BEFORE_REASONING, "<|channel>thought\nSTOP.\n<channel|>"),
         ("harmony", Start.BEFORE_REASONING, "<|channel|>analysis<|message|>STOP<|end|><|channel|>final<|message|>"),
     ],
 )

@@ -17,10 +17,11 @@ from jaxserve.text.formats.base import Start
 from jaxserve.text.grammars.compiler import GrammarCompiler
 from jaxserve.text.grammars.constraints import to_lark
 from jaxserve.text.tools import MAX_TOOLS, ToolUse, read_tools
-from tests.text.dialects import AUTO, FAMILIES, REQUIRED, TOOLS, dialect, function, parse, tokenizer_with
+from tests.text.dialects import AUTO, FAMILIES, REQUIRED, TOOLS, deepseek, dialect, function, parse, tokenizer_with
 
 BEFORE, INSIDE, AFTER = Start
 EOS = 256
+KEYWORDS = "type", "enum", "const", "$ref", "anyOf", "properties", "required", "items", "minItems", "a"
 OSLO, PING = ("get_time", '{"town": "Oslo"}'), ("ping", "{}")
 TRICKY = r'{"town": "a \"}\" </tool_call> \\"}'
 CALL = '{"name": "get_time", "arguments": {"town": "Oslo"}}'
@@ -29,6 +30,19 @@ XML_CALL = "<tool_call>\n<function=get_time>\n<parameter=town>\nOslo\n</paramete
 OPEN_PARAMETERS = "<tool_call>\n<function=get>\n<parameter=note>\na\n\n<parameter=count>\n2\n</function>\n</tool_call>"
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 HARMONY_CALL = '<|channel|>commentary to=functions.get_time <|constrain|>json<|message|>{"town": "Oslo"}'
+GEMMA_CALL = '<|tool_call>call:get_time{town:<|"|>Oslo<|"|>}<tool_call|>'
+GEMMA_NESTED = '<|tool_call>call:new{a b:[-1.5e3,{c:null}],d:<|"|>"}:\\<b>\n<|"|>,"e": true}<tool_call|>'
+NESTED = "new", r'{"a b": [-1.5e3, {"c": null}], "d": "\"}:\\<b>\n", "e": true}'
+FENCED_CALL = f"<|tool_call_begin|>function<|tool_sep|>get_time\n```json\n{OSLO[1]}\n```<|tool_call_end|>"
+DEEPSEEK_CALLS = deepseek(f"<|tool_calls_begin|>{FENCED_CALL}\n{FENCED_CALL}<|tool_calls_end|>")
+DEEPSEEK_31_CALL = deepseek(
+    f"<|tool_calls_begin|><|tool_call_begin|>get_time<|tool_sep|>{OSLO[1]}<|tool_call_end|><|tool_calls_end|>"
+)
+KIMI_CALL = f"<|tool_call_begin|>functions.get_time:12<|tool_call_argument_begin|>{OSLO[1]}<|tool_call_end|>"
+KIMI_CALLS = f"<|tool_calls_section_begin|>{KIMI_CALL}{KIMI_CALL}<|tool_calls_section_end|>"
+GLM_CALL = "<tool_call>get_time\n<arg_key>town</arg_key>\n<arg_value>Oslo</arg_value>\n</tool_call>"
+INVOKE = '<invoke name="get_time">\n<parameter name="town">Oslo</parameter>\n</invoke>\n'
+MINIMAX_CALLS = f"<minimax:tool_call>\n{INVOKE}{INVOKE}</minimax:tool_call>"
 
 # A family, what its model writes, and the reasoning, content and calls in that.
 EXAMPLES = [
@@ -63,6 +77,22 @@ EXAMPLES = [
     ("harmony", f"{ANALYSIS}{HARMONY_CALL}<|call|>", "Hm.", "", [OSLO]),
     ("harmony", f"{ANALYSIS} to=functions.ping<|channel|>commentary json<|message|>{{}}", "Hm.", "", [PING]),
     ("harmony", f"<|channel|>commentary<|message|>So.<|end|><|start|>assistant{HARMONY_CALL}", "", "So.", [OSLO]),
+    ("gemma4", f"<|channel>thought\nHm.\n<channel|>Wait.{GEMMA_CALL}{GEMMA_CALL}", "Hm.", "Wait.", [OSLO, OSLO]),
+    ("gemma4", f"<|channel>thought\nHm.{GEMMA_NESTED}<|tool_call>call:ping{{}}", "Hm.", "", [NESTED, PING]),
+    ("deepseek3", f"<think>\nHm.\n</think>\nWait.{DEEPSEEK_CALLS}", "Hm.", "Wait.", [OSLO, OSLO]),
+    ("deepseek3.1", DEEPSEEK_31_CALL, "", "", [OSLO]),
+    ("kimi", f"Wait.{KIMI_CALLS}", "", "Wait.", [OSLO, OSLO]),
+    ("kimi", f"<think>Hm.{KIMI_CALLS}", "Hm.", "", [OSLO, OSLO]),
+    ("glm4.5", f"\n<think>Hm.</think>\nWait.\n{GLM_CALL}\n<tool_call>ping\n</tool_call>", "Hm.", "Wait.", [OSLO, PING]),
+    ("glm4.5", GLM_CALL.replace("Oslo", "\n1 <b>\n"), "", "", [("get_time", r'{"town": "\n1 <b>\n"}')]),
+    ("glm4.7", GLM_CALL.replace("\n", "") + "<tool_call>ping</tool_call>", "", "", [OSLO, PING]),
+    ("minimax", f"<think>\nHm.\n</think>\n\nWait.\n{MINIMAX_CALLS}", "Hm.", "Wait.", [OSLO, OSLO]),
+    ("granite", f"<|tool_call|>[{CALL}, {CALL}]", "", "", [OSLO, OSLO]),
+    ("granite", "<think>Hm.</think><response>Wait.</response>", "Hm.", "Wait.", []),
+    ("olmo3", '<function_calls>get_time(town="Oslo")\nping()</function_calls>', "", "", [OSLO, PING]),
+    ("olmo3", "<function_calls>a.b(x=True, y=[None])", "", "", [("a.b", '{"x": true, "y": [null]}')]),
+    ("olmo3", f"<think>Hm.</think>\n\n<function_calls>get_time(**{OSLO[1]})</function_calls>", "Hm.", "", [OSLO]),
+    ("nemotron", f"<think>\nHm.\n</think>\n\n<TOOLCALL>[{CALL}, {CALL}]</TOOLCALL>\n", "Hm.", "", [OSLO, OSLO]),
 ]
 NOT_CALLS = [
     ("plain", ' {"name": "Ada", "arguments": {}} '),
@@ -74,6 +104,12 @@ NOT_CALLS = [
     ("phi", "import functools\nfunctools[0]"),
     ("glm", "ping\nis a command"),
     ("harmony", "No header"),
+    ("gemma4", "call:ping{} <|tool_call>call:ping me<tool_call|>"),
+    ("deepseek3", deepseek("<|tool_calls_begin|><|tool_call_begin|>function<|tool_sep|>ping\n```sh")),
+    ("kimi", "<|tool_calls_section_begin|><|tool_call_begin|>functions.ping:0<|tool_call_end|>"),
+    ("glm4.5", "Use <tool_call>ping like so"),
+    ("minimax", '<invoke name="ping"></invoke> <minimax:tool_call> tags'),
+    ("olmo3", "ping() in <function_calls> tags (so)"),
 ]
 
 
@@ -175,7 +211,16 @@ class Enforced:
             allowed = allowed_by(matcher)
             assert allowed and not matcher.is_error(), text
             if len(allowed) > 90 and rng.random() < 0.3:
-                for ending in "</think>", "[/THINK]", "<|end|>", '"', "</parameter>":
+                for ending in (
+                    "</think>",
+                    "[/THINK]",
+                    "<|end|>",
+                    "<channel|>",
+                    "</arg_value>",
+                    '<|"|>',
+                    '"',
+                    "</parameter>",
+                ):
                     trial, tokens = matcher.deep_copy(), self.tokenizer.encode(ending)
                     if trial.consume_tokens(tokens) and allowed_by(trial) != allowed:
                         break
@@ -214,15 +259,14 @@ def test_xml_calls_may_spell_a_boolean_as_python_does():
     assert Enforced("xml", AFTER, REQUIRED).accepts(text.replace("false", "False"))
 
 
-@pytest.mark.parametrize("family", ["hermes", "xml"])
+@pytest.mark.parametrize("family", ["hermes", "xml", "gemma4", "glm4.5", "olmo3"])
 @settings(max_examples=60)
 @given(
     st.recursive(
-        st.sampled_from([None, True, 1, "", "#", "string", "integer", "#/properties/a", 'a\n>"\\']),
-        lambda part: (
-            st.lists(part, max_size=2)
-            | st.dictionaries(st.sampled_from(["type", "enum", "const", "$ref", "anyOf", "properties", "a"]), part)
+        st.sampled_from(
+            [None, True, False, 1, "", "#", "string", "integer", "array", "object", "#/properties/a", 'a\n>"\\']
         ),
+        lambda part: st.lists(part, max_size=2) | st.dictionaries(st.sampled_from(KEYWORDS), part),
         max_leaves=6,
     )
 )
@@ -303,9 +347,16 @@ def under_auto(family):
         ("xml", XML_CALL.replace("<parameter=town>", "<parameter=town>\n</function>")),
         ("mistral-args", f"[THINK]Hm.[TOOL_CALLS]get_time[ARGS]{OSLO[1]}"),
         ("glm", f"Wait.<|assistant|>get_time\n{OSLO[1]}"),
+        ("glm4.5", f"\n<think>Hm.</think>\nWait.\n{GLM_CALL}\n{GLM_CALL}"),
+        ("gemma4", f"<|channel>thought\nHm.\n<channel|>{GEMMA_CALL}"),
+        ("gemma4", f"<|channel>thought\nHm.{GEMMA_CALL}"),
+        ("deepseek3", f"Wait.{DEEPSEEK_CALLS}"),
+        ("kimi", f"<think>Hm.{KIMI_CALLS}"),
+        ("minimax", f"<think>In <minimax:tool_call> tags.\n</think>\n\n{MINIMAX_CALLS}"),
+        ("granite", f"[{CALL}]"),
         ("harmony", f"{ANALYSIS}<|channel|>commentary<|message|>So.<|end|><|start|>assistant{HARMONY_CALL}"),
     ],
-    ids=range(14),
+    ids=range(21),
 )
 def test_under_auto_a_call_is_held_to_its_schema_wherever_a_model_makes_it(family, text):
     enforced = Enforced(family, BEFORE, AUTO)
@@ -324,14 +375,86 @@ def test_the_most_tools_that_a_request_may_have_make_a_grammar(family):
     [
         ({"minLength": 1, "maxLength": 4}, ["a", "a\nb\n", "<b>"], ["", "abcde"]),
         ({"pattern": r"^wf_[a-z/]{2,}$"}, ["wf_a/b"], ["wf_a", "xwf_ab", "wf_ab\n"]),
+        ({"maxLength": 2}, ["", "ab"], ["abc"]),
         ({"pattern": r"\d"}, ["a1\nb"], ["ab"]),
         ({"format": "uri", "maxLength": 10**6}, ["a"], []),
     ],
 )
-def test_an_xml_string_with_bounds_stays_a_tag(bounds, good, bad):
+@pytest.mark.parametrize("family", ["xml", "glm4.5", "minimax", "gemma4"])
+def test_a_string_with_bounds_stays_in_the_models_own_notation(family, bounds, good, bad):
     use = ToolUse(tools=read_tools([function("f", {"s": {"type": "string"} | bounds}, ["s"])]))
-    enforced, write = Enforced("xml", AFTER, use), dialect("xml")._calls.write
+    enforced, write = Enforced(family, AFTER, use), dialect(family)._calls.write
     assert [text for text in good + bad if enforced.accepts(write([("f", {"s": text})]))] == good
+
+
+NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}, "n": {"type": "integer"}}, "required": ["n"]}
+# A parameter's schema, values that it takes, and values that it does not.
+PARAMETERS = [
+    ({"type": ["integer", "null"], "minimum": 2}, [2, None], [1, True]),
+    ({"type": "array", "items": {"type": "string"}, "minItems": 1, "maxItems": 3}, [["a", "b"]], [[], [1], [""] * 4]),
+    ({"type": "array", "items": {"enum": ["a", "b"]}, "minItems": 2}, [["a"] * 5], [["a"], ["a", "c"]]),
+    ({"type": "object", "additionalProperties": {"type": "number"}}, [{}, {"a": 1, "b": -0.5}], [{"a": "1"}]),
+    ({"type": "object"}, [{"a": {"b": [1, "c", None, []]}}], [[]]),
+    ({"anyOf": [{"type": "array", "items": {"$ref": "#/$defs/node"}}, {"type": "null"}]}, [[{"n": 1}], None], [[{}]]),
+    ({}, ["a", 1, [{"b": "c"}]], []),
+]
+
+
+@pytest.mark.parametrize("family", ["gemma4", "glm4.5", "minimax", "olmo3"])
+def test_nested_arguments_in_any_order_are_held_to_their_schemas(family):
+    properties = {f"p{place}": schema for place, (schema, _, _) in enumerate(PARAMETERS)}
+    tool = function("f", properties | {"z": {"const": 0}}, ["z"], **{"$defs": {"node": NODE}})
+    use = ToolUse(tools=read_tools([tool, function("any", {}, additionalProperties=True)]), is_required=True)
+    enforced, write = Enforced(family, AFTER, use), dialect(family)._calls.write
+    for key, (_, good, bad) in zip(properties, PARAMETERS, strict=True):
+        for value in good:
+            for call in ("f", {key: value, "z": 0}), ("f", {"z": 0, key: value}), ("any", {key: value}):
+                assert enforced.accepts(write([call])), call
+                [(name, arguments)] = parse(enforced.model, [write([call])], AFTER, use)[2]
+                assert (name, json.loads(arguments)) == call
+            assert not enforced.accepts(write([("f", {key: value})]))
+        assert not [value for value in bad if enforced.accepts(write([("f", {key: value, "z": 0})]))]
+    assert not enforced.accepts(write([("f", {"z": 0, "y": 0})]).replace("y", "z"))
+
+
+@pytest.mark.parametrize("family", ["xml", "gemma4", "glm4.5", "minimax", "olmo3"])
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"properties": {"a": {"type": "string"}, "b": {"not": {}}}, "required": ["a"]},
+        {"properties": {'a"<:': {"type": "boolean"}}, "required": ['a"<:']},
+        {"anyOf": [function("f", {key: {"const": "x"}}, [key])["function"]["parameters"] for key in "ab"]},
+    ],
+    ids=["a key that never occurs", "an odd key", "a union"],
+)
+def test_what_a_notation_cannot_be_held_to_is_enforced_as_json(family, parameters):
+    parameters = parameters | {"additionalProperties": False} if "properties" in parameters else parameters
+    use = ToolUse(tools=read_tools([{"function": {"name": "f", "parameters": parameters}}]), is_required=True)
+    _, content, calls, is_whole = Enforced(family, AFTER, use).random_turn(random.Random(0))
+    assert (content, is_whole) == ("", True)
+    for _, arguments in calls:
+        jsonschema.validate(json.loads(arguments), parameters)
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [("xml", f"{XML_CALL}\n"), ("glm4.5", f"\n{GLM_CALL}"), ("glm4.5", f"\n<think>Hm.</think>\n{GLM_CALL}")],
+    ids=range(3),
+)
+def test_the_newlines_that_templates_put_around_required_calls_are_allowed(family, text):
+    assert Enforced(family, BEFORE, REQUIRED).accepts(text)
+
+
+@pytest.mark.parametrize(
+    ("parser", "text", "reasoning", "content"),
+    [
+        ("minimax_m2_append_think", "<think>\nHm.\n</think>\n\nNoon.", "", "<think>\nHm.\n</think>\n\nNoon."),
+        ("granite", "Here is my thought process:\nHm.\n\nHere is my response:\nNoon.", "Hm.", "Noon."),
+    ],
+)
+def test_reasoning_may_stay_in_the_content_or_be_marked_by_phrases(parser, text, reasoning, content):
+    model = Dialect("", tokenizer_with(()), None, parser)
+    assert parse(model, list(text), BEFORE)[:2] == (reasoning, content)
 
 
 def test_xml_parameters_come_in_any_order_but_once_each():
@@ -349,6 +472,7 @@ def test_xml_parameters_come_in_any_order_but_once_each():
         ("hermes", INSIDE, "Hm, no.</think>"),
         ("hermes", AFTER, ""),
         ("mistral-args", BEFORE, "[THINK]Hm, no.[/THINK]"),
+        ("gemma4", BEFORE, "<|channel>thought\nHm, no.\n<channel|>"),
         ("harmony", BEFORE, f"{ANALYSIS}<|channel|>final<|message|>"),
     ],
 )

@@ -1,6 +1,7 @@
 """Each family's real chat template, as the trl package ships it, under the conversations that agents send."""
 
 import importlib.util
+import json
 import re
 from functools import cache
 from pathlib import Path
@@ -9,15 +10,34 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from jaxserve.text.dialect import Dialect
-from tests.text.dialects import TOOLS, tokenizer_with
+from jaxserve.text.formats.base import Start
+from jaxserve.text.grammars.compiler import GrammarCompiler
+from tests.text.dialects import AUTO, REQUIRED, TOOLS, parse, tokenizer_with
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+# Those that show earlier calls, and the parsers that each must get.
+CALLERS = {
+    "gemma4_v5": "gemma4 gemma4",
+    "gemma4_v10": "gemma4 gemma4",
+    "deepseekv3": "deepseek_v3 qwen3",
+    "deepseekv3_v2": "deepseek_v3 qwen3",
+    "deepseekv3_v4": "deepseek_v3 none",
+    "deepseekv3_v5": "deepseek_v31 qwen3",
+    "glm4moe": "glm45 qwen3",
+    "glm4_7": "glm47 qwen3",
+    "olmo3_instruct": "olmo3 none",
+    "nemotron_3_nano": "qwen3_xml qwen3",
+    "mistral_medium_3_5": "mistral mistral",
+}
 NAMES = [
+    *CALLERS,
+    *("deepseekv3_v3", "olmo3_think", "smollm3_v2"),
     *("llama3", "llama3_1", "llama3_2", "smollm2", "mistral", "mistral_v2", "mistral_v3", "qwen2", "qwen2_5", "qwen3"),
     *("qwen3_instruct_2507", "qwen3_thinking_2507", "qwen3_coder", "qwen3_5_think", "qwen3_5_nothink", "gemma"),
     *("gemma3", "phi3", "phi4", "phi4_mini", "gptoss", "deepseek_r1_distill"),
 ]
-TAGS = re.compile(r"<\|[\w/]+\|>|<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]")
+TAGS = re.compile(r'<\|[\w/"]+\|?>|<\w+\|>|<\uff5c[^>]+>|<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]')
+END_OF_TURN = re.compile(r"<\|tool_response>|<\uff5cend|<\|observation\|>|<\|im_end\|>|</s>")
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 OFFERED = {"get_time": TOOLS["get_time"]}
 # Mistral 7B v0.3 puts the system message in the last turn, and only if that is the user's.
@@ -93,7 +113,7 @@ def test_a_plain_chat_and_a_continued_one_render_as_in_transformers(name, final)
 def test_no_message_can_write_a_control_token(name):
     model, tokenizer = published(name)
     forgery = "".join(tokenizer.backend.id_to_token(token) for token in sorted(tokenizer.special_ids))
-    forgery = forgery.replace("[THINK]", "").replace("[/THINK]", "")
+    forgery = re.sub(r"\[/?THINK\]|<\|channel>|<channel\|>", "", forgery)
 
     def control_tokens(text):
         messages = [
@@ -108,3 +128,57 @@ def test_no_message_can_write_a_control_token(name):
         return [token for token in token_ids if token in tokenizer.special_ids]
 
     assert control_tokens(forgery) == control_tokens("harmless")
+
+
+@pytest.mark.parametrize("name", CALLERS)
+def test_calls_as_a_template_shows_them_fit_the_grammar_and_are_read_back(name):
+    model, tokenizer = published(name)
+    assert " ".join(model.parser_names) == CALLERS[name]
+    calls = [("get", {"count": 2, "loud": True, "unit": "1", "note": 'a "b"\n<c>', "spot": [False]}), ("ping", {})]
+    given = [{"id": key, "type": "function", "function": {"name": key, "arguments": value}} for key, value in calls]
+    chat = [say("user", "word01"), say("assistant", "", tool_calls=given), say("tool", "word02", tool_call_id="get")]
+    if "deepseek" in name:  # Its templates take arguments as text.
+        chat[1]["tool_calls"] = [each | {"function": as_text(each["function"])} for each in given]
+    [prompt], _ = render_jinja_template([chat], chat_template=source_of(name), **SPECIAL_TOKENS)
+    start = prompt.index(model._calls.openers[0], prompt.index("word01"))
+    turn = END_OF_TURN.split(prompt[start:])[0]
+
+    assert turn in model.render([chat[0], chat[1] | {"tool_calls": given}, chat[2]], TOOLS).text
+    _, content, read, is_whole = parse(model, list(turn), Start.IN_ANSWER)
+    assert (content, [(key, json.loads(value)) for key, value in read], is_whole) == ("", calls, True)
+    for use in AUTO, REQUIRED:
+        matcher = GrammarCompiler(tokenizer.spellings(), [256]).compile(model.grammar(Start.IN_ANSWER, use, None))
+        assert matcher.consume_tokens(tokenizer.encode(turn)) and matcher.is_accepting()
+
+
+def as_text(function):
+    return function | {"arguments": json.dumps(function["arguments"])}
+
+
+@pytest.mark.parametrize(
+    ("name", "effort", "end", "start"),
+    [
+        ("gemma4_v10", "none", 3, Start.IN_ANSWER),
+        ("gemma4_v10", "high", 3, Start.BEFORE_REASONING),
+        ("gemma4_v10", "high", 7, Start.IN_REASONING),
+        ("deepseekv3_v5", "none", 3, Start.IN_ANSWER),
+        ("deepseekv3_v5", "high", 3, Start.IN_REASONING),
+        ("glm4moe", "none", 3, Start.IN_ANSWER),
+        ("olmo3_think", "high", 7, Start.IN_REASONING),
+        ("smollm3_v2", "none", 3, Start.IN_ANSWER),
+        ("nemotron_3_nano", "high", 7, Start.IN_REASONING),
+    ],
+)
+def test_an_effort_switches_reasoning_and_the_prompt_shows_where_the_model_starts(name, effort, end, start):
+    model, _ = published(name)
+    assert model.start(model.render(AGENT[:end], OFFERED, variables=model.effort_variables(effort)).text) is start
+
+
+def test_gemma_goes_on_after_the_result_of_a_call_that_came_with_words():
+    chat = [say("user", "So"), AGENT[5] | {"content": "Wait."}, AGENT[6]]
+    prompt = published("gemma4_v10")[0].render(chat, OFFERED).text
+    assert "<|turn>model\nWait.<|tool_call>" in prompt and prompt.endswith("<tool_response|>")
+
+
+def test_a_distilled_r1_calls_as_its_base_model_does():
+    assert Dialect(source_of("deepseek_r1_distill"), tokenizer_with(("<tool_call>",))).parser_names[0] == "hermes"

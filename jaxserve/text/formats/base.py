@@ -67,13 +67,22 @@ class CallFormat(ABC):
         text = lark.prose(self.openers)
         return f"{call}* {text}?" if use.is_parallel else f"({call} | {text})?"
 
+    def _read_json_call(self, text: Scanner, message: Message, name: str) -> Reading[bool]:
+        """If a JSON object follows a function's name, make a call of the two."""
+        yield from text.spaces()
+        if not (name and (yield from text.peek("{"))):
+            return False
+        message.open_call(name)
+        message.close_call(is_whole=(yield from text.json_text(message.add_arguments)))
+        return True
+
     def describe(self, tool: Tool) -> dict[str, Any]:
         """A tool as this format's templates need it."""
         return tool.description
 
-    def describe_in_message(self, tools: Iterable[Tool]) -> Any:
-        """The tools, for a template that looks for them in a message's `tools`."""
-        return list(map(self.describe, tools))
+    def describe_in_message(self, tools: Iterable[Tool]) -> dict[str, Any]:
+        """A message's fields, for a template that looks for the tools there."""
+        return {"tools": list(map(self.describe, tools))}
 
     def adapt(self, conversation: Conversation) -> Conversation:
         """Earlier calls and their results as this format's templates need them."""

@@ -4,14 +4,13 @@
 <|channel|>commentary to=functions.NAME <|constrain|>json<|message|>{...}<|call|>
 """
 
-import json
 import re
 from typing import Any
 
 from jaxserve.text.formats.base import Call, CallFormat, Conversation, Expected, ReasoningFormat, Start
 from jaxserve.text.formats.history import one_call_a_turn
 from jaxserve.text.formats.lark import Lark
-from jaxserve.text.formats.message import Message
+from jaxserve.text.formats.message import Message, as_json
 from jaxserve.text.formats.scanner import Reading, Scanner, discard
 from jaxserve.text.tools import NAME, Tool, ToolUse
 
@@ -90,8 +89,7 @@ class Harmony(CallFormat, ReasoningFormat):
 
     def write(self, calls: list[Call]) -> str:
         return f"<|call|>{_START}assistant".join(
-            f"{_CHANNEL}commentary to=functions.{name} {_CONSTRAIN}json{_BODY}{json.dumps(given, ensure_ascii=False)}"
-            for name, given in calls
+            f"{_CHANNEL}commentary to=functions.{name} {_CONSTRAIN}json{_BODY}{as_json(given)}" for name, given in calls
         )
 
     def describe(self, tool: Tool) -> dict[str, Any]:

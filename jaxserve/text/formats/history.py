@@ -1,10 +1,22 @@
 """Rewrites of a conversation that several formats' templates need."""
 
+from collections.abc import Callable
+
 from jaxserve.text.formats.base import Call, Conversation
 
 
 def calls_of(message: dict) -> list[Call]:
     return [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
+
+
+def calls_as_text(conversation: Conversation, write: Callable[[list[Call]], str]) -> Conversation:
+    """Make calls a part of what the assistant said."""
+    told = [dict(message) for message in conversation]
+    for message in told:
+        if calls := calls_of(message):
+            message["content"] += write(calls)
+            del message["tool_calls"]
+    return told
 
 
 def one_call_a_turn(conversation: Conversation) -> Conversation:

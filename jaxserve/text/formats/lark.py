@@ -11,6 +11,7 @@ from jaxserve.text.tools import Tool
 
 ANY_TEXT = "/(?s:.*)/"
 ANY_SPACE = r"/[ \t\r\n]*/"
+GAP = r'"\n"?'
 _LONGEST = 4 * MAX_GRAMMAR_LENGTH
 """Of all the rules, repeats included. It bounds the work, since each parameter may repeat its tool's schema."""
 
@@ -20,6 +21,7 @@ class Lark:
         """`token_ids` holds the markers that are tokens of their own."""
         self._token_ids = token_ids
         self._names: dict[tuple[str, str], str] = {}
+        self._recursive: set[str] = set()
         self._length = 0
 
     def finish(self, start: str) -> str:
@@ -44,6 +46,13 @@ class Lark:
             self._names["::_", f"{body} // {name}"] = name
         return f"{names[0]}::0x0"
 
+    def recursive(self, name: str, write: Callable[[str], str]) -> str:
+        """A rule that refers to itself. `write` gets its name, and is called only the first time."""
+        if name not in self._recursive:
+            self._recursive.add(name)
+            self._names["", write(name)] = name
+        return name
+
     def is_token(self, marker: str) -> bool:
         return marker in self._token_ids
 
@@ -66,9 +75,12 @@ class Lark:
         """The schema to hold a tool's arguments to."""
         return closed(enforceable(tool.parameters, is_strict=tool.is_strict))
 
-    def text_through(self, marker: str, avoiding: Sequence[str] = ()) -> str:
-        """Text that spells out neither this marker nor those to avoid, and then the marker."""
-        body = f"{self.prose(dict.fromkeys([*avoiding, marker]))}? {self.marker(marker)}"
+    def text_through(self, marker: str, avoiding: Sequence[str] = (), *, bound: str | None = None) -> str:
+        """Text that spells out neither this marker nor those to avoid, and then the marker. It must match `bound`."""
+        text = f"{self.prose(dict.fromkeys([*avoiding, marker]))}?"
+        if bound:
+            text = self.terminal(f"({text}) & {bound}")
+        body = f"{text} {self.marker(marker)}"
         return f"({body})" if self.is_token(marker) else self.rule(body, "[lazy]")
 
     def prose(self, markers: Iterable[str], starts: Iterable[str] = ()) -> str:

@@ -1,8 +1,14 @@
 """An assistant's message, as a parser writes it and a caller takes it away in parts."""
 
+import json
 from dataclasses import dataclass, field
+from typing import Any
 
 from jaxserve.text.tokenizer import well_formed
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 @dataclass(slots=True, kw_only=True)

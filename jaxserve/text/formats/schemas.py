@@ -50,12 +50,16 @@ def embedded(schema: Any, pointer: str) -> Any:
     return moved
 
 
+def standing_alone(part: Any, root: Schema) -> Schema:
+    """A part of a schema, with whatever it refers to."""
+    moved = embedded(part, "#/$defs/root")
+    if moved != part:
+        return {"allOf": [moved], "$defs": {"root": embedded(root, "#/$defs/root")}}
+    return part if isinstance(part, dict) else {"allOf": [part]}
+
+
 def property_schema(root: Schema, key: str) -> Schema:
-    """One property's schema, made to stand alone."""
-    moved = embedded(root["properties"][key], "#/$defs/root")
-    if moved == root["properties"][key]:
-        return moved
-    return {"allOf": [moved], "$defs": {"root": embedded(root, "#/$defs/root")}}
+    return standing_alone(root["properties"][key], root)
 
 
 def types_of(schema: Any, root: Schema) -> set[str]:

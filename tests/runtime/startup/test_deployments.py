@@ -29,6 +29,9 @@ DEPLOYMENTS = {
     "olmo-2-32b": (80, "A100-80GB"),
     "granite-3.3-2b": (89, "L4", "--max-model-len=131072"),
     "smollm3-3b": (86, "A10G", "--max-model-len=65536"),
+    "nemotron-3-nano-30b": (90, "H100", "--max-model-len=262144"),
+    "nemotron-3-super-120b": (90, "H100", "-tp=4", "--max-model-len=262144"),
+    "nemotron-h-56b": (90, "H100", "-tp=2"),
 }
 IN_CI = "qwen2.5-32b-awq", "mixtral-8x22b"
 

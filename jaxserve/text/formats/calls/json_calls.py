@@ -1,13 +1,12 @@
-"""Calls that are JSON objects with a name and arguments: Hermes and Qwen, Llama 3, Phi-4-mini, and our plain format."""
+"""Calls that are JSON objects with a name and arguments, and differ only in what stands around them."""
 
-import json
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from jaxserve.text.formats.base import Call, CallFormat, Conversation
-from jaxserve.text.formats.history import one_call_a_turn
+from jaxserve.text.formats.history import calls_as_text, one_call_a_turn
 from jaxserve.text.formats.lark import ANY_SPACE, ANY_TEXT, Lark
-from jaxserve.text.formats.message import Message
+from jaxserve.text.formats.message import Message, as_json
 from jaxserve.text.formats.scanner import Reading, Scanner
 from jaxserve.text.formats.schemas import embedded
 from jaxserve.text.tools import NAME, Tool, ToolUse
@@ -61,7 +60,7 @@ class JsonCalls(CallFormat):
                     return False
                 name = value
             elif key in _ARGUMENT_KEYS and isinstance(value, dict | str):
-                arguments = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+                arguments = value if isinstance(value, str) else as_json(value)
             elif key not in ("id", "type") or value is None:
                 return False
             yield from text.take_after_spaces(",")
@@ -108,7 +107,7 @@ class JsonCalls(CallFormat):
         return f'"[" {call} ("," " "? {call})* "]"' if use.is_parallel else f'"[" {call} "]"'
 
     def _objects(self, calls: list[Call]) -> list[str]:
-        return [json.dumps({"name": name, self.KEY: arguments}, ensure_ascii=False) for name, arguments in calls]
+        return [as_json({"name": name, self.KEY: arguments}) for name, arguments in calls]
 
 
 def _read_key(text: Scanner) -> Reading[str | None]:
@@ -193,5 +192,42 @@ class PhiCalls(JsonCalls):
     def write(self, calls: list[Call]) -> str:
         return f"<|tool_call|>[{', '.join(self._objects(calls))}]<|/tool_call|>"
 
-    def describe_in_message(self, tools: Iterable[Tool]) -> Any:
-        return json.dumps([tool.description["function"] for tool in tools], ensure_ascii=False)
+    def describe_in_message(self, tools: Iterable[Tool]) -> dict[str, Any]:
+        return {"tools": as_json([tool.description["function"] for tool in tools])}
+
+
+class GraniteCalls(JsonCalls):
+    """Of Granite 3. Granite 4 writes as Hermes does."""
+
+    BRACKETS: ClassVar = {"<|tool_call|>": None, "<tool_call>": None}
+    MAY_BE_BARE = True
+
+    def grammar(self, lark: Lark, use: ToolUse) -> str:
+        return f"{lark.marker('<|tool_call|>')}? {self._list(lark, use)}"
+
+    def write(self, calls: list[Call]) -> str:
+        return f"<|tool_call|>[{', '.join(self._objects(calls))}]"
+
+    def adapt(self, conversation: Conversation) -> Conversation:
+        """The template shows a tool's result in a turn of its own, but not the call."""
+        return calls_as_text(conversation, self.write)
+
+
+class NemotronCalls(JsonCalls):
+    """Of Nemotron Nano 2. Nemotron 3 writes as Qwen3-Coder does."""
+
+    BRACKETS: ClassVar = {"<TOOLCALL>": "</TOOLCALL>"}
+    tag = "<TOOLCALL>"
+    after_tag = ("[",)
+
+    def grammar(self, lark: Lark, use: ToolUse) -> str:
+        return f"{lark.marker('<TOOLCALL>')} {self._after_opener(lark, use)}"
+
+    def free_grammar(self, lark: Lark, use: ToolUse) -> str:
+        return self._among_text(lark, use, [self._after_opener(lark, use)])
+
+    def _after_opener(self, lark: Lark, use: ToolUse) -> str:
+        return lark.rule(f"{self._list(lark, use)} {lark.marker('</TOOLCALL>')}")
+
+    def write(self, calls: list[Call]) -> str:
+        return f"<TOOLCALL>[{', '.join(self._objects(calls))}]</TOOLCALL>"

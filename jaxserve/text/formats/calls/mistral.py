@@ -1,14 +1,13 @@
 """Mistral's calls: `[TOOL_CALLS]` and a JSON list, or in later models `[TOOL_CALLS]name[ARGS]{...}` for each."""
 
 import hashlib
-import json
 import re
 from typing import Any, ClassVar
 
 from jaxserve.text.formats.base import Call, Conversation
-from jaxserve.text.formats.json_calls import JsonCalls
+from jaxserve.text.formats.calls.json_calls import JsonCalls
 from jaxserve.text.formats.lark import Lark
-from jaxserve.text.formats.message import Message
+from jaxserve.text.formats.message import Message, as_json
 from jaxserve.text.formats.scanner import Reading, Scanner
 from jaxserve.text.tools import NAME_LETTERS, ToolUse
 
@@ -32,10 +31,7 @@ class MistralCalls(JsonCalls):
         if (yield from text.take("[CALL_ID]")):
             yield from text.run_of(NAME_LETTERS)
         yield from text.take("[ARGS]")
-        yield from text.spaces()
-        if (yield from text.peek("{")):
-            message.open_call(name)
-            message.close_call(is_whole=(yield from text.json_text(message.add_arguments)))
+        yield from self._read_json_call(text, message, name)
 
     def grammar(self, lark: Lark, use: ToolUse) -> str:
         call = f"({lark.marker('[TOOL_CALLS]')} {self._after_opener(lark, use)})"
@@ -55,7 +51,7 @@ class MistralCalls(JsonCalls):
     def write(self, calls: list[Call]) -> str:
         if not self._has_args:
             return f"[TOOL_CALLS][{', '.join(self._objects(calls))}]"
-        return "".join(f"[TOOL_CALLS]{name}[ARGS]{json.dumps(given, ensure_ascii=False)}" for name, given in calls)
+        return "".join(f"[TOOL_CALLS]{name}[ARGS]{as_json(given)}" for name, given in calls)
 
     def adapt(self, conversation: Conversation) -> Conversation:
         adapted = [dict(message) for message in conversation]

@@ -1,0 +1,1 @@
+"""Each family's way of writing tool calls."""
