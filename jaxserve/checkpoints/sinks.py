@@ -61,7 +61,14 @@ class Sink:
         if self._is_in_place:
             yield self._shares[device][region]
             return
-        yield (piece := np.zeros(np.broadcast_to(0, self._shape)[region].shape, self._abstract.dtype))
+        piece = np.zeros(np.broadcast_to(0, self._shape)[region].shape, self._abstract.dtype)
+        yield piece
+        self.put(device, region, piece)
+
+    def put(self, device: int, region: Region, piece: np.ndarray) -> None:
+        if self._is_in_place:
+            self._shares[device][region] = piece
+            return
         starts = [np.int32(axis.start) for axis in region] + [np.int32(0)] * (piece.ndim - len(region))
         sent = jax.device_put(piece, self._devices[device])
         with self._lock:

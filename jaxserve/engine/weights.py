@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,8 @@ from jaxserve.engine.replicas.replicas import Replicas
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError, StartupError, brief
 from jaxserve.files.model_files import ModelFiles
 from jaxserve.protocol.messages import CoreInfo, Reset
+from jaxserve.protocol.stores import Stores
+from jaxserve.protocol.weights_manifest import has_room_for
 
 logger = logging.getLogger(__name__)
 
@@ -62,8 +65,31 @@ async def _restart(supervisor: Supervisor) -> None:
 
 
 async def _prove(recipe: Recipe, supervisor: Supervisor, files: ModelFiles, expected: CoreInfo) -> None:
-    trial = replace(recipe, files=files, options=recipe.options | {"load_format": "auto"}, identity=None)
+    """The old weights stay in the host's memory to go back to, if there is room for both."""
+    unused: Stores | None
+    if recipe.stores and not has_room_for(os.fstat(recipe.stores.weights).st_size):
+        unused, recipe.stores = recipe.stores, recipe.stores.with_empty_weights()
+        await _free_weights(unused)
+    stores = recipe.stores and recipe.stores.with_empty_weights()
+    trial = replace(recipe, files=files, options=recipe.options | {"load_format": "auto"}, identity=None, stores=stores)
     trial.generation = new_generation()
+    unused = trial.stores
+    try:
+        info = await _try(trial, supervisor, expected)
+        unused, recipe.stores = recipe.stores, trial.stores
+        recipe.files, recipe.options, recipe.identity = trial.files, trial.options, info.identity
+        recipe.generation = trial.generation
+    finally:
+        await _free_weights(unused)
+
+
+async def _free_weights(stores: Stores | None) -> None:
+    """Beside the engine's thread, since the kernel may take seconds over many gigabytes."""
+    if stores:
+        await asyncio.to_thread(os.close, stores.weights)
+
+
+async def _try(trial: Recipe, supervisor: Supervisor, expected: CoreInfo) -> CoreInfo:
     try:
         info = await supervisor.launcher.restart(trial)
         found, wanted = asdict(info), asdict(expected)
@@ -76,5 +102,4 @@ async def _prove(recipe: Recipe, supervisor: Supervisor, files: ModelFiles, expe
         raise InvalidRequestError(
             f"The weights are unchanged, since this checkpoint was refused. {error}", "path"
         ) from error
-    recipe.files, recipe.options, recipe.identity = trial.files, trial.options, info.identity
-    recipe.generation = trial.generation
+    return info

@@ -36,6 +36,8 @@ class Welcome(_Message, frozen=True):
     checkpoint: str | None
     """The folder that has taken the model's place."""
     load_format: str | None
+    identity: dict[str, str] = {}
+    """Its own, by which a host knows whether the weights that it has kept are still wanted."""
 
 
 class Join(_Message, frozen=True):

@@ -31,6 +31,10 @@ class Stores(Struct, frozen=True, kw_only=True):
     def descriptors(self) -> tuple[int, int]:
         return self.weights, self.pages
 
+    def with_empty_weights(self) -> "Stores":
+        """Sealed weights never change, so others need a new file, which only cores that start from now on inherit."""
+        return Stores(weights=_new_file("weights"), pages=self.pages)
+
     def close(self) -> None:
         for descriptor in self.descriptors:
             os.close(descriptor)

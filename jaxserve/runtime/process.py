@@ -24,7 +24,7 @@ import msgspec
 from jaxserve.errors import StartupError
 from jaxserve.protocol import framing
 from jaxserve.protocol.host_messages import Follow, Order
-from jaxserve.protocol.messages import Alive, Refused, Start, ToFront, frame
+from jaxserve.protocol.messages import Alive, Refused, StandingBy, Start, ToFront, frame
 from jaxserve.runtime.core import Core, Device
 from jaxserve.runtime.multihost.follower import Follower
 from jaxserve.runtime.multihost.leader import lead
@@ -46,8 +46,15 @@ def main(load_starter: Callable[[], Starter], core_class: type[Core] = Core) -> 
     channel = socket.socket(fileno=channel_fd)
     channel.set_inheritable(False)
 
+    is_standby = False
+
     def send(message: ToFront) -> None:
+        nonlocal is_standby
         channel.sendall(frame(message))
+        if isinstance(message, StandingBy) and is_standby:
+            if not _receive(channel, msgspec.msgpack.Decoder(Start)):
+                exit(0)
+            is_standby = False
 
     def exit(status: int, details: str = "") -> NoReturn:
         with contextlib.suppress(OSError):
@@ -55,14 +62,17 @@ def main(load_starter: Callable[[], Starter], core_class: type[Core] = Core) -> 
         os._exit(status)  # An orderly exit would wait for the device, which may be stuck.
 
     try:
-        start = load_starter()  # A standby does its imports here, then waits.
+        start = load_starter()  # A standby does at least its imports before it is needed.
         message = receive_start(channel)
         if isinstance(message, Follow):
             follower = Follower(start(message.start, send), send, message.scratch)
             gc.freeze()
             follower.follow(partial(_receive, channel, msgspec.msgpack.Decoder(Order)))
         elif message:
+            is_standby = message.is_standby
             device = lead(start, message, send, exit) if message.args["nnodes"] > 1 else start(message, send)
+            if is_standby:
+                send(StandingBy())
             device = replace(device, trace=Trace(message.trace_file, "core"))
             gc.freeze()  # A full collection would otherwise walk all of JAX's objects, in the middle of a step.
             asyncio.run(core_class(channel, device).serve())

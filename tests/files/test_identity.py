@@ -23,13 +23,13 @@ from tests.tiny_model import save_tiny_model
 PROMPTS = random_prompts(20)
 
 
-def test_recovery_refuses_other_weights_or_another_config_and_takes_the_same_files_back(
+def test_recovery_from_files_refuses_other_weights_or_another_config_and_takes_the_same_files_back(
     tiny_model, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(launcher, "_RETRY_DELAYS", (0,))
     folder, other = shutil.copytree(tiny_model, tmp_path / "model"), save_tiny_model(tmp_path / "other", seed=1)
     config = json.loads((folder / "config.json").read_text())
-    with LLM(folder, **TINY) as llm:
+    with LLM(folder, **TINY, keep_weights=False) as llm:
         expected = tokens_of(llm.generate(PROMPTS, greedy()))
         shutil.copy(Path(other, "model.safetensors"), folder)
         (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))

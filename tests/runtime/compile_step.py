@@ -18,7 +18,7 @@ import jax
 
 from jaxserve import EngineArgs
 from jaxserve.cli.flags import add_flags, engine_args
-from jaxserve.cli.plan import gpu_memory
+from jaxserve.cli.plan import read_card
 from jaxserve.files.model_files import ModelFiles
 from jaxserve.models.backend import GPU, Backend
 from jaxserve.models.flops import weights_of
@@ -119,4 +119,10 @@ if __name__ == "__main__":
     add_flags(parser := argparse.ArgumentParser(), EngineArgs)
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(config, f"{folder}/config.json")
-        main(engine_args(parser.parse_args([folder, *flags])), int(sm), gpu_memory(gpu), int(bucket), names.split(","))
+        main(
+            engine_args(parser.parse_args([folder, *flags])),
+            int(sm),
+            read_card(gpu).memory,
+            int(bucket),
+            names.split(","),
+        )

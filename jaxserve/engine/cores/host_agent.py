@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import signal
 import socket
 import tempfile
@@ -32,6 +33,7 @@ from jaxserve.protocol.host_messages import (
 from jaxserve.protocol.messages import Ready, Refused, Start
 from jaxserve.protocol.secret import read_secret
 from jaxserve.protocol.stores import Stores
+from jaxserve.protocol.weights_manifest import is_sealed, read_manifest
 
 logger = logging.getLogger(__name__)
 
@@ -144,6 +146,9 @@ class _Agent:
             match message := await asyncio.to_thread(turn.channel.receive):
                 case Beat():
                     pass
+                case Welcome() if self._keeps_other_weights(message):
+                    await self._forget_weights()
+                    return  # The next turn's process inherits the new store.
                 case Welcome():
                     turn.channel.send(await asyncio.to_thread(self._introduce, turn, message))
                     turn.has_joined.set()
@@ -155,22 +160,31 @@ class _Agent:
                     return
                 case Start():
                     options = message.args | {name: getattr(self._args, name) for name in OWN_OPTIONS}
-                    turn.start = structs.replace(
-                        message, args=options, files=turn.files, draft_files=None, trace_file=None, stores=self._stores
-                    )
+                    # Host 0 has compared the files. It may know them by another name, such as a commit.
+                    own = {"files": turn.files, "draft_files": None, "identity": None, "stores": self._stores}
+                    turn.start = structs.replace(message, args=options, trace_file=None, **own)
                     process.send(Follow(start=turn.start, scratch=turn.scratch))
                 case _:
                     process.send(message)
 
+    def _keeps_other_weights(self, welcome: Welcome) -> bool:
+        manifest = read_manifest(self._stores)
+        return is_sealed(self._stores) and not (manifest and manifest.digests.items() <= welcome.identity.items())
+
+    async def _forget_weights(self) -> None:
+        assert self._stores
+        old, self._stores = self._stores, self._stores.with_empty_weights()
+        await asyncio.to_thread(os.close, old.weights)
+
     def _introduce(self, turn: _Turn, welcome: Welcome) -> Join:
-        """With whatever is on the disk by now. If it is not what host 0 has, host 0 says so."""
+        """With the kept weights, or whatever is on the disk by now. If it is not what host 0 has, host 0 says so."""
         changes: dict[str, Any] = {"load_format": welcome.load_format or self._args.load_format}
         args = replace(self._args, **changes)
         if welcome.checkpoint:
             with contextlib.suppress(StartupError):
-                identity, turn.files = identify(args, files := ModelFiles(welcome.checkpoint)), files
+                identity, turn.files = identify(args, files := ModelFiles(welcome.checkpoint), self._stores), files
                 return Join(rank=args.node_rank, identity=identity)
-        return Join(rank=args.node_rank, identity=identify(args, turn.files))
+        return Join(rank=args.node_rank, identity=identify(args, turn.files, self._stores))
 
     async def _relay_reports(self, turn: _Turn) -> None:
         """Host 0 ends every turn, so that it has read why."""

@@ -20,12 +20,15 @@ from jaxserve.files.identity import ModelIdentity
 from jaxserve.files.model_files import ModelFiles
 from jaxserve.protocol.messages import Cause, CheckingKernel, CoreInfo, Ready, Refused, Reset, Start
 from jaxserve.protocol.stores import Stores
+from jaxserve.protocol.weights_manifest import has_room_for, is_sealed
 
 logger = logging.getLogger(__name__)
 
 _RETRY_DELAYS = (0.0, 0.0, 0.5, 1.0, 2.0, 4.0)
 _KERNEL_CHECK_SECONDS = 300
 _STANDBY_RETRY_SECONDS = 10
+_REPLAY_SECONDS = 2.0
+"""For at most this long, a new core's replay has the processors to itself, and the next standby waits."""
 _FIRST_START_SECONDS = 900
 """Of silence. It must cover the compiling of the largest program."""
 
@@ -47,6 +50,19 @@ class Recipe:
     device: str | None = None
     identity: ModelIdentity | None = None
     generation: int = field(default_factory=new_generation)
+
+    def start_message(self, *, is_first: bool) -> Start:
+        assert self.files
+        return Start(
+            args=dict(self.options),
+            files=self.files,
+            draft_files=self.draft_files,
+            is_first=is_first,
+            identity=self.identity,
+            trace_file=self.trace_file,
+            stores=self.stores,
+            generation=self.generation,
+        )
 
     def pin(self, info: CoreInfo) -> None:
         """Hold every later core to the choices that this one made."""
@@ -90,16 +106,26 @@ class Launcher:
         self.adaptable: dict[str, tuple[int, int]] = {}
         self._recipe, self._watchdog = recipe, watchdog
         self._standby: CoreLink | None = None
-        self._standby_died_at = self._next_standby_at = -math.inf
+        self._standbys_stores: Stores | None = None
+        self._standby_died_at = self._next_standby_at = self._replaced_at = -math.inf
 
     def prepare_standby(self) -> None:
-        if self._standby or self._recipe.in_process or time.monotonic() < self._next_standby_at:
+        recipe = self._recipe
+        if self._standby or recipe.in_process or time.monotonic() < self._next_standby_at:
+            return
+        has_prefill = any(step.num_tokens > len(step.ids) for step in self._watchdog.in_flight)
+        if has_prefill and time.monotonic() < self._replaced_at + _REPLAY_SECONDS:
             return
         try:
-            self._standby = self._spawn()
+            self._standby = self._spawn(recipe)
         except OSError as error:
             logger.warning("No standby core could be started: %s", error)
             self._next_standby_at = time.monotonic() + _STANDBY_RETRY_SECONDS
+            return
+        self._standbys_stores = recipe.stores
+        # Several hosts start together, and a core that reads the files must read them when it takes over.
+        if recipe.identity and recipe.options["nnodes"] == 1 and is_sealed(recipe.stores) and has_room_for(0):
+            self._standby.prepare(recipe.start_message(is_first=False))
 
     async def bury_dead_standby(self) -> None:
         """So that `prepare_standby` starts another. One that keeps dying is tried only now and then."""
@@ -140,6 +166,7 @@ class Launcher:
             await asyncio.sleep(delay)
             try:
                 await self._boot(is_first=False)
+                self._replaced_at = time.monotonic()
                 return
             except (StartupError, OSError) as error:
                 logger.error("A new core did not start: %s", problem := str(error))
@@ -164,28 +191,28 @@ class Launcher:
         self.core, self._standby = self._standby, None
         await self.bury()
 
-    def _spawn(self) -> CoreLink:
-        return CoreThread() if self._recipe.in_process else CoreProcess(self.placement, self._recipe.stores)
+    def _spawn(self, recipe: Recipe) -> CoreLink:
+        return CoreThread() if recipe.in_process else CoreProcess(self.placement, recipe.stores)
+
+    async def _bury_outdated_standby(self, recipe: Recipe, *, is_first: bool) -> None:
+        """One that holds other weights, or has prepared for other options."""
+        if not self._standby:
+            return
+        is_alike = self._standby.prepared_for in (None, recipe.start_message(is_first=is_first))
+        if not is_alike or self._standbys_stores is not recipe.stores:
+            self.core, self._standby = self._standby, None
+            await self.bury()
 
     async def _boot(self, *, is_first: bool, recipe: Recipe | None = None) -> CoreInfo:
         recipe = recipe or self._recipe
-        assert recipe.files
         await self.bury_dead_standby()
-        self.core, self._standby = self._standby or self._spawn(), None
+        await self._bury_outdated_standby(recipe, is_first=is_first)
+        start = recipe.start_message(is_first=is_first)
+        self.core, self._standby = self._standby or self._spawn(recipe), None
         usual_limit = self.silence_limit = _FIRST_START_SECONDS if is_first else max(60, 3 * self.start_seconds)
         self._watchdog.watch_new_core()
         await self.core.connect()
-        self.core.send(
-            Start(
-                args=recipe.options,
-                files=recipe.files,
-                draft_files=recipe.draft_files,
-                is_first=is_first,
-                trace_file=recipe.trace_file,
-                stores=recipe.stores,
-                generation=recipe.generation,
-            )
-        )
+        self.core.send(start)
         check: CheckingKernel | None = None
         while message := await self.core.receive():
             self._watchdog.saw_progress()

@@ -5,8 +5,9 @@ import socket
 from abc import ABC, abstractmethod
 
 import msgspec
+from msgspec.structs import replace
 
-from jaxserve.protocol.messages import Cause, ToCore, ToFront, frame, read_message
+from jaxserve.protocol.messages import Cause, Start, ToCore, ToFront, frame, read_message
 
 
 class CoreLink(ABC):
@@ -17,6 +18,8 @@ class CoreLink(ABC):
         self._writer: asyncio.StreamWriter | None = None
         self._outbox: list[bytes] = []
         self._condemned_for: Cause | None = None
+        self._connecting: asyncio.Task[None] | None = None
+        self.prepared_for: Start | None = None
 
     @property
     def has_exited(self) -> bool:
@@ -31,8 +34,14 @@ class CoreLink(ABC):
         """What `bury` will probably find."""
         return self._condemned_for or Cause.CRASH
 
+    def prepare(self, start: Start) -> None:
+        """Have a standby go as far as it can. What it says meanwhile is received once it takes over."""
+        self.prepared_for = start
+        self._outbox.append(frame(replace(start, is_standby=True)))
+        self._connecting = asyncio.create_task(self._open())
+
     async def connect(self) -> None:
-        self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
+        await (asyncio.shield(self._connecting) if self._connecting else self._open())
 
     def send(self, message: ToCore) -> None:
         """Messages sent together arrive together, so that a replay or a burst is planned as a whole."""
@@ -53,6 +62,10 @@ class CoreLink(ABC):
     @abstractmethod
     async def bury(self, *, grace: float = 0.0) -> tuple[Cause, str]:
         """End the core and wait until it, and so its device memory, is gone. Returns the cause and details."""
+
+    async def _open(self) -> None:
+        self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
+        self._flush()
 
     def _hang_up(self) -> None:
         (self._writer.transport.abort if self._writer else self._socket.close)()

@@ -82,6 +82,8 @@ class CoreProcess(CoreLink):
         super().condemn(cause)
 
     async def bury(self, *, grace: float = 0.0) -> tuple[Cause, str]:
+        if self._connecting:
+            await asyncio.wait([self._connecting])
         await self._wait(grace)
         self._process.kill()
         await self._wait(_RELEASE_SECONDS)

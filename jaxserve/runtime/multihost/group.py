@@ -75,7 +75,7 @@ class Group:
             raise StartupError(f"Host {self._args.node_rank} takes no requests. Start it with `jaxserve serve`.")
         self._secret = read_secret()
         with beating(partial(send, Alive())):
-            self._identity = identify(self._args, start.files)
+            self._identity = identify(self._args, start.files, start.stores)
         files, named = start.files, str(Path(self._args.model).expanduser().resolve())
         self._checkpoint = None if start.is_first or files.repository or files.folder == named else files.folder
         # A loss has to be noticed before the front's watchdog takes it for a step that hangs.
@@ -188,7 +188,7 @@ class Group:
             handshakes.release()
         with contextlib.closing(channel), contextlib.suppress(ChannelError):
             load_format = None if self._start.is_first else self._args.load_format
-            channel.send(Welcome(checkpoint=self._checkpoint, load_format=load_format))
+            channel.send(Welcome(checkpoint=self._checkpoint, load_format=load_format, identity=self._identity))
             channel.bear_silence(_REJOIN_SECONDS)  # It now reads its model.
             if not isinstance(join := channel.receive(), Join):
                 return

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import jax
@@ -26,17 +27,22 @@ _PATIENCE = (
 """XLA would abort the process if one GPU lagged 30 or 40 s behind another. It is for the watchdog to judge that."""
 
 
-def prepare_gpus(args: EngineArgs, graph_flags: list[str], on_progress: Callable[[], None], *, is_first: bool) -> None:
-    """Before a core opens its devices: set XLA up, and wait until their memory is free."""
+def prepare_gpus(args: EngineArgs, graph_flags: list[str]) -> int:
+    """Set XLA and the driver up, which takes no memory of a GPU. Returns how many of them this core will open."""
     if not _choose_platform(args):
-        return
+        return 0
     _set_up_xla(graph_flags)
     count = args.tensor_parallel_size // args.nnodes
     present = cuda_driver.count_gpus()
     if present > count:  # JAX would make a context on each, which takes memory.
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, range(count))))
+    return min(count, present)
+
+
+def wait_for_gpus(args: EngineArgs, count: int, on_progress: Callable[[], None], *, is_first: bool) -> None:
+    """Until their memory is free."""
     seconds = _FIRST_WAIT_SECONDS if is_first else _RECOVERY_WAIT_SECONDS
-    cuda_driver.wait_for_memory(min(count, present), args.gpu_memory_utilization, seconds, on_progress)
+    cuda_driver.wait_for_memory(count, args.gpu_memory_utilization, seconds, on_progress)
 
 
 def open_devices(args: EngineArgs) -> list[jax.Device]:
@@ -142,6 +148,7 @@ def nvidia_driver(root: Path = Path("/")) -> int | None:
     return 0 if any((root / sign).exists() for sign in signs) else None
 
 
+@cache
 def installed_cuda_plugins() -> list[str]:
     names = {(package.name or "").replace("_", "-") for package in importlib.metadata.distributions()}
     return [extra for extra in OLDEST_DRIVER if f"jax-{extra}-plugin" in names]

@@ -1,9 +1,11 @@
 """A model between its blueprint and its weights: its kernels are chosen, and its checkpoint is open but not read."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 
@@ -18,10 +20,17 @@ from jaxserve.models.decoder import Decoder
 from jaxserve.models.flops import weights_of
 from jaxserve.models.layers.linear import Matrices
 from jaxserve.models.weights import find_modules
-from jaxserve.runtime.execution.adapter_slots import empty_the_slots
+from jaxserve.runtime.execution.adapter_slots import empty_the_slots, slots_of
 from jaxserve.runtime.startup.blueprint import Blueprint
 from jaxserve.runtime.startup.served_models import LoadedModel
 from jaxserve.runtime.startup.sizing import total_bytes
+
+
+class Remembered(NamedTuple):
+    """What is known of a model's weights that an earlier core has kept."""
+
+    name: str
+    layout: str
 
 
 class OpenedModel:
@@ -34,10 +43,12 @@ class OpenedModel:
         on_progress: Callable[[], None],
         *,
         is_first: bool,
+        remembered: Remembered | None = None,
     ) -> None:
-        """The first core has a long compile ahead, so it checks the checkpoint now."""
-        self._tensors = _open(blueprint, on_progress)
-        self._weights_when_opened = _name_the_weights(blueprint) if is_first else None
+        """The first core has a long compile ahead, so it checks the checkpoint now. Kept weights need no file."""
+        self.remembered = remembered
+        self._tensors = None if remembered else _open(blueprint, on_progress)
+        self._weights_when_opened = _name_the_weights(blueprint) if is_first and not remembered else None
         if self._tensors is not None:
             blueprint = blueprint.knowing(self._tensors)
         self.member = LoadedModel(blueprint, build(blueprint))
@@ -45,6 +56,16 @@ class OpenedModel:
         self._own = nnx.clone(self.member.model, variables=False)
         if is_first and self._tensors is not None:
             account_for_every_tensor(self._own, self._tensors)
+        self._variables = _fixed_variables(self._own)
+        self.abstract: list[jax.ShapeDtypeStruct] = [variable.get_value() for variable in self._variables]
+        if remembered and remembered.layout != self._describe_layout():  # A kernel has fallen back since.
+            self.remembered = None
+            self._tensors = _open(blueprint, on_progress)
+
+    @property
+    def weights(self) -> list[jax.Array]:
+        """Those of `abstract`, once they are loaded."""
+        return [variable.get_value() for variable in self._variables]
 
     @property
     def bytes_to_read(self) -> int:
@@ -57,12 +78,20 @@ class OpenedModel:
             load_weights(self._own, self._tensors, advance)
         empty_the_slots(self._own)
 
+    def set_weights(self, arrays: Iterable[jax.Array | jax.ShapeDtypeStruct]) -> None:
+        for variable, array in zip(self._variables, arrays, strict=True):
+            variable.set_value(array)
+        empty_the_slots(self._own)
+
+    def to_remember(self) -> Remembered:
+        return Remembered(self.identify().weights, self._describe_layout())
+
     def identify(self) -> ModelIdentity:
         """Once the weights are loaded, so that files which were replaced meanwhile are noticed."""
         blueprint, model = self.member
         layout = model.layout
         schemes = [stack.scheme for stack in find_modules(model, Matrices)]
-        weights = _name_the_weights(blueprint)
+        weights = self.remembered.name if self.remembered else _name_the_weights(blueprint)
         if self._weights_when_opened not in (None, weights):
             raise StartupError(f"The weights in {blueprint.files.folder} changed during start-up. Start again.")
         return ModelIdentity(
@@ -71,6 +100,18 @@ class OpenedModel:
             dtype=jnp.dtype(layout.dtype).name,
             layout=digest([repr((layout.mesh.size, layout.expert_parallel, layout.backend)).encode()]),
         )
+
+    def _describe_layout(self) -> str:
+        arrays = [(array.shape, array.dtype, array.sharding.spec) for array in self.abstract]
+        layout = self._own.layout
+        return digest([repr((layout.mesh.size, layout.backend, arrays)).encode()])
+
+
+def _fixed_variables(model: Decoder) -> list[nnx.Variable]:
+    """All but the adapters' slots, which are each core's own to write."""
+    slots = set(map(id, slots_of(model)))
+    variables = {id(node): node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)}
+    return [variable for variable in variables.values() if id(variable.get_value()) not in slots]
 
 
 def _open(blueprint: Blueprint, on_progress: Callable[[], None]) -> Mapping[str, Tensor] | None:

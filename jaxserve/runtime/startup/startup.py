@@ -18,7 +18,7 @@ from jaxserve.models.decoder import Decoder
 from jaxserve.models.flops import Flops, weights_of
 from jaxserve.models.sharding import make_mesh
 from jaxserve.pallas_kernels.attention.kernel import AttentionKernel
-from jaxserve.protocol.messages import Alive, CheckingKernel, CoreInfo, CudaGraphs, Ready, Start, ToFront
+from jaxserve.protocol.messages import Alive, CheckingKernel, CoreInfo, CudaGraphs, Ready, StandingBy, Start, ToFront
 from jaxserve.runtime.core import Device, StepCost
 from jaxserve.runtime.drafting.proposer import TargetRunner, proposer_for
 from jaxserve.runtime.execution.adapter_slots import AdapterSlots
@@ -38,11 +38,13 @@ from jaxserve.runtime.startup.devices import (
     prepare_gpus,
     refuse_unless_alike,
     unused_memory,
+    wait_for_gpus,
 )
 from jaxserve.runtime.startup.kernel_choice import KernelChooser
 from jaxserve.runtime.startup.opening import OpenedModel
 from jaxserve.runtime.startup.served_models import LoadedModel, ServedModels
 from jaxserve.runtime.startup.store_opening import open_copier
+from jaxserve.runtime.weight_store.store import WeightStore
 from jaxserve.telemetry.logs import is_json
 from jaxserve.telemetry.progress import progress_bar
 
@@ -60,12 +62,15 @@ def start(
     if args.swap_space is None and (borrowed or not message.stores):  # No later core could use a page store.
         args = replace(args, swap_space=0.0)
     blueprint = Blueprint.read(args, message.files, message.draft_files)
+    store = WeightStore(message.stores if args.keep_weights and not borrowed else None, args)
+    blueprint = store.blueprint() or _read_blueprint(args, message)
     proposer = proposer_for(args)
-    if proposer:
-        blueprint = replace(blueprint, draft=proposer.draft_blueprint(blueprint, message.draft_files))
     graphs = compiling.choose_graphs(args)
     if not borrowed:
-        prepare_gpus(args, compiling.graph_flags(graphs), on_progress, is_first=message.is_first)
+        num_gpus = prepare_gpus(args, compiling.graph_flags(graphs))
+        if message.is_standby and not store.is_used_in_place:  # What follows takes memory that is still in use.
+            send(StandingBy())
+        wait_for_gpus(args, num_gpus, on_progress, is_first=message.is_first)
     devices = borrowed or open_devices(args)
     defaults = defaults_for(devices[0])
     is_gpu = not defaults.has_host_memory
@@ -81,7 +86,7 @@ def start(
         whole = int(memory / args.gpu_memory_utilization) if memory else host_share
         refuse_unless_it_fits(blueprint, message.files, Machine(memory=whole, defaults=defaults))
 
-    opened = _open_models(blueprint, devices, message, send, kernel)
+    opened = _open_models(blueprint, devices, message, send, kernel, store)
     served = ServedModels(*(each.member for each in opened))
     if message.is_first:
         served.target.blueprint.quantisation.log_activations(served.target.model)
@@ -89,9 +94,10 @@ def start(
     shapes = programs[0].shapes
 
     with _progress_bar("Loading weights", sum(each.bytes_to_read for each in opened), message, on_progress) as advance:
-        for member in opened:
-            member.load(advance)
+        store.load(opened, advance)
     identity = opened[0].identify()
+    if message.identity in (None, identity):  # The front refuses any other.
+        store.keep(opened, on_progress)
 
     of_every_host(args, "loaded", True)  # A collective would give up on a host that is still on its way.
     runners = list(map(_new_runner, served.models, programs, executables))
@@ -121,6 +127,13 @@ def start(
     )
 
 
+def _read_blueprint(args: EngineArgs, message: Start) -> Blueprint:
+    blueprint = Blueprint.read(args, message.files, message.draft_files)
+    if proposer := proposer_for(args):
+        return replace(blueprint, draft=proposer.draft_blueprint(blueprint, message.draft_files))
+    return blueprint
+
+
 def _log_graphs(graphs: CudaGraphs, *, is_gpu: bool) -> None:
     if graphs == "none" and not is_gpu:
         logger.warning("enforce_eager has no effect on a CPU, which has no CUDA graphs.")
@@ -133,7 +146,12 @@ def _log_graphs(graphs: CudaGraphs, *, is_gpu: bool) -> None:
 
 
 def _open_models(
-    blueprint: Blueprint, devices: list[jax.Device], message: Start, send: _Send, kernel: AttentionKernel | None
+    blueprint: Blueprint,
+    devices: list[jax.Device],
+    message: Start,
+    send: _Send,
+    kernel: AttentionKernel | None,
+    store: WeightStore,
 ) -> list[OpenedModel]:
     """The target, and any that drafts for it."""
     args = blueprint.args
@@ -146,7 +164,8 @@ def _open_models(
         return known.build(mesh, replace(backend, attention=kernel or backend.attention))
 
     open_model = partial(OpenedModel, on_progress=partial(send, Alive()), is_first=message.is_first)
-    opened = [open_model(blueprint, partial(build, chooser_args=args, is_checked=not message.is_first))]
+    build_target = partial(build, chooser_args=args, is_checked=not message.is_first)
+    opened = [open_model(blueprint, build_target, remembered=store.remembered(0))]
     if blueprint.draft:
         # Its shapes are not the target's, so its kernels are checked at every start, and may fall back on their own.
         wanted: dict[str, Any] = {
@@ -154,8 +173,8 @@ def _open_models(
             for option in ("attention_backend", "matmul_backend")
             if getattr(args, option) in ("pallas", "native")
         }
-        draft_args = replace(args, **wanted)
-        opened.append(open_model(blueprint.draft, partial(build, chooser_args=draft_args, is_checked=False)))
+        build_draft = partial(build, chooser_args=replace(args, **wanted), is_checked=False)
+        opened.append(open_model(blueprint.draft, build_draft, remembered=store.remembered(1)))
     return opened
 
 

@@ -167,7 +167,8 @@ def test_a_core_takes_its_share_of_its_own_gpus_in_one_piece_and_keeps_the_users
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_executable_terminate_timeout=5")
     args = EngineArgs("any", tensor_parallel_size=2)
-    devices.prepare_gpus(args, compiling.graph_flags("none"), lambda: None, is_first=True)
+    count = devices.prepare_gpus(args, compiling.graph_flags("none"))
+    devices.wait_for_gpus(args, count, lambda: None, is_first=True)
     assert settings == {"jax_cuda_visible_devices": "0,1"}
     assert "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ and "PREALLOCATE is not used" in caplog.text
     assert os.environ["XLA_FLAGS"].endswith("_timeout=5 --xla_gpu_enable_command_buffer=")

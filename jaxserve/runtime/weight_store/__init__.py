@@ -1,0 +1,1 @@
+"""Weights that outlive a core, in memory that its front holds."""
