@@ -34,6 +34,9 @@ type Action = Literal[
 ]
 
 
+STORE_ACTIONS: tuple[Action, ...] = "kill_in_a_copy", "flipped_byte", "full_store"
+
+
 class Fault(msgspec.Struct, frozen=True):
     action: Action
     prompt: list[int] = []

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.bench.chaos import store_faults
-from jaxserve.bench.chaos.faults import FOLDER_VARIABLE, Action, Fault, FaultFolder
+from jaxserve.bench.chaos.faults import FOLDER_VARIABLE, STORE_ACTIONS, Action, Fault, FaultFolder
 from jaxserve.errors import StartupError
 from jaxserve.pallas_kernels.attention.pool_types import to_pool
 from jaxserve.protocol.messages import Add, CheckingKernel, StandingBy, Start, ToFront
@@ -83,7 +83,7 @@ class FaultyCore(Core):
             page = chunk.sequence.tables[0][(chunk.end - 1) // self.device.limits.page_size]
             cache = self._runner.cache
             self._runner.cache = cache._replace(pool=self._spoil_page(cache.pool, np.int32(page)))
-        for fault in _due(store_faults.ACTIONS, lambda fault: _victims(fault, step)):
+        for fault in _due(STORE_ACTIONS, lambda fault: _victims(fault, step)):
             assert self._store
             store_faults.strike(fault.action, self._store)
         faults = list(_due(_IN_A_STEP, lambda fault: _victims(fault, step)))

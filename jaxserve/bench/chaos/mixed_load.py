@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections import Counter
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import aiohttp
@@ -16,6 +17,9 @@ FIRST_ORDINARY_TOKEN = 40
 
 _NUM_REQUESTS = 24
 _HANG_UP_SHARE = 0.1
+_FRESH_SHARE = 0.3
+"""These get a salt of their own, so that pages keep being computed, stored and evicted."""
+_GRAMMAR = {"structured_outputs": {"regex": "([a-f]{2,5} ){100}"}}
 _KINDS: list[dict[str, Any]] = [
     {"temperature": 0},
     {"temperature": 1},
@@ -35,9 +39,24 @@ class _Answer:
     logprobs: tuple[float, ...]
 
 
+@dataclass(frozen=True)
+class Variety:
+    """What the server can do beside plain sampling."""
+
+    has_grammars: bool = False
+    adapters: tuple[str, ...] = ()
+
+
 class MixedLoad:
     def __init__(
-        self, session: aiohttp.ClientSession, url: str, info: dict[str, str], *, seed: int, longest: int
+        self,
+        session: aiohttp.ClientSession,
+        url: str,
+        info: dict[str, str],
+        *,
+        seed: int,
+        longest: int,
+        variety: Variety = Variety(),  # noqa: B008
     ) -> None:
         self.outcomes: Counter[str] = Counter()
         """`identical`, `hung up`, `failed`, and, once `judge` has run, `near-tie` and `corrupt`."""
@@ -58,6 +77,12 @@ class MixedLoad:
             | {"logprobs": 0, "return_token_ids": True}
             for number in range(_NUM_REQUESTS)
         ]
+        # A stream that differs is judged by scoring it, which cannot take a grammar's masks into account.
+        if variety.has_grammars and self._has_equal_bits:
+            for body in self._bodies[::5]:
+                body.update(_GRAMMAR)
+        for body, adapter in zip(self._bodies[1::4], cycle(variety.adapters), strict=False):
+            body["model"] = adapter
         self._references: list[list[_Answer]] = []
         self._doubtful: list[tuple[int, list[_Answer]]] = []
 
@@ -70,7 +95,8 @@ class MixedLoad:
     async def one_request(self) -> None:
         number = self._random.randrange(_NUM_REQUESTS)
         hangs_up = self._random.random() < _HANG_UP_SHARE
-        stream = await self._send(self._bodies[number], self._random.randrange(4) if hangs_up else None)
+        salt = {"cache_salt": str(self._random.random())} if self._random.random() < _FRESH_SHARE else {}
+        stream = await self._send(self._bodies[number] | salt, self._random.randrange(4) if hangs_up else None)
         if stream.error:
             self.outcomes["failed"] += 1
             self.errors.append(stream.error)
@@ -102,6 +128,8 @@ class MixedLoad:
         if len(answer.tokens) != len(reference.tokens) or answer.tokens == reference.tokens:
             return False
         scoring = {"prompt": [*body["prompt"], *answer.tokens], "max_tokens": 0, "echo": True, "logprobs": 0}
+        if "model" in body:
+            scoring["model"] = body["model"]
         expected = (await self._send(scoring)).choices[0]["logprobs"]["token_logprobs"][len(body["prompt"]) :]
         return all(abs(got - wanted) < self._tolerance for got, wanted in zip(answer.logprobs, expected, strict=True))
 

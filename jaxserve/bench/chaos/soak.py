@@ -9,7 +9,8 @@ import psutil
 from rich.table import Table
 
 from jaxserve.bench.chaos.injection import find_problems, outcome_table
-from jaxserve.bench.chaos.mixed_load import MixedLoad
+from jaxserve.bench.chaos.leaks import private_mib
+from jaxserve.bench.chaos.mixed_load import MixedLoad, Variety
 from jaxserve.bench.client import open_session
 from jaxserve.bench.server_process import ServerProcess
 
@@ -39,10 +40,11 @@ class SoakResult:
 
 
 async def run_soak(
-    server: ServerProcess, *, requests: int, clients: int, seed: int, on_request: Callable[[], None]
+    server: ServerProcess, variety: Variety, *, requests: int, clients: int, seed: int, on_request: Callable[[], None]
 ) -> SoakResult:
     async with open_session() as session:
-        load = MixedLoad(session, server.url, server.metrics().labels("jaxserve:core_info"), seed=seed, longest=16)
+        info = server.metrics().labels("jaxserve:core_info")
+        load = MixedLoad(session, server.url, info, seed=seed, longest=16, variety=variety)
         await load.record_references()
 
         async def send(count: int) -> Holdings:
@@ -72,7 +74,5 @@ def _measure(server: ServerProcess) -> Holdings:
     front = psutil.Process(server.process.pid)
     family = [front, *front.children(recursive=True)]
     descriptors = sum(process.num_fds() for process in family)
-    # Shared pages are libraries, which the kernel brings in and drops as it pleases.
-    memories = (process.memory_info() for process in (front, *map(psutil.Process, server.core_pids)))
-    front_mib, *core_mibs = ((memory.rss - getattr(memory, "shared", 0)) / 2**20 for memory in memories)
-    return Holdings(len(family), descriptors, front_mib, sum(core_mibs))
+    cores = map(psutil.Process, server.core_pids)
+    return Holdings(len(family), descriptors, private_mib(front), sum(map(private_mib, cores)))

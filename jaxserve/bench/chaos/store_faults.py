@@ -13,8 +13,6 @@ from jaxserve.bench.chaos.faults import Action
 from jaxserve.runtime.cache.page_store import PageStore
 from jaxserve.runtime.cache.shelf import Shelf
 
-ACTIONS: tuple[Action, ...] = "kill_in_a_copy", "flipped_byte", "full_store"
-
 _NEWEST_DAMAGED = 64
 
 
