@@ -5,6 +5,7 @@ import math
 import os
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -112,11 +113,13 @@ def _embed(parsed: argparse.Namespace) -> "EmbeddingReport":
 
     async def over_http() -> tuple[str, int, float]:
         key = parsed.api_key or os.environ.get("JAXSERVE_API_KEY")
-        options = {"batch_size": parsed.batch_size or 32, "concurrency": parsed.max_concurrency or 4, "api_key": key}
+        embed = partial(
+            embed_over_http, batch_size=parsed.batch_size or 32, concurrency=parsed.max_concurrency or 4, api_key=key
+        )
         async with server_target(parsed.base_url, model=getattr(parsed, "model", None), api_key=key) as target:
-            await embed_over_http(parsed.base_url, target.model, ["Hello"], **options)
+            await embed(parsed.base_url, target.model, ["Hello"])
             started = time.monotonic()
-            _, tokens = await embed_over_http(parsed.base_url, target.model, passages, **options)
+            _, tokens = await embed(parsed.base_url, target.model, passages)
             return target.model, tokens, time.monotonic() - started
 
     if args:

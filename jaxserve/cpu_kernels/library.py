@@ -15,7 +15,8 @@ from jaxserve.config.machine import usable_processors
 from jaxserve.cpu_kernels.targets import LIBRARY_PACKAGE, Target, library_name
 
 _KERNELS = (
-    *("matmul", "take_rows", "attention", "whole_attention", "head_products", "convolve", "delta_rule", "mamba", "sample"),
+    *("matmul", "take_rows", "attention", "whole_attention", "head_products"),
+    *("convolve", "delta_rule", "mamba", "sample"),
     *("norm", "rope_angles", "rotate", "activate", "route", "weighted_sum", "low_rank"),
 )
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18

@@ -222,7 +222,7 @@ def _from_tokens(files: ModelFiles, words: list[str], method: Any) -> Pooler:
         tokenizer = Tokenizer.from_file(str(Path(files.folder, "tokenizer.json")))
     except Exception as error:  # The library raises nothing narrower.
         raise StartupError(f"classifier_from_token needs the model's tokenizer.json: {error}.") from error
-    tokens = tuple(tokenizer.token_to_id(word) for word in words)
+    tokens: tuple[Any, ...] = tuple(tokenizer.token_to_id(word) for word in words)
     if None in tokens:
         raise StartupError(f"classifier_from_token has {brief(words[tokens.index(None)])}, which is not one token.")
     labels = words[1:] if is_difference else words

@@ -131,7 +131,7 @@ class ExpertsConfig:
         fields.require("scoring_func", "sigmoid")
         fields.require("topk_method", "noaux_tc")
         size = fields.size("moe_intermediate_size")
-        common = {
+        common: dict[str, Any] = {
             "count": fields.size("n_routed_experts"),
             "active": fields.size("num_experts_per_tok"),
             "intermediate_size": size,

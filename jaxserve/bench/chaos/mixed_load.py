@@ -56,7 +56,7 @@ class MixedLoad:
         *,
         seed: int,
         longest: int,
-        variety: Variety = Variety(),  # noqa: B008
+        variety: Variety = Variety(),
     ) -> None:
         self.outcomes: Counter[str] = Counter()
         """`identical`, `hung up`, `failed`, and, once `judge` has run, `near-tie` and `corrupt`."""

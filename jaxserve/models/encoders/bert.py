@@ -35,7 +35,7 @@ class Bert(Encoder):
     def read_config(cls, fields: Fields, **particulars: Any) -> EncoderConfig:
         fields.require("position_embedding_type", "absolute")
         fields.require("is_decoder", False)
-        usual = {
+        usual: dict[str, Any] = {
             "rope": None,
             "norm_epsilon": fields.get("layer_norm_eps", float),
             "attention_bias": True,
@@ -118,7 +118,7 @@ class DistilBert(Bert):
 
     @classmethod
     def read_config(cls, fields: Fields, **particulars: Any) -> EncoderConfig:
-        usual = {
+        usual: dict[str, Any] = {
             "hidden_size": fields.size("dim"),
             "intermediate_size": fields.size("hidden_dim"),
             "num_hidden_layers": fields.size("n_layers"),

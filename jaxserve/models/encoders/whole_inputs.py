@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxserve.models.batch import Batch, Rows
-from jaxserve.models.caches import Addresses, Cache
+from jaxserve.models.caches import Addresses, Cache, CacheSpec
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.encoders.encoder import Encoder
 from jaxserve.models.encoders.head import PoolingHead
@@ -57,6 +57,7 @@ def pooled_outputs(model: Decoder, inputs: WholeInputs, *, page_size: int) -> Ve
     )
     specs = [spec for spec in dict.fromkeys(model.cache_specs) if isinstance(spec, KeyValueSpec)]
     backend = model.layout.backend
+    kernels: dict[CacheSpec, Any]
     if model.config.is_causal and backend.whole_attention.name == "xla" and backend.attention.name != "xla":
         kernels = {spec: _through_pages(model.layout, spec, starts, positions, page_size) for spec in specs}
     else:

@@ -61,7 +61,6 @@ def start(
     args = EngineArgs(**message.args)
     if args.swap_space is None and (borrowed or not message.stores):  # No later core could use a page store.
         args = replace(args, swap_space=0.0)
-    blueprint = Blueprint.read(args, message.files, message.draft_files)
     store = WeightStore(message.stores if args.keep_weights and not borrowed else None, args)
     blueprint = store.blueprint() or _read_blueprint(args, message)
     proposer = proposer_for(args)

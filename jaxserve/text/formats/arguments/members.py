@@ -8,7 +8,7 @@ from jaxserve.text.formats.lark import Lark
 from jaxserve.text.formats.schemas import asks_only
 from jaxserve.text.grammars.json_schemas import Schema
 
-_NEVER = False, {"enum": []}
+_NEVER: tuple[Schema | bool, ...] = (False, {"enum": []})
 """The schemas that no value fits."""
 _MOST_KEYS = 64  # Each has a bit of the rules' state, which says that it has been written.
 
