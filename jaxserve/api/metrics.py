@@ -38,6 +38,7 @@ class _EngineCollector(Collector):
         yield self._gauge("vllm:num_requests_waiting", "Sequences that wait for one.", waiting)
         yield self._gauge("vllm:kv_cache_usage_perc", "Share of the pool in use, 0 to 1.", front.pool_usage)
         yield self._gauge("jaxserve:page_store_bytes", "The memory that it has taken.", front.replicas.page_store_bytes)
+        yield self._gauge("jaxserve:weight_store_bytes", "0 if none are kept.", front.replicas.weight_store_bytes)
         yield self._gauge(
             "vllm:cache_config_info",
             "The pool's settings.",

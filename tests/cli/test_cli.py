@@ -57,12 +57,13 @@ def test_sampling_defaults_can_be_overridden(tiny_model, quick_cores):
 
 
 # This seed starts with one fault for each way of injecting them. tests/engine/recovery/test_recovery.py has every kind.
-@pytest.mark.parametrize("faults", [4, pytest.param(12, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("faults", [6, pytest.param(17, marks=pytest.mark.exhaustive)])
 def test_a_short_chaos_run_keeps_the_promise(tiny_model, capsys, faults):
-    options = "--standby-core", "--step-timeout=3", "--seed=212", f"--faults={faults}"
+    options = "--standby-core", "--step-timeout=3", "--seed=447", f"--faults={faults}"
     assert main(["chaos", tiny_model, *flags(TINY), *options]) == 0
     printed = capsys.readouterr().out
-    assert all(text in printed for text in ("poison request", "SIGKILL", "scheduler_error", "NaN", "The promise held."))
+    kinds = "poison request", "SIGKILL", "scheduler_error", "NaN", "flipped_byte", "files overwritten"
+    assert all(text in printed for text in (*kinds, "The promise held."))
 
 
 @pytest.mark.parametrize("requests", [800, pytest.param(2000, marks=pytest.mark.exhaustive)])

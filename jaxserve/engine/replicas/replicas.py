@@ -22,6 +22,7 @@ from jaxserve.errors import EngineUnavailableError, StartupError
 from jaxserve.files.model_files import ModelFiles
 from jaxserve.protocol.messages import CoreInfo
 from jaxserve.protocol.stores import Stores
+from jaxserve.protocol.weights_manifest import is_sealed
 from jaxserve.telemetry.tracing import Trace
 
 logger = logging.getLogger(__name__)
@@ -66,6 +67,11 @@ class Replicas:
     def page_store_bytes(self) -> int:
         stores = self.recipe.stores
         return os.fstat(stores.pages).st_blocks * 512 if stores else 0
+
+    @property
+    def weight_store_bytes(self) -> int:
+        stores = self.recipe.stores
+        return os.fstat(stores.weights).st_size if stores and is_sealed(stores) else 0
 
     def refuses(self, request: Request) -> bool:
         return any(supervisor.blame.refuses(request) for supervisor in self.supervisors)
