@@ -217,6 +217,8 @@ class CoreInfo(Struct, frozen=True, kw_only=True):
     """A request's tokens and logprobs do not depend on how it is batched."""
     short_context: int | None = None
     """With LongRoPE, a sequence of more tokens than this turns all its keys by other angles."""
+    max_picture_tokens: int = 0
+    """The most placeholders that one Picture may have. 0 if no vision tower is loaded."""
     identity: ModelIdentity = ModelIdentity()
 
 
@@ -244,6 +246,8 @@ class StepStarted(_Message, frozen=True):
     work: float
     """A rough cost, in floating-point operations."""
     drafting_ids: list[int] = []
+    encoding_ids: list[int] = []
+    """Those of `ids` on whose pictures the tower works in this step. They may have no token in it, and nor may any."""
 
 
 class TokenScores(Struct, frozen=True, array_like=True):
@@ -273,6 +277,8 @@ class StepFinished(_Message, frozen=True):
     """A sequence that got its first turn, its tokens looked up in the prefix cache, and those found."""
     drafts: list[tuple[int, int]] = []
     """For each sequence that had drafts: how many, and how many were kept."""
+    pictures_encoded: int = 0
+    """Those that the tower finished in this step. One that is found in a cache does not count."""
     num_running: int = 0
     pages_in_use: int = 0
     preemptions: int = 0
