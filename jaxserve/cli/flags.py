@@ -42,7 +42,7 @@ def add_flags(parser: argparse.ArgumentParser, declaration: type, *, hidden: boo
         elif typing.get_origin(kind) is list:
             settings |= {"nargs": "+", "action": Texts, "metavar": "TEXT"}
         elif typing.get_origin(kind) is dict:
-            settings |= {"type": json_object, "metavar": "JSON"}
+            settings |= {"type": _counts if option.name == "limit_mm_per_prompt" else json_object, "metavar": "JSON"}
         elif kind is int:
             settings |= {"type": partial(_count_or_synonym, option.name), "metavar": "N"}
         else:
@@ -97,7 +97,7 @@ def server_command(parsed: argparse.Namespace) -> tuple[str, list[str]]:
     return model, [
         f"--{'' if value else 'no-'}{name}"
         if isinstance(value, bool)
-        else f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
+        else f"--{name}={json.dumps(value) if isinstance(value, dict | list) else value}"
         for name, value in named.items()
     ]
 
@@ -137,6 +137,13 @@ def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError("""must be a JSON object, such as '{"key": 1}'""")
     return value
+
+
+def _counts(text: str) -> dict[str, Any]:
+    """JSON, or the form that older model cards have: image=4,video=0."""
+    if re.fullmatch(r"\w+=\d+(, ?\w+=\d+)*", text):
+        return {name: int(number) for name, number in re.findall(r"(\w+)=(\d+)", text)}
+    return json_object(text)
 
 
 def positive(text: str) -> int:

@@ -2,11 +2,14 @@
 
 import json
 import logging
+import os
+import re
 from dataclasses import MISSING, dataclass
 from typing import Any, Literal
 
 from jaxserve.config.generation import check_overrides
 from jaxserve.config.options import check_options, option
+from jaxserve.config.pictures import idle_limits, read_picture_limit
 from jaxserve.config.pooling import read_pooler_config
 from jaxserve.config.speculation import complete_speculation
 from jaxserve.config.vllm import takes_vllm_keywords
@@ -182,6 +185,22 @@ class EngineArgs:
     max_loras: int = option(4, "The most adapters in one step. Others wait their turn.", group="Adapters", at_least=1)
     max_lora_rank: int = option(32, "The highest rank that an adapter may have.", group="Adapters", at_least=1)
 
+    limit_mm_per_prompt: dict[str, Any] | None = option(
+        None,
+        """The most pictures in a prompt: {"image": 4}. 0 leaves the vision tower unloaded. Default: 999.""",
+        group="Pictures",
+    )
+    language_model_only: bool = option(False, "The same as a limit of 0 pictures.", group="Pictures")
+    mm_processor_kwargs: dict[str, Any] | None = option(
+        None, """Replaces settings of the model's image processor: {"max_pixels": 1000000}.""", group="Pictures"
+    )
+    allowed_media_domains: list[str] | None = option(
+        None, "Fetch pictures from these hosts alone, which may be private. Default: any public one.", group="Pictures"
+    )
+    allowed_local_media_path: str | None = option(
+        None, "Let file:// URLs read pictures from this folder. Default: none may be read.", group="Pictures"
+    )
+
     step_timeout: float | None = option(
         None,
         "Seconds without a finished step before the core is replaced. Default: scaled from measured steps.",
@@ -220,6 +239,7 @@ class EngineArgs:
         read_pooler_config(self.pooler_config)
         if self.speculative_config is not None:
             self.speculative_config = complete_speculation(self.speculative_config)
+        self._check_pictures()
         self._check_hosts()
         self._check_roles()
         if self.gpu_memory_utilization > 1:
@@ -237,6 +257,11 @@ class EngineArgs:
         return None if self.max_model_len == AS_MUCH_AS_FITS else self.max_model_len
 
     @property
+    def picture_limit(self) -> int:
+        """The most pictures in a prompt. At 0, no vision tower is loaded."""
+        return 0 if self.language_model_only else read_picture_limit(self.limit_mm_per_prompt)
+
+    @property
     def pooling_options(self) -> dict[str, Any]:
         """The keywords of `read_pooler`."""
         pooling_type = read_pooler_config(self.pooler_config).pooling_type
@@ -246,6 +271,22 @@ class EngineArgs:
     def roles(self) -> list[str]:
         """By replica. Empty if all do both."""
         return [] if self.replica_roles is None else [role.strip() for role in self.replica_roles.split(",")]
+
+    def _check_pictures(self) -> None:
+        limit = read_picture_limit(self.limit_mm_per_prompt)
+        for notice in idle_limits(self.limit_mm_per_prompt):
+            logger.warning("%s", notice)
+        if self.limit_mm_per_prompt is not None:  # So that a copy repeats no notice.
+            self.limit_mm_per_prompt = {"image": limit}
+        for host in self.allowed_media_domains or ():
+            if not isinstance(host, str) or not re.fullmatch(
+                r"[\w.-]+|\[?[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:.]*\]?", host
+            ):
+                raise StartupError(f"Each of allowed_media_domains must be like example.com, and one is {brief(host)}.")
+        if folder := self.allowed_local_media_path:
+            self.allowed_local_media_path = os.path.realpath(os.path.expanduser(folder))
+            if self.node_rank == 0 and not os.path.isdir(self.allowed_local_media_path):
+                raise StartupError(f"allowed_local_media_path must be a folder, and is {brief(folder)}.")
 
     def _check_roles(self) -> None:
         if not self.roles:
