@@ -20,6 +20,7 @@ _UNCOMPARED = (
     *("master_port", "tokenizer", "skip_tokenizer_init", "chat_template", "generation_config", "seed"),
     *("override_generation_config", "step_timeout", "standby_core", "incident_dir", "incident_prompts"),
     *("disable_log_stats", "profile_dir", "scheduling_policy"),
+    *("allowed_media_domains", "allowed_local_media_path"),
 )
 """Only host 0's front reads the rest of these."""
 OF_THE_MODEL = "the digest of the model's config.json", "the digest of the model's weights"
