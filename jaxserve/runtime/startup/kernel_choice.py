@@ -153,7 +153,7 @@ class KernelChooser:
             operations["attention"] = NativeAttention, cpu_checks.check_latent_attention, [types]
         if self._model.cache_layout.num_recurrent_layers:
             operations["recurrence"] = NativeRecurrence, cpu_checks.check_recurrence, [()]
-        if isinstance(self._model.head, PoolingHead):
+        if find_modules(self._model, PoolingHead):
             operations["whole_attention"] = NativeWholeAttention, cpu_checks.check_whole_attention, [()]
         targets = self._targets()
         return {operation: self._native(operation, targets, *how) for operation, how in operations.items()}
