@@ -72,10 +72,11 @@ def run(parsed: argparse.Namespace) -> int:
         f"Weights, in {stored}": budget.weights,
         f"State for {limits.num_slots} sequences": budget.state,
         "Working memory, estimated": budget.working,
-        "KV cache": limits.num_pages * budget.page_bytes,
-        f"  one context of {context:,} tokens takes": limits.pages_for(context) * budget.page_bytes,
-        f"Compiling, {at_once} at a time, before all that": at_once * budget.compiling,
     }
+    if not blueprint.pooler:
+        rows["KV cache"] = limits.num_pages * budget.page_bytes
+        rows[f"  one context of {context:,} tokens takes"] = limits.pages_for(context) * budget.page_bytes
+    rows[f"Compiling, {at_once} at a time, before all that"] = at_once * budget.compiling
     print(f"{blueprint.family.ARCHITECTURES[0]} on {gpus}. Each GPU:\n")
     for title, size in rows.items():
         print(f"  {title:<44}{size / 2**30:8.2f} GiB")
@@ -86,7 +87,9 @@ def run(parsed: argparse.Namespace) -> int:
         )
         return 1
     _print_recovery(budget, parsed.gpu, args)
-    if budget.longest_context < context:
+    if blueprint.pooler:
+        print(f"\nIt fits, with inputs of up to {context:,} tokens. It keeps no cache.")
+    elif budget.longest_context < context:
         print(f"\nIt fits, with a context of up to {budget.longest_context:,} tokens.")
     else:
         print(f"\nIt fits. The KV cache holds {limits.num_pages / limits.pages_for(context):.1f} whole contexts.")
@@ -98,9 +101,10 @@ def _print_recovery(budget: "Budget", card: Card, args: EngineArgs) -> None:
     gpus_a_host = args.tensor_parallel_size // args.nnodes
     copies = {
         f"Weights, from {budget.weights * gpus_a_host / 2**30:.1f} GiB of the host's memory": budget.weights,
-        f"Each live context of {context:,} tokens": limits.pages_for(context) * budget.page_bytes,
-        "A whole KV cache of live contexts": limits.num_pages * budget.page_bytes,
     }
+    if budget.page_bytes:
+        copies[f"Each live context of {context:,} tokens"] = limits.pages_for(context) * budget.page_bytes
+        copies["A whole KV cache of live contexts"] = limits.num_pages * budget.page_bytes
     speed = card.bytes_per_second
     print(f"\nRecovery, an estimate for {speed / 1e9:.0f} GB/s to each GPU (PCIe {card.pcie_generation}):\n")
     for title, size in copies.items():

@@ -44,6 +44,13 @@ class XlaRowwise:
             inputs -= inputs.mean(-1, keepdims=True)
         return inputs * lax.rsqrt(jnp.mean(inputs * inputs, -1, keepdims=True) + epsilon) * scale
 
+    def layer_norm(
+        self, inputs: Array, scale: Array, bias: Array, *, epsilon: float, residual: Array | None = None
+    ) -> Array:
+        """Any `residual` is added to the inputs first."""
+        inputs = inputs if residual is None else residual + inputs
+        return self.norm(inputs, scale, epsilon=epsilon, subtracts_mean=True) + bias
+
     def rope_angles(
         self, positions: Int[Array, " tokens"], frequencies: Float[Array, " pairs"], magnitude: float
     ) -> tuple[Float[Array, "tokens 1 pairs"], Float[Array, "tokens 1 pairs"]]:

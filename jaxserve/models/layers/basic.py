@@ -85,9 +85,9 @@ class LayerNorm(RMSNorm):
         super().__init__(scope, size)
         self.bias = Vector(scope, [Part.whole("bias", size or scope.config.hidden_size)])
 
-    def __call__(self, hidden: Array, entry: Entry = 0) -> Array:
-        scaled = self.rowwise.norm(hidden, self.scale[entry], epsilon=self.epsilon, subtracts_mean=True)
-        return scaled + self.bias[entry]
+    def __call__(self, hidden: Array, entry: Entry = 0, residual: Array | None = None) -> Array:
+        scale, bias = self.scale[entry], self.bias[entry]
+        return self.rowwise.layer_norm(hidden, scale, bias, epsilon=self.epsilon, residual=residual)
 
 
 class MLP(nnx.Module):
@@ -126,12 +126,13 @@ class MLP(nnx.Module):
     def __call__(self, hidden: Array, at: Entry | RowTiles, batch: Batch | None = None) -> Array:
         """Experts' rows are not a batch's."""
         rows = batch.rows if batch else ALL_ROWS
-        inner = self.inner.fused(hidden, at, rows)
-        return self.down.fused(self._activate(inner), at, rows)
+        return self.down.fused(self._activated(hidden, at, rows), at, rows)
 
-    def _activate(self, inner: Array) -> Array:
+    def _activated(self, hidden: Array, at: Entry | RowTiles, rows: Rows) -> Array:
+        if not self.is_gated and self.activation != "relu2":
+            return self.inner.fused(hidden, at, rows, ACTIVATIONS[self.activation])
+        inner = self.inner.fused(hidden, at, rows)
         if self.activation == "relu2":  # Each product is rounded once, so XLA's bits are the same in any batch.
             gate, up = jnp.split(inner, 2, -1) if self.is_gated else (inner, 1)
             return jnp.square(jnp.maximum(gate, 0)) * up
-        kind = ACTIVATIONS[self.activation]
-        return self.rowwise.gate(self.gate or kind, inner) if self.is_gated else self.rowwise.activate(kind, inner)
+        return self.rowwise.gate(self.gate or ACTIVATIONS[self.activation], inner)

@@ -22,6 +22,7 @@ from jaxserve.models.layers.low_rank import LowRank, TrainedLowRank
 from jaxserve.models.weights import Entry, Part, Scheme, Scope, Source, Vector
 from jaxserve.pallas_kernels.matmul.matrix import CODES_PER_BYTE, Matrix, MatrixForm, RowTiles
 from jaxserve.pallas_kernels.matmul.xla import XlaMatmul
+from jaxserve.pallas_kernels.rowwise_xla import Activation
 
 type Axes = tuple[str | None, str | None]
 """The logical axes of a matrix's outputs and of its inputs."""
@@ -78,19 +79,33 @@ class Linear(nnx.Module):
         """Each part's outputs."""
         return jnp.split(self.fused(inputs, at, rows), self.edges[:-1], axis=-1)
 
-    def fused(self, inputs: Float[Array, "*rows inputs"], at: Entry | RowTiles, rows: Rows) -> Array:
+    def fused(
+        self,
+        inputs: Float[Array, "*rows inputs"],
+        at: Entry | RowTiles,
+        rows: Rows,
+        activation: Activation | None = None,
+    ) -> Array:
         """All the parts' outputs, side by side. With `RowTiles`, the rows are [tiles, height]."""
+        bias = self._bias(at)
+        is_one_product = len(self.runs) == 1 and self.low_rank is None
+        if bias is not None and is_one_product and not isinstance(at, RowTiles):
+            return self.runs[0].biased(inputs, at, rows, self.result_dtype, bias, activation)
         products = [run(inputs, at, rows, self.result_dtype) for run in self.runs]
         outputs = jnp.concatenate(products, -1).astype(jnp.float32)
-        if self.bias is not None:
-            biases = _flatten(self.bias.stack, self.bias.source.scope)
-            bias = biases[at.matrices, None] if isinstance(at, RowTiles) else self.bias[at]
-            # Of the devices whose partial sums will be added up, only one adds the bias.
-            is_first_share = self.layout.share_index(self.input_axis) == 0
-            outputs += jnp.where(is_first_share, bias, 0)
+        if bias is not None:
+            outputs += bias
         if self.low_rank is not None and not isinstance(at, RowTiles):
             outputs += self.low_rank(inputs, at, rows)
-        return outputs
+        return self.layout.backend.rowwise.activate(activation, outputs) if activation else outputs
+
+    def _bias(self, at: Entry | RowTiles) -> Array | None:
+        if self.bias is None:
+            return None
+        biases = _flatten(self.bias.stack, self.bias.source.scope)
+        bias = biases[at.matrices, None] if isinstance(at, RowTiles) else self.bias[at]
+        # Of the devices whose partial sums will be added up, only one adds the bias.
+        return jnp.where(self.layout.share_index(self.input_axis) == 0, bias, 0)
 
 
 class Matrices(nnx.Module):
@@ -137,19 +152,33 @@ class Matrices(nnx.Module):
 
     def __call__(self, inputs: Array, at: Entry | RowTiles, rows: Rows, result_dtype: Any) -> Array:
         matmul = self.layout.backend.matmul
-        inputs = inputs.astype(self.layout.operand_dtype)
-        if self.permutation is not None:
-            entries = at.matrices if isinstance(at, RowTiles) else at
-            order = _flatten(self.permutation, self.source.scope)[entries]
-            all_inputs = self.layout.gather(inputs, self.input_axis)
-            inputs = jnp.take_along_axis(all_inputs, order[..., None, :], -1, mode="clip")
+        inputs = self._operand(inputs, at)
         if isinstance(at, RowTiles):
             return matmul.grouped(inputs, self._matrix(), at, result_dtype=result_dtype)
         return matmul(inputs, self._matrix(), at, result_dtype=result_dtype, num_rows=rows.num_real)
 
+    def biased(
+        self, inputs: Array, at: Entry, rows: Rows, result_dtype: Any, bias: Array, activation: Activation | None
+    ) -> Array:
+        """A kernel may finish each output while it is still in the processor's cache."""
+        matmul = self.layout.backend.matmul
+        inputs = self._operand(inputs, at)
+        return matmul.biased(
+            inputs, self._matrix(), at, bias, activation, result_dtype=result_dtype, num_rows=rows.num_real
+        )
+
     def take_rows(self, rows: Int[Array, " rows"]) -> Float[Array, "rows inputs"]:
         """Of an embedding. A row that this device does not hold comes out as some other."""
         return self.layout.backend.matmul.take_rows(self._matrix(), rows, self.form.inputs)
+
+    def _operand(self, inputs: Array, at: Entry | RowTiles) -> Array:
+        inputs = inputs.astype(self.layout.operand_dtype)
+        if self.permutation is None:
+            return inputs
+        entries = at.matrices if isinstance(at, RowTiles) else at
+        order = _flatten(self.permutation, self.source.scope)[entries]
+        all_inputs = self.layout.gather(inputs, self.input_axis)
+        return jnp.take_along_axis(all_inputs, order[..., None, :], -1, mode="clip")
 
     def _find_form(self) -> MatrixForm:
         """Of one device's share of one matrix."""

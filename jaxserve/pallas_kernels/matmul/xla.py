@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from jaxserve.pallas_kernels.attention.pool_types import FP8, FP8_MAX, from_pool, to_pool
 from jaxserve.pallas_kernels.matmul.matrix import Declared, Matrix, MatrixForm, RowTiles
+from jaxserve.pallas_kernels.rowwise_xla import ACTIVATIONS, Activation
 
 _TILE_HEIGHTS = 16, 64, 256
 _INT8_MAX = 127  # As in vLLM. With compressed-tensors' 127.5, a row's largest input would lie on a tie.
@@ -68,6 +69,21 @@ class XlaMatmul:
         if one.output_scales is not None:
             return (multiply(jnp.float32) * one.output_scales).astype(result_dtype)
         return multiply(jnp.float32).astype(result_dtype) if matrix.activations else multiply(result_dtype)
+
+    def biased(
+        self,
+        inputs: Float[Array, "rows inputs"],
+        matrix: Matrix,
+        index: Int[Array, ""] | int,
+        bias: Float[Array, " outputs"],
+        activation: Activation | None,
+        *,
+        result_dtype: Any,
+        num_rows: Int[Array, ""] | None = None,
+    ) -> Float[Array, "rows outputs"]:
+        """The product plus a bias, through any activation, in float32. Rows from `num_rows` on are only finite."""
+        outputs = self(inputs, matrix, index, result_dtype=result_dtype, num_rows=num_rows).astype(jnp.float32) + bias
+        return ACTIVATIONS[activation](outputs) if activation else outputs
 
     def grouped(
         self, inputs: Float[Array, "tiles height inputs"], matrix: Matrix, tiles: RowTiles, *, result_dtype: Any

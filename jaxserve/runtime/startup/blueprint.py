@@ -105,7 +105,7 @@ class Blueprint:
             if without == (self.family, self.config, self.pooler):
                 logger.warning("%s in hf_overrides changes nothing in this model. Check its spelling.", brief(key))
         for option in _OF_THE_CACHE if self.pooler else ():
-            if getattr(self.args, option) != getattr(EngineArgs, option):
+            if getattr(self.args, option) not in (getattr(EngineArgs, option), 0):
                 logger.warning("%s has no effect on a model that embeds or classifies, which keeps no cache.", option)
 
     def open_tensors(self) -> dict[str, Tensor]:

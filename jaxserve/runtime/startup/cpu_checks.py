@@ -68,13 +68,17 @@ def check_matmul(
         first = jax.tree.map(lambda stack: stack[:1], matrix)
         return None if form.code else kernel.take_rows(first, jnp.arange(form.outputs), form.inputs)
 
+    def biased(kernel: XlaMatmul, inputs: jax.Array, matrix: Matrix) -> jax.Array:
+        return kernel.biased(inputs, matrix, 1, jnp.asarray(_normal(form.outputs)), None, result_dtype=jnp.float32)
+
     def multiply(inputs: jax.Array, matrix: Matrix) -> Any:
         product = kernel(inputs, matrix, jnp.asarray(indices), result_dtype=jnp.float32, num_rows=jnp.int32(rows))
-        return product, unpacked_rows(kernel, matrix)
+        return product, biased(kernel, inputs, matrix), unpacked_rows(kernel, matrix)
 
     def fall_back(inputs: jax.Array, matrix: Matrix) -> Any:
         first, second = (XlaMatmul()(inputs, matrix, index, result_dtype=jnp.float32) for index in (0, 1))
-        return jnp.where(indices[:, None], second, first).at[rows:].set(0), unpacked_rows(XlaMatmul(), matrix)
+        product = jnp.where(indices[:, None], second, first).at[rows:].set(0)
+        return product, biased(XlaMatmul(), inputs, matrix), unpacked_rows(XlaMatmul(), matrix)
 
     got, expected = _jit(multiply)(inputs, packed(kernel, form, plain)), _jit(fall_back)(inputs, plain)
     return difference(got, expected, _TOLERANCE if kernel.is_precise else _ROUNDED_TOLERANCE)
@@ -224,6 +228,7 @@ def check_rowwise(kernel: NativeRowwise, dtype: Any, *, rows: int = 5, size: int
         angles = rowwise.rope_angles(jnp.asarray(positions), jnp.abs(vector[: size // 2 - 1]) / 8, 1.5)
         return [
             [rowwise.norm(inputs + 1, jnp.asarray(vector), epsilon=0.1, subtracts_mean=mean) for mean in (False, True)],
+            rowwise.layer_norm(inputs, jnp.asarray(vector), jnp.asarray(vector[::-1]), epsilon=0.1, residual=inputs**2),
             [rowwise.rotate(inputs, Rotation(*angles, interleaved)) for interleaved in (False, True)],
             [rowwise.activate(kind, inputs) for kind in ACTIVATIONS],
             [rowwise.gate("silu", inputs), rowwise.gate("clamped_swiglu", inputs)],
