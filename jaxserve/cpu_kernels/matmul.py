@@ -21,6 +21,7 @@ from jaxtyping import Array, Float, Int
 from jaxserve.cpu_kernels.library import Library
 from jaxserve.pallas_kernels.matmul.matrix import CODES_PER_BYTE, Declared, Matrix, MatrixForm, RowTiles
 from jaxserve.pallas_kernels.matmul.xla import XlaMatmul
+from jaxserve.pallas_kernels.rowwise_xla import Activation
 
 PANEL = 16
 _PANELS_AT_ONCE = 4
@@ -82,6 +83,20 @@ class NativeMatmul(XlaMatmul):
         result_dtype: Any,
         num_rows: Int[Array, ""] | None = None,
     ) -> Float[Array, "rows outputs"]:
+        return self.biased(inputs, matrix, index, jnp.zeros(0), None, num_rows=num_rows).astype(result_dtype)
+
+    def biased(
+        self,
+        inputs: Float[Array, "rows inputs"],
+        matrix: Matrix,
+        index: Int[Array, " *rows"] | int,
+        bias: Float[Array, " outputs"],
+        activation: Activation | None,
+        *,
+        result_dtype: Any = jnp.float32,
+        num_rows: Int[Array, ""] | None = None,
+    ) -> Float[Array, "rows outputs"]:
+        """The product is never rounded to `result_dtype`. An empty bias adds nothing."""
         assert matrix.unpadded_outputs
         absent = jnp.zeros(0)
         scales, group_scales = matrix.scales, None
@@ -89,7 +104,7 @@ class NativeMatmul(XlaMatmul):
             scales, group_scales = matrix.output_scales, matrix.scales
             inputs = _in_whole_groups(inputs, matrix)
         groups = 1 if scales is None else scales.shape[-2]
-        outputs = self.library.call(
+        return self.library.call(
             "matmul",
             jax.ShapeDtypeStruct((len(inputs), matrix.unpadded_outputs), jnp.float32),
             inputs.astype(jnp.float32),
@@ -97,11 +112,12 @@ class NativeMatmul(XlaMatmul):
             jnp.int32(len(inputs) if num_rows is None else num_rows),
             matrix.values,
             *(absent if part is None else part for part in (scales, matrix.zeros, group_scales)),
+            bias,
+            activation=activation or "",
             code=matrix.code or matrix.values.dtype.name,
             group_size=inputs.shape[1] // groups,
             is_precise=int(self.is_precise),
         )
-        return outputs.astype(result_dtype)
 
     def grouped(
         self, inputs: Float[Array, "tiles height inputs"], matrix: Matrix, tiles: RowTiles, *, result_dtype: Any

@@ -20,9 +20,16 @@ class NativeRowwise(XlaRowwise):
     library: Library
 
     def norm(self, inputs: Array, scale: Array, *, epsilon: float, subtracts_mean: bool = False) -> Array:
-        return self.library.call(
-            "norm", _floats(*inputs.shape), inputs, scale, epsilon=float(epsilon), subtracts_mean=int(subtracts_mean)
-        )
+        return self._norm(inputs, None, scale, None, epsilon=float(epsilon), subtracts_mean=int(subtracts_mean))
+
+    def layer_norm(
+        self, inputs: Array, scale: Array, bias: Array, *, epsilon: float, residual: Array | None = None
+    ) -> Array:
+        return self._norm(inputs, residual, scale, bias, epsilon=float(epsilon), subtracts_mean=1)
+
+    def _norm(self, inputs: Array, *others: Array | None, **options: Any) -> Array:
+        arrays = (jnp.zeros(0) if array is None else array for array in others)
+        return self.library.call("norm", _floats(*inputs.shape), inputs, *arrays, **options)
 
     def rope_angles(self, positions: Array, frequencies: Array, magnitude: float) -> tuple[Array, Array]:
         table = _floats(len(positions), 1, len(frequencies))

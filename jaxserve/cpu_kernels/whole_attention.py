@@ -16,12 +16,22 @@ class NativeWholeAttention(XlaWholeAttention):
     library: Library
     name = "native"
 
-    def __call__(
+    def __call__(self, queries: Heads, keys: Heads, values: Heads, starts: Array, **options: Any) -> Heads:
+        sizes = {"kv_heads": keys.shape[1], "first_key": 0, "first_value": 0}
+        return self._attend((queries, keys, values), starts, queries.shape[1], sizes, **options)
+
+    def fused(self, heads: Heads, starts: Array, **options: Any) -> Heads:
+        """The kernel reads all three where they lie."""
+        count = heads.shape[1] // 3
+        sizes = {"kv_heads": count, "first_key": count, "first_value": 2 * count}
+        return self._attend((heads, heads, heads), starts, count, sizes, **options)
+
+    def _attend(
         self,
-        queries: Heads,
-        keys: Heads,
-        values: Heads,
+        arrays: tuple[Heads, Heads, Heads],
         starts: Array,
+        num_heads: int,
+        sizes: dict[str, int],
         *,
         reach: Reach,
         scale: float,
@@ -30,12 +40,14 @@ class NativeWholeAttention(XlaWholeAttention):
         biases: Array | None = None,
         dtype: Any = jnp.float32,
     ) -> Heads:
+        num_tokens, _, head_dim = arrays[0].shape
         return self.library.call(
             "whole_attention",
-            jax.ShapeDtypeStruct(queries.shape, jnp.float32),
-            *(queries, keys, values, starts),
+            jax.ShapeDtypeStruct((num_tokens, num_heads, head_dim), jnp.float32),
+            *arrays,
+            starts,
             *(jnp.zeros(0) if optional is None else optional for optional in (biases, sinks)),
             scale=float(scale),
             softcap=float(softcap or 0),
-            **reach._asdict(),
+            **reach._asdict() | sizes,
         )

@@ -91,6 +91,11 @@ class XlaWholeAttention:
         attended = jnp.where(places < starts[-1], sums / total, 0)
         return jnp.moveaxis(attended, 3, 1).reshape(-1, heads, head_dim)[:num_tokens]
 
+    def fused(self, heads: Float[Array, "tokens 3*heads head_dim"], starts: Array, **options: Any) -> Heads:
+        """Of queries, keys and values that one matmul has made, side by side and equally many."""
+        queries, keys, values = jnp.split(heads, 3, axis=1)
+        return self(queries, keys, values, starts, **options)
+
 
 def _keys_in_sight(starts: Array, places: Array, reach: Reach) -> tuple[Array, Array]:
     """Each query's first key and its last. Padding has a first that comes after its last."""

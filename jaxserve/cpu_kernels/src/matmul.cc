@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "activations.h"
 #include "call.h"
 #include "matmul_amx.h"
 #include "matmul_tile.h"
@@ -13,6 +14,7 @@
 namespace {
 
 constexpr int kTaskRows = 96;
+constexpr int kPageBytes = 4096;
 template <int Panels>
 constexpr int kPrefetchDistance = Panels == 2 ? 1024 : 256;
 
@@ -21,7 +23,9 @@ struct Operands {
   int64_t rows;            // Later rows are padding, and get zeros.
   Array values, scales, zeros;
   Array group_scales;  // NVFP4's. Its other scales are for whole outputs, so all else takes it for one group.
+  Array biases;        // Empty if there are none.
   Array outputs;
+  ActivateInPlace activate;  // Or null.
   int64_t group_size, usual_zero;
   bool is_precise;
 };
@@ -78,9 +82,13 @@ class Product : Operands {
 
   Problem run() {
     Scratch<Rows> runs(rows);
-    if (!runs || !words_ || !row_scales_) return kOutOfMemory;
+    if (!runs || !prepared_ || !row_scales_) return kOutOfMemory;
     int64_t num_runs = cut_into_runs(runs);
-    for_each_row(rows, inputs.dim(1), [&](int64_t row) { prepare(row); });
+    if (reads_in_place_) {
+      std::fill_n(&row_scales_[0], blocks_ * rows, F::kUnit);
+    } else {
+      for_each_row(rows, inputs.dim(1), [&](int64_t row) { prepare(row); });
+    }
     if (num_runs == rows) {
       multiply<kPanelsForLoneRows>(runs, num_runs);
     } else {
@@ -266,9 +274,21 @@ class Product : Operands {
   }
 
   template <int Panels>
+  void add_biases(int64_t count, int64_t first_panel, Sums<Panels> sums) const {
+    for (int column = 0; column < Panels * kPanel; column += kLanes) {
+      int64_t output = (first_panel + column / kPanel * (panels_ / Panels)) * kPanel + column % kPanel;
+      if (output >= width_) continue;
+      Floats bias = load_up_to(biases.as<float>() + output, width_ - output);
+      for (int64_t row = 0; row < count; row++) store(sums[row] + column, load<Floats>(sums[row] + column) + bias);
+    }
+  }
+
+  template <int Panels>
   void multiply_panels(const Rows& run, int64_t first_panel) const {
     alignas(kCacheLine) float sums[kTaskRows][Panels * kPanel];
     add_up<Panels>(run, run.matrix * panels_ + first_panel, sums);
+    if (biases.size()) add_biases<Panels>(run.count, first_panel, sums);
+    if (activate) activate(sums[0], run.count * Panels * kPanel);
     for (int number = 0; number < Panels; number++) {
       int64_t panel = first_panel + number * (panels_ / Panels), left = width_ - panel * kPanel;
       float* target = output_of(run, panel);
@@ -289,14 +309,19 @@ class Product : Operands {
   const int64_t blocks_ = groups_ * divide_up(group_steps_, kBlockSteps);
   // A second plane of integers holds what the first one's rounding lost, which makes 30 bits in all.
   const int planes_ = kIsInteger && is_precise ? 2 : 1;
-  // An odd number of cache lines, so that a tile's rows do not compete for one set of the cache.
-  const int64_t stride_ = (divide_up(values.dim(2) * F::kParts, 16) | 1) * 16;
-  const Scratch<uint32_t> words_{(planes_ * rows + 16) * stride_};  // A tile register reads 16 rows at once.
+  // Floats that need no padding are words already. But rows that lie whole pages apart would all compete for one set
+  // of the cache. Prepared rows lie an odd number of cache lines apart.
+  const bool reads_in_place_ = std::is_same_v<Math, FloatMath> && group_size == group_steps_ * F::kRun &&
+                               inputs.dim(1) * sizeof(float) % kPageBytes != 0;
+  const int64_t stride_ = reads_in_place_ ? inputs.dim(1) : (divide_up(values.dim(2) * F::kParts, 16) | 1) * 16;
+  // A tile register reads 16 rows at once.
+  const Scratch<uint32_t> prepared_{reads_in_place_ ? 0 : (planes_ * rows + 16) * stride_};
+  uint32_t* const words_ = reads_in_place_ ? inputs.as<uint32_t>() : prepared_;
   const Scratch<float> row_scales_{planes_ * blocks_ * rows};
 };
 
 Problem matmul(Call call) {
-  std::string_view code = call.text("code");
+  std::string_view code = call.text("code"), activation = call.text("activation");
   Operands operands = {call.argument(),
                        call.argument(),
                        call.scalar_argument(),
@@ -304,10 +329,13 @@ Problem matmul(Call call) {
                        call.argument(),
                        call.argument(),
                        call.argument(),
+                       call.argument(),
                        call.result(),
+                       find_activation(activation),
                        call.integer("group_size"),
                        code == "int4" ? 8 : 0,
                        call.integer("is_precise") != 0};
+  if (!activation.empty() && !operands.activate) return kUnknownActivation;
   operands.rows = std::clamp<int64_t>(operands.rows, 0, operands.inputs.dim(0));
   if (code == "bfloat16") return Product<BFloat16Weights>(operands).run();
   if (code == "float16") return Product<Float16Weights>(operands).run();

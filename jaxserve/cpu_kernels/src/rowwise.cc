@@ -8,13 +8,24 @@
 
 namespace {
 
+// Residuals are added before it and biases after, unless they are empty.
 Problem norm(Call call) {
-  Array inputs = call.argument(), scales = call.argument(), outputs = call.result();
+  Array inputs = call.argument(), residuals = call.argument(), scales = call.argument(), biases = call.argument();
+  Array outputs = call.result();
+  bool has_residuals = residuals.size(), has_biases = biases.size();
   int64_t size = inputs.dim(-1);
   float epsilon = call.real("epsilon");
   bool subtracts_mean = call.integer("subtracts_mean");
   for_each_row(inputs.size() / size, size, [&](int64_t row) {
     const float* source = inputs.as<float>() + row * size;
+    float* target = outputs.as<float>() + row * size;
+    if (has_residuals) {
+      const float* residual = residuals.as<float>() + row * size;
+      for (int64_t at = 0; at < size; at += kLanes) {
+        store_up_to(target + at, load_up_to(residual + at, size - at) + load_up_to(source + at, size - at), size - at);
+      }
+      source = target;
+    }
     Floats sums = 0, squares = 0;
     for (int64_t at = 0; subtracts_mean && at < size; at += kLanes) sums += load_up_to(source + at, size - at);
     float mean = total(sums) / size;
@@ -25,8 +36,9 @@ Problem norm(Call call) {
     float factor = 1 / sqrtf(total(squares) / size + epsilon);
     for (int64_t at = 0; at < size; at += kLanes) {
       Floats some = (load_up_to(source + at, size - at) - mean) * factor;
-      store_up_to(outputs.as<float>() + row * size + at, some * load_up_to(scales.as<float>() + at, size - at),
-                  size - at);
+      some *= load_up_to(scales.as<float>() + at, size - at);
+      if (has_biases) some += load_up_to(biases.as<float>() + at, size - at);
+      store_up_to(target + at, some, size - at);
     }
   });
   return nullptr;
@@ -69,63 +81,6 @@ Problem rotate(Call call) {
     }
   });
   return nullptr;
-}
-
-template <class Function>
-INLINE Floats lane_by_lane(Floats x, Function function) {
-  for (int lane = 0; lane < kLanes; lane++) x[lane] = function(x[lane]);
-  return x;
-}
-
-// The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, which is within 7.5e-8.
-INLINE Floats gelu(Floats x) {
-  Floats size = absolute(x), t = 1.0f / multiply_add(size, 0.2316419f, 1.0f);
-  Floats series = 1.330274429f;
-  UNROLL for (float term : {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f}) {
-    series = multiply_add(series, t, term);
-  }
-  Floats density = exponential(multiply_add(-0.5f * x, x, -0.918938533f));
-  return multiply_add(-size * t * series, density, at_least(x, 0.0f));
-}
-
-// If a row of inputs is twice as long as one of outputs, its second half is `up`. Otherwise that is 1.
-template <class Function>
-Problem apply(Array inputs, Array outputs, Function function) {
-  int64_t size = outputs.dim(-1), stride = inputs.dim(-1);
-  for_each_row(outputs.size() / size, size, [&](int64_t row) {
-    const float* source = inputs.as<float>() + row * stride;
-    for (int64_t at = 0; at < size; at += kLanes) {
-      Floats up = stride > size ? load_up_to(source + size + at, size - at) : Floats(1);
-      store_up_to(outputs.as<float>() + row * size + at, function(load_up_to(source + at, size - at), up), size - at);
-    }
-  });
-  return nullptr;
-}
-
-Problem activate(Call call) {
-  Array inputs = call.argument(), outputs = call.result();
-  auto times_up = [&](auto function) {
-    return apply(inputs, outputs, [&](Floats x, Floats up) { return function(x) * up; });
-  };
-  std::string_view kind = call.text("kind");
-  if (kind == "silu") return times_up([](Floats x) { return x / (1.0f + exponential(-x)); });
-  if (kind == "sigmoid") return times_up([](Floats x) { return sigmoid(x); });
-  if (kind == "tanh") return times_up([](Floats x) { return hyperbolic_tangent(x); });
-  if (kind == "exp") return times_up([](Floats x) { return exponential(x); });
-  if (kind == "gelu_tanh") {
-    return times_up([](Floats x) { return x * sigmoid(1.59576912f * multiply_add(0.044715f * x * x, x, x)); });
-  }
-  if (kind == "gelu") return times_up([](Floats x) { return gelu(x); });
-  if (kind == "softplus") {
-    return times_up([](Floats x) { return at_least(x, 0.0f) + lane_by_lane(exponential(-absolute(x)), log1pf); });
-  }
-  if (kind == "clamped_swiglu") {
-    return apply(inputs, outputs, [](Floats x, Floats up) {
-      x = at_most(x, 7.0f);
-      return x * sigmoid(1.702f * x) * (at_most(at_least(up, -7.0f), 7.0f) + 1.0f);
-    });
-  }
-  return "The CPU kernels do not know this activation.";
 }
 
 // The best experts first, and the lower number in a tie. A row with a NaN gets real experts, and NaN for weights.
@@ -217,7 +172,6 @@ Problem low_rank(Call call) {
 EXPORT_KERNEL(norm)
 EXPORT_KERNEL(rope_angles)
 EXPORT_KERNEL(rotate)
-EXPORT_KERNEL(activate)
 EXPORT_KERNEL(route)
 EXPORT_KERNEL(weighted_sum)
 EXPORT_KERNEL(low_rank)

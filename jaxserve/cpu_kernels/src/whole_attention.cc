@@ -3,6 +3,8 @@
 // Each lane of a vector is one query. So keys and values are only ever broadcast, and need no transposing; the softmax
 // needs no sums across lanes; and a result depends on nothing but its own input.
 
+#include <utility>
+
 #include "call.h"
 #include "threads.h"
 
@@ -19,7 +21,6 @@ struct Across {
 
   Floats& operator[](int vector) { return vectors[vector]; }
   const Floats& operator[](int vector) const { return vectors[vector]; }
-  float& of_query(int query) { return reinterpret_cast<float*>(vectors)[query]; }
 };
 
 // What a tile knows of the keys that it has met: the greatest score, and the sum of the weights relative to that.
@@ -32,33 +33,56 @@ struct Task {
   int32_t start, length, first_query;
 };
 
+// Some neighbouring heads of each token's row.
+struct Heads {
+  float* first;
+  int64_t stride;
+};
+
+template <int Half, size_t... Lane>
+INLINE Floats interleave(Floats even, Floats odd, std::index_sequence<Lane...>) {
+  return __builtin_shufflevector(even, odd, (Half * kLanes / 2 + Lane / 2 + Lane % 2 * kLanes)...);
+}
+
+INLINE void transpose(Floats (&square)[kLanes]) {
+  constexpr auto kAllLanes = std::make_index_sequence<kLanes>();
+  UNROLL for (int round = 0; round < std::countr_zero(unsigned{kLanes}); round++) {
+    Floats mixed[kLanes];
+    UNROLL for (int row = 0; row < kLanes / 2; row++) {
+      mixed[2 * row] = interleave<0>(square[row], square[row + kLanes / 2], kAllLanes);
+      mixed[2 * row + 1] = interleave<1>(square[row], square[row + kLanes / 2], kAllLanes);
+    }
+    UNROLL for (int row = 0; row < kLanes; row++) square[row] = mixed[row];
+  }
+}
+
 // sums[row] = (adds ? sums[row] : 0) + the sum over k of scalars[row * row_stride + k * k_stride] * across[k]
-template <bool Adds>
+template <int Vectors, bool Adds>
 INLINE void multiply(const float* scalars, int64_t rows, int64_t row_stride, int64_t depth, int64_t k_stride,
                      const Across* across, Across* sums) {
   for_each_tile(rows, [&]<int Height>(int64_t row) __attribute__((always_inline)) {
-    Across tile[Height] = {};
+    Floats tile[Height][Vectors];
     UNROLL for (int r = 0; r < Height; r++) {
-      if constexpr (Adds) tile[r] = sums[row + r];
+      UNROLL for (int v = 0; v < Vectors; v++) tile[r][v] = Adds ? sums[row + r][v] : Floats(0);
     }
     const float* column = scalars + row * row_stride;
 #pragma clang loop unroll_count(2)
     for (int64_t k = 0; k < depth; k++, column += k_stride) {
       UNROLL for (int r = 0; r < Height; r++) {
         Floats scalar = column[r * row_stride];
-        UNROLL for (int v = 0; v < kVectors; v++) tile[r][v] = multiply_add(scalar, across[k][v], tile[r][v]);
+        UNROLL for (int v = 0; v < Vectors; v++) tile[r][v] = multiply_add(scalar, across[k][v], tile[r][v]);
       }
     }
-    UNROLL for (int r = 0; r < Height; r++) sums[row + r] = tile[r];
+    UNROLL for (int r = 0; r < Height; r++) { UNROLL for (int v = 0; v < Vectors; v++) sums[row + r][v] = tile[r][v]; }
   });
 }
 
 class Attention {
  public:
   explicit Attention(Call& call)
-      : queries_(call.argument()),
-        keys_(call.argument()),
-        values_(call.argument()),
+      : queries_(heads_of(call.argument(), 0)),
+        keys_(heads_of(call.argument(), call.integer("first_key"))),
+        values_(heads_of(call.argument(), call.integer("first_value"))),
         starts_(call.argument()),
         biases_(call.argument()),
         sinks_(call.argument()),
@@ -66,10 +90,11 @@ class Attention {
         scale_(call.real("scale")),
         softcap_(call.real("softcap")),
         behind_(call.integer("behind")),
-        ahead_(call.integer("ahead")) {}
+        ahead_(call.integer("ahead")),
+        kv_heads_(call.integer("kv_heads")) {}
 
   Problem run() {
-    int64_t tokens = queries_.dim(0), inputs = starts_.size() - 1;
+    int64_t tokens = outputs_.dim(0), inputs = starts_.size() - 1;
     int64_t floats_per_thread = round_up(2 * (kTaskQueries + kBlockKeys) * size_, kTileQueries);
     Scratch<Task> tasks(inputs + tokens / kTaskQueries);
     Scratch<float> scratch(num_threads() * floats_per_thread);
@@ -84,13 +109,17 @@ class Attention {
     in_parallel(num_tasks * heads_, [&](int64_t number, int thread) {
       attend(tasks[number / heads_], number % heads_, scratch + thread * floats_per_thread);
     });
-    memset(row_of(outputs_, end, 0), 0, (tokens - end) * heads_ * size_ * sizeof(float));
+    memset(row_of(attended_, end, 0), 0, (tokens - end) * heads_ * size_ * sizeof(float));
     return nullptr;
   }
 
  private:
-  float* row_of(const Array& array, int64_t token, int64_t head) const {
-    return array.as<float>() + (token * array.dim(1) + head) * size_;
+  static Heads heads_of(const Array& array, int64_t first) {
+    return {array.as<float>() + first * array.dim(2), array.dim(1) * array.dim(2)};
+  }
+
+  float* row_of(const Heads& heads, int64_t token, int64_t head) const {
+    return heads.first + token * heads.stride + head * size_;
   }
 
   void attend(const Task& task, int64_t head, float* scratch) const {
@@ -101,54 +130,95 @@ class Attention {
     float* values = keys + kBlockKeys * size_;
     Softmax softmaxes[kTaskQueries / kTileQueries];
 
-    memset(queries + (tiles - 1) * size_, 0, (tiles + 1) * size_ * sizeof(Across));
-    for (int64_t query = 0; query < count; query++) {
-      const float* source = row_of(queries_, task.start + task.first_query + query, head);
-      Across* tile = queries + query / kTileQueries * size_;
-      for (int64_t at = 0; at < size_; at++) tile[at].of_query(query % kTileQueries) = source[at] * scale_;
+    for (int64_t query = 0; query < count; query += kLanes) {
+      const float* first = row_of(queries_, task.start + task.first_query + query, head);
+      read_queries(first, count - query, queries + query / kTileQueries * size_, query / kLanes % kVectors);
     }
+    memset(sums, 0, tiles * size_ * sizeof(Across));
     Floats peak = sinks_.size() ? sinks_.as<float>()[head] : std::numeric_limits<float>::lowest();
     Floats total = sinks_.size() ? 1 : 0;
     std::fill_n(softmaxes, tiles, Softmax{{peak, peak}, {total, total}});
 
-    int64_t kv_head = head / (heads_ / keys_.dim(1));
+    int64_t kv_head = head / (heads_ / kv_heads_);
     int64_t end = std::min<int64_t>(task.first_query + count + ahead_, task.length);
     for (int64_t block = std::max<int64_t>(task.first_query - behind_, 0); block < end; block += kBlockKeys) {
-      // Side by side, they no longer compete for a few sets of the cache.
       int64_t block_end = std::min(block + kBlockKeys, end);
-      for (int64_t key = block; key < block_end; key++) {
-        memcpy(keys + (key - block) * size_, row_of(keys_, task.start + key, kv_head), size_ * sizeof(float));
-        memcpy(values + (key - block) * size_, row_of(values_, task.start + key, kv_head), size_ * sizeof(float));
-      }
+      gather(keys_, task.start + block, block_end - block, kv_head, keys);
+      gather(values_, task.start + block, block_end - block, kv_head, values);
       for (int64_t tile = 0; tile < tiles; tile++) {
         int64_t first_query = task.first_query + tile * kTileQueries;
         int64_t first_key = std::max(block, first_query - behind_);
         int64_t num_keys = std::min(block_end, first_query + kTileQueries + ahead_) - first_key;
         if (num_keys <= 0) continue;
-        int64_t offset = (first_key - block) * size_;
-        Across scores[kBlockKeys];
-        multiply<false>(keys + offset, num_keys, size_, size_, 1, queries + tile * size_, scores);
-        adjust(scores, num_keys, first_query - first_key, head);
-        to_weights(scores, num_keys, softmaxes[tile], sums + tile * size_);
-        multiply<true>(values + offset, size_, 1, num_keys, size_, scores, sums + tile * size_);
+        auto meet = [&]<int Vectors>() {
+          int64_t offset = (first_key - block) * size_;
+          Across scores[kBlockKeys];
+          multiply<Vectors, false>(keys + offset, num_keys, size_, size_, 1, queries + tile * size_, scores);
+          adjust<Vectors>(scores, num_keys, first_query - first_key, head);
+          to_weights<Vectors>(scores, num_keys, softmaxes[tile], sums + tile * size_);
+          multiply<Vectors, true>(values + offset, size_, 1, num_keys, size_, scores, sums + tile * size_);
+        };
+        if (count - tile * kTileQueries > kLanes) {
+          meet.operator()<kVectors>();
+        } else {
+          meet.operator()<1>();
+        }
       }
     }
 
-    for (int64_t query = 0; query < count; query++) {
-      float* target = row_of(outputs_, task.start + task.first_query + query, head);
-      int64_t tile = query / kTileQueries, lane = query % kTileQueries;
-      float share = 1 / softmaxes[tile].total.of_query(lane);
-      for (int64_t at = 0; at < size_; at++) target[at] = sums[tile * size_ + at].of_query(lane) * share;
+    for (int64_t query = 0; query < count; query += kLanes) {
+      int64_t tile = query / kTileQueries, vector = query / kLanes % kVectors;
+      float* first = row_of(attended_, task.start + task.first_query + query, head);
+      write_outputs(sums + tile * size_, vector, 1.0f / softmaxes[tile].total[vector], first, count - query);
+    }
+  }
+
+  // Fills one vector of a tile. Lanes past the last query repeat it.
+  void read_queries(const float* first, int64_t count, Across* tile, int vector) const {
+    for (int64_t at = 0; at < size_; at += kLanes) {
+      Floats square[kLanes];
+      UNROLL for (int query = 0; query < kLanes; query++) {
+        square[query] = load_up_to(first + std::min<int64_t>(query, count - 1) * queries_.stride + at, size_ - at);
+      }
+      transpose(square);
+      UNROLL for (int place = 0; place < kLanes; place++) {
+        if (at + place < size_) tile[at + place][vector] = square[place] * scale_;
+      }
+    }
+  }
+
+  void write_outputs(const Across* sums, int vector, Floats shares, float* first, int64_t count) const {
+    for (int64_t at = 0; at < size_; at += kLanes) {
+      Floats square[kLanes];
+      UNROLL for (int place = 0; place < kLanes; place++) {
+        square[place] = sums[std::min(at + place, size_ - 1)][vector] * shares;
+      }
+      transpose(square);
+      UNROLL for (int query = 0; query < kLanes; query++) {
+        if (query < count) store_up_to(first + query * attended_.stride + at, square[query], size_ - at);
+      }
+    }
+  }
+
+  // Side by side, a head's rows no longer compete for a few sets of the cache. The next head's are fetched early.
+  void gather(const Heads& heads, int64_t first_token, int64_t count, int64_t head, float* target) const {
+    for (int64_t token = first_token; token < first_token + count; token++, target += size_) {
+      const float* source = row_of(heads, token, head);
+      for (int64_t at = 0; at < size_; at += kLanes) {
+        __builtin_prefetch(source + size_ + at, 0, 2);
+        store_up_to(target + at, load_up_to(source + at, size_ - at), size_ - at);
+      }
     }
   }
 
   // Caps, biases and masks the scores. The tile's first query lies `distance` after the first key.
+  template <int Vectors>
   void adjust(Across* scores, int64_t num_keys, int64_t distance, int64_t head) const {
     bool is_masked = distance + kTileQueries - 1 > behind_ || num_keys - 1 - distance > ahead_;
     if (!softcap_ && !biases_.size() && !is_masked) return;
     int64_t num_biases = biases_.dim(-1);
     for (int64_t key = 0; key < num_keys; key++) {
-      UNROLL for (int v = 0; v < kVectors; v++) {
+      UNROLL for (int v = 0; v < Vectors; v++) {
         Floats score = scores[key][v];
         int32_t first_distance = distance - key + v * kLanes;
         if (softcap_) score = softcap_ * hyperbolic_tangent(score / softcap_);
@@ -164,31 +234,34 @@ class Attention {
   }
 
   // Also brings what has been summed so far to the new peak.
+  template <int Vectors>
   void to_weights(Across* scores, int64_t num_keys, Softmax& softmax, Across* sums) const {
     Across peak = softmax.peak, total = {}, shrink;
     for (int64_t key = 0; key < num_keys; key++) {
-      UNROLL for (int v = 0; v < kVectors; v++) peak[v] = at_least(peak[v], scores[key][v]);
+      UNROLL for (int v = 0; v < Vectors; v++) peak[v] = at_least(peak[v], scores[key][v]);
     }
     for (int64_t key = 0; key < num_keys; key++) {
-      UNROLL for (int v = 0; v < kVectors; v++) {
+      UNROLL for (int v = 0; v < Vectors; v++) {
         scores[key][v] = exponential(scores[key][v] - peak[v]);
         total[v] += scores[key][v];
       }
     }
-    UNROLL for (int v = 0; v < kVectors; v++) {
+    UNROLL for (int v = 0; v < Vectors; v++) {
       shrink[v] = exponential(softmax.peak[v] - peak[v]);
       total[v] = multiply_add(softmax.total[v], shrink[v], total[v]);
     }
     for (int64_t at = 0; at < size_; at++) {
-      UNROLL for (int v = 0; v < kVectors; v++) sums[at][v] *= shrink[v];
+      UNROLL for (int v = 0; v < Vectors; v++) sums[at][v] *= shrink[v];
     }
     softmax = {peak, total};
   }
 
-  const Array queries_, keys_, values_, starts_, biases_, sinks_, outputs_;
+  const Heads queries_, keys_, values_;
+  const Array starts_, biases_, sinks_, outputs_;
   const float scale_, softcap_;
   const int32_t behind_, ahead_;  // How far a query sees.
-  const int64_t heads_ = queries_.dim(1), size_ = queries_.dim(2);
+  const int64_t kv_heads_, heads_ = outputs_.dim(1), size_ = outputs_.dim(2);
+  const Heads attended_ = heads_of(outputs_, 0);
 };
 
 Problem whole_attention(Call call) { return Attention(call).run(); }

@@ -9,9 +9,8 @@ from jaxtyping import Array, Int
 from jaxserve.errors import StartupError
 from jaxserve.models.batch import Batch
 from jaxserve.models.config import Activation, Fields, LayerKind
-from jaxserve.models.encoders.encoder import Encoder, EncoderConfig, NoNorm, PostNormBlock
+from jaxserve.models.encoders.encoder import Encoder, EncoderConfig, FusedAttention, NoNorm, PostNormBlock
 from jaxserve.models.encoders.steps import Projection, Step
-from jaxserve.models.layers.attention import SelfAttention
 from jaxserve.models.layers.basic import MLP, Hidden, LayerNorm
 from jaxserve.models.layers.block import Block
 from jaxserve.models.sharding import Layout
@@ -68,9 +67,8 @@ class Bert(Encoder):
     def make_block(self, scope: Scope, kind: LayerKind) -> Block:
         return PostNormBlock(
             scope,
-            SelfAttention(scope / "attention", kind.mixer, ("self.query", "self.key", "self.value"), "output.dense"),
+            FusedAttention(scope / "attention", kind.mixer, ("self.query", "self.key", "self.value"), "output.dense"),
             MLP(scope, ("intermediate.dense",), "output.dense"),
-            norm=LayerNorm,
             norms=("attention.output.LayerNorm", "output.LayerNorm"),
         )
 
@@ -131,9 +129,8 @@ class DistilBert(Bert):
     def make_block(self, scope: Scope, kind: LayerKind) -> Block:
         return PostNormBlock(
             scope,
-            SelfAttention(scope / "attention", kind.mixer, ("q_lin", "k_lin", "v_lin"), "out_lin"),
+            FusedAttention(scope / "attention", kind.mixer, ("q_lin", "k_lin", "v_lin"), "out_lin"),
             MLP(scope / "ffn", ("lin1",), "lin2"),
-            norm=LayerNorm,
             norms=("sa_layer_norm", "output_layer_norm"),
         )
 

@@ -11,7 +11,8 @@ from jaxserve.models.caches import LayerCache
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.encoders.steps import Step
-from jaxserve.models.layers.basic import Hidden, RMSNorm
+from jaxserve.models.layers.attention import SelfAttention
+from jaxserve.models.layers.basic import MLP, Hidden, LayerNorm, RMSNorm
 from jaxserve.models.layers.block import Block
 from jaxserve.models.weights import Entry, Scope
 
@@ -51,15 +52,29 @@ class Encoder(Decoder):
         return self.embed_inputs(words, batch), batch
 
 
+class FusedAttention(SelfAttention):
+    """It neither norms nor rotates its heads, so they go from the matmul to the kernel as one array."""
+
+    def __call__(self, hidden: Hidden, entry: Entry, batch: Batch, cache: LayerCache) -> tuple[Hidden, Any]:
+        heads = self.qkv.fused(hidden, entry, batch.rows).reshape(len(hidden), -1, self.cache_spec.head_dim)
+        attended = cache.kernel.fused(heads, scale=self.scale).reshape(len(hidden), -1)
+        return self.output.fused(attended, entry, batch.rows), None
+
+
 class PostNormBlock(Block):
     """Each norm comes after its sum, as in the first transformer."""
+
+    def __init__(self, scope: Scope, mixer: FusedAttention, mlp: MLP, *, norms: tuple[str, str]) -> None:
+        super().__init__(scope, mixer, mlp, norms=())
+        self.mixer_norm = LayerNorm(scope / norms[0])
+        self.mlp_norm = LayerNorm(scope / norms[1])
 
     def __call__(self, hidden: Hidden, entry: Entry, batch: Batch, cache: LayerCache | None) -> tuple[Hidden, Any]:
         assert self.mixer and self.mlp and cache
         mixed, arrays = self.mixer(hidden, entry, batch, cache)
-        hidden = self.norms[0](hidden + self.layout.total(mixed), entry)
+        hidden = self.mixer_norm(self.layout.total(mixed), entry, residual=hidden)
         output = self.mlp(hidden, entry, batch)
-        return self.norms[1](hidden + self.layout.total(output), entry), arrays
+        return self.mlp_norm(self.layout.total(output), entry, residual=hidden), arrays
 
 
 class NoNorm(RMSNorm):

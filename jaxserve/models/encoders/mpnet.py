@@ -7,9 +7,8 @@ from jaxtyping import Array, Float
 
 from jaxserve.models.config import Fields, LayerKind
 from jaxserve.models.encoders.bert import Roberta
-from jaxserve.models.encoders.encoder import EncoderConfig, PostNormBlock
-from jaxserve.models.layers.attention import SelfAttention
-from jaxserve.models.layers.basic import MLP, LayerNorm
+from jaxserve.models.encoders.encoder import EncoderConfig, FusedAttention, PostNormBlock
+from jaxserve.models.layers.basic import MLP
 from jaxserve.models.layers.block import Block
 from jaxserve.models.sharding import Layout, own_row
 from jaxserve.models.weights import Part, Schemes, Scope, Vector
@@ -44,8 +43,7 @@ class MpNet(Roberta):
     def make_block(self, scope: Scope, kind: LayerKind) -> Block:
         return PostNormBlock(
             scope,
-            SelfAttention(scope / "attention.attn", kind.mixer, ("q", "k", "v"), "o"),
+            FusedAttention(scope / "attention.attn", kind.mixer, ("q", "k", "v"), "o"),
             MLP(scope, ("intermediate.dense",), "output.dense"),
-            norm=LayerNorm,
             norms=("attention.LayerNorm", "output.LayerNorm"),
         )

@@ -1,7 +1,6 @@
 """The forward pass over whole inputs. A model's own layers run, with an attention that needs no cache."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -61,28 +60,32 @@ def pooled_outputs(model: Decoder, inputs: WholeInputs, *, page_size: int) -> Ve
     if model.config.is_causal and backend.whole_attention.name == "xla" and backend.attention.name != "xla":
         kernels = {spec: _through_pages(model.layout, spec, starts, positions, page_size) for spec in specs}
     else:
-        kernels = {spec: _in_place(model, spec, starts) for spec in specs}
+        kernels = {spec: _InPlace(model, spec, starts) for spec in specs}
     no_cache = Cache(pool=(None,) * len(model.cache_layout.paged), recurrent=())
     hidden, _ = model.run_layers(batch, kernels, no_cache)
     return model.head(model.head.pool(hidden, starts, inputs.pooled_from), Rows(jnp.count_nonzero(lengths)))
 
 
-def _in_place(model: Decoder, spec: KeyValueSpec, starts: Array) -> _Kernel:
-    behind = spec.window - 1 if spec.window else UNLIMITED
-    attention = partial(
-        model.layout.backend.whole_attention,
-        starts=starts,
-        reach=Reach(behind, 0 if model.config.is_causal else behind),
-        biases=model.attention_biases() if isinstance(model, Encoder) else None,
-        dtype=model.layout.operand_dtype,
-    )
+class _InPlace:
+    """Stands in for `PagedAttention`, and reads keys and values where the layer made them."""
 
-    def attend(
-        queries: Heads, keys: Heads, values: Heads, *place_in_a_cache: Any, **options: Any
+    def __init__(self, model: Decoder, spec: KeyValueSpec, starts: Array) -> None:
+        behind = spec.window - 1 if spec.window else UNLIMITED
+        self._kernel = model.layout.backend.whole_attention
+        self._settings: dict[str, Any] = {
+            "starts": starts,
+            "reach": Reach(behind, 0 if model.config.is_causal else behind),
+            "biases": model.attention_biases() if isinstance(model, Encoder) else None,
+            "dtype": model.layout.operand_dtype,
+        }
+
+    def __call__(
+        self, queries: Heads, keys: Heads, values: Heads, *place_in_a_cache: Any, **options: Any
     ) -> tuple[Heads, None]:
-        return attention(queries, keys, values, **options), None
+        return self._kernel(queries, keys, values, **self._settings, **options), None
 
-    return attend
+    def fused(self, heads: Heads, *, scale: float) -> Heads:
+        return self._kernel.fused(heads, scale=scale, **self._settings)
 
 
 def _through_pages(layout: Layout, spec: KeyValueSpec, starts: Array, positions: Array, page_size: int) -> _Kernel:
