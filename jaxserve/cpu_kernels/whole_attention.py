@@ -38,6 +38,7 @@ class NativeWholeAttention(XlaWholeAttention):
         softcap: float | None = None,
         sinks: Array | None = None,
         biases: Array | None = None,
+        key_spans: Array | None = None,
         dtype: Any = jnp.float32,
     ) -> Heads:
         num_tokens, _, head_dim = arrays[0].shape
@@ -46,7 +47,7 @@ class NativeWholeAttention(XlaWholeAttention):
             jax.ShapeDtypeStruct((num_tokens, num_heads, head_dim), jnp.float32),
             *arrays,
             starts,
-            *(jnp.zeros(0) if optional is None else optional for optional in (biases, sinks)),
+            *(jnp.zeros(0) if optional is None else optional for optional in (key_spans, biases, sinks)),
             scale=float(scale),
             softcap=float(softcap or 0),
             **reach._asdict() | sizes,

@@ -48,25 +48,31 @@ class XlaWholeAttention:
         softcap: float | None = None,
         sinks: Float[Array, " heads"] | None = None,
         biases: Float[Array, "heads 2*longest-1"] | None = None,
+        key_spans: Int[Array, "inputs 2"] | None = None,
         dtype: Any = jnp.float32,
     ) -> Heads:
-        """`biases` go by a query's position less its key's, with 0 in the middle. Products' operands are in `dtype`."""
+        """`biases` go by a query's position less its key's, with 0 in the middle. Products' operands are in `dtype`.
+
+        `key_spans` say where each input's keys begin and end, if those have an axis of their own. All are in sight.
+        """
+        assert key_spans is None or (reach == Reach() and biases is None)
         num_tokens, heads, head_dim = queries.shape
         kv_heads = keys.shape[1]
         height = min(BLOCK_QUERIES, num_tokens)
-        width = min(KEYS_PER_TURN, num_tokens)
+        width = min(KEYS_PER_TURN, len(keys))
         queries = jnp.pad(queries.astype(dtype), ((0, -num_tokens % height), (0, 0), (0, 0)))
         places = jnp.arange(len(queries))
-        first, last = (each.reshape(-1, 1, 1, height, 1) for each in _keys_in_sight(starts, places, reach))
+        sight = _keys_in_sight(starts, places, reach) if key_spans is None else _keys_of(starts, places, key_spans)
+        first, last = (each.reshape(-1, 1, 1, height, 1) for each in sight)
         places = places.reshape(first.shape)
         first_of_block = first.min(3, keepdims=True)
         queries = queries.reshape(-1, height, kv_heads, heads // kv_heads, head_dim)
-        keys, values = _with_finite_values(keys.astype(dtype), values.astype(dtype))
 
         def take_a_turn(turn: Array, carried: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             peak, total, sums = carried
             key_places = first_of_block + turn * width + jnp.arange(width)
-            some_keys, some_values = (each.at[key_places[:, 0, 0, 0]].get(mode="clip") for each in (keys, values))
+            some = (jnp.take(each, key_places[:, 0, 0, 0], 0, mode="clip").astype(dtype) for each in (keys, values))
+            some_keys, some_values = _with_finite_values(*some)
             scores = scale * jnp.einsum("bqkgd,bskd->bkgqs", queries, some_keys, preferred_element_type=jnp.float32)
             if softcap:
                 scores = softcap * jnp.tanh(scores / softcap)
@@ -105,7 +111,14 @@ def _keys_in_sight(starts: Array, places: Array, reach: Reach) -> tuple[Array, A
     return first, last
 
 
-def _with_finite_values(keys: Heads, values: Heads) -> tuple[Heads, Heads]:
+def _keys_of(starts: Array, places: Array, key_spans: Array) -> tuple[Array, Array]:
+    """The same, of keys that have an axis of their own."""
+    spans = jnp.take(key_spans, owners_of(starts, len(places)), 0, mode="clip")
+    is_real = places < starts[-1]
+    return jnp.where(is_real, spans[:, 0], UNLIMITED), jnp.where(is_real, spans[:, 1] - 1, -1)
+
+
+def _with_finite_values(keys: Array, values: Array) -> tuple[Array, Array]:
     """A value that is not finite would reach other inputs, as 0 * NaN is NaN. So its key carries the fault."""
     is_finite = jnp.isfinite(values).all(-1, keepdims=True)
     return jnp.where(is_finite, keys, jnp.nan), jnp.where(is_finite, values, 0)

@@ -22,10 +22,12 @@ from jaxserve.cpu_kernels.recurrence import NativeRecurrence
 from jaxserve.cpu_kernels.rowwise import NativeRowwise
 from jaxserve.cpu_kernels.sampler import NativeSampler
 from jaxserve.cpu_kernels.targets import runnable_targets
+from jaxserve.cpu_kernels.whole_attention import NativeWholeAttention
 from jaxserve.pallas_kernels.attention.kernel import PagedAttention, Placement
 from jaxserve.pallas_kernels.attention.pool_types import FP8, from_pool, to_pool
 from jaxserve.pallas_kernels.matmul.examples import random_stack
 from jaxserve.pallas_kernels.matmul.matrix import Matrix, MatrixForm
+from jaxserve.pallas_kernels.whole_attention_xla import Reach, XlaWholeAttention
 from jaxserve.runtime.startup import cpu_checks
 from tests.pallas_kernels.matmul.matmul_cases import decode, every_code
 
@@ -103,6 +105,17 @@ def test_a_rows_product_has_the_same_bits_beside_any_other_rows_and_a_nan_stays_
         np.testing.assert_array_equal(
             multiply(np.roll(inputs, -count, 0), count)[: 120 - count][:count], whole[count:][:count]
         )
+
+
+@pytest.mark.parametrize(("inputs", "rows"), [(200, 100), (1024, 9), (7, 1)])
+def test_a_bias_and_an_activation_have_the_same_bits_within_a_product_as_after_it(library, inputs, rows):
+    form = replace(KINDS["float32"], outputs=70, inputs=inputs)
+    kernel, plain = NativeMatmul(library=library), random_stack(form, 1)
+    given, bias = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((rows, inputs), 70))
+    got = kernel.biased(given, cpu_checks.packed(kernel, form, plain), 0, bias, "gelu")
+    apart = product(kernel, form, plain, given)
+    np.testing.assert_allclose(apart, given @ np.asarray(plain.values[0]).T, atol=1e-4)
+    np.testing.assert_array_equal(got, NativeRowwise(library=library).activate("gelu", apart + bias))
 
 
 @pytest.mark.parametrize(
@@ -189,6 +202,31 @@ def test_attention_matches_with_every_option_at_once(library):
 
 def test_latent_attention_and_the_products_around_it_match(library):
     assert cpu_checks.check_latent_attention(NativeAttention(library=library), FP8, jnp.bfloat16) is None
+
+
+@examples(max_examples=2)
+@given(
+    lengths=st.lists(st.sampled_from([273, 1, 16, 17, 33, 97]), min_size=1, max_size=4),
+    group=st.sampled_from([3, 1]),
+    head_dim=st.sampled_from([72, 3, 32]),
+)
+def test_attention_within_whole_inputs_matches(library, lengths, group, head_dim):
+    kernel = NativeWholeAttention(library=library)
+    assert cpu_checks.check_whole_attention(kernel, lengths, group=group, head_dim=head_dim) is None
+
+
+@pytest.mark.parametrize("is_native", [True, False])
+def test_queries_see_the_keys_of_their_span_and_no_other(library, is_native):
+    kernel = NativeWholeAttention(library=library) if is_native else XlaWholeAttention()
+    queries, keys, values = (np.random.default_rng(n).standard_normal((n, 2, 20), np.float32) for n in (290, 500, 500))
+    keys[:30], values[:30], keys[400:], values[400:] = [np.nan] * 4
+    starts, spans = np.int32([0, 5, 5, 150, 150]), np.int32([[30, 40], [0, 0], [40, 400], [0, 0]])
+    attend = jax.jit(partial(kernel, reach=Reach(), scale=0.2))
+    expected = np.zeros_like(queries)
+    for start, end, span in zip(starts, starts[1:], spans, strict=False):
+        weights = np.exp(0.2 * np.einsum("qhd,khd->qhk", queries[start:end], keys[slice(*span)]))
+        expected[start:end] = np.einsum("qhk,khd->qhd", weights, values[slice(*span)]) / weights.sum(-1, keepdims=True)
+    np.testing.assert_allclose(attend(queries, keys, values, starts, key_spans=spans), expected, atol=1e-5)
 
 
 def attend_in_chunks(library, chunks, queries, keys, values, pool_dtype, **settings):

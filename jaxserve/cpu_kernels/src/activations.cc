@@ -39,8 +39,6 @@ bool with_activation(std::string_view kind, Visit visit) {
     visit([](Floats x) { return exponential(x); });
   } else if (kind == "gelu_tanh") {
     visit([](Floats x) { return x * sigmoid(1.59576912f * multiply_add(0.044715f * x * x, x, x)); });
-  } else if (kind == "quick_gelu") {
-    visit([](Floats x) { return x * sigmoid(1.702f * x); });
   } else if (kind == "gelu") {
     visit([](Floats x) { return gelu(x); });
   } else if (kind == "softplus") {

@@ -28,15 +28,15 @@ struct Softmax {
   Across peak, total;
 };
 
-// Some queries of one input, which starts at token `start`.
+// Some queries of one input, which starts at token `start`, and the rows that hold its keys.
 struct Task {
-  int32_t start, length, first_query;
+  int32_t start, length, first_query, key_start, num_keys;
 };
 
 // Some neighbouring heads of each token's row.
 struct Heads {
   float* first;
-  int64_t stride;
+  int64_t stride, tokens;
 };
 
 template <int Half, size_t... Lane>
@@ -84,6 +84,7 @@ class Attention {
         keys_(heads_of(call.argument(), call.integer("first_key"))),
         values_(heads_of(call.argument(), call.integer("first_value"))),
         starts_(call.argument()),
+        key_spans_(call.argument()),
         biases_(call.argument()),
         sinks_(call.argument()),
         outputs_(call.result()),
@@ -104,7 +105,14 @@ class Attention {
       int32_t start = end;
       end = std::clamp<int64_t>(starts_.as<int32_t>()[input + 1], start, tokens);
       int32_t length = end - start;
-      for (int32_t first = 0; first < length; first += kTaskQueries) tasks[num_tasks++] = {start, length, first};
+      int32_t key_start = start, key_end = end;
+      if (key_spans_.size()) {
+        key_start = std::clamp<int64_t>(key_spans_.as<int32_t>()[2 * input], 0, keys_.tokens);
+        key_end = std::clamp<int64_t>(key_spans_.as<int32_t>()[2 * input + 1], key_start, keys_.tokens);
+      }
+      for (int32_t first = 0; first < length; first += kTaskQueries) {
+        tasks[num_tasks++] = {start, length, first, key_start, key_end - key_start};
+      }
     }
     in_parallel(num_tasks * heads_, [&](int64_t number, int thread) {
       attend(tasks[number / heads_], number % heads_, scratch + thread * floats_per_thread);
@@ -115,7 +123,7 @@ class Attention {
 
  private:
   static Heads heads_of(const Array& array, int64_t first) {
-    return {array.as<float>() + first * array.dim(2), array.dim(1) * array.dim(2)};
+    return {array.as<float>() + first * array.dim(2), array.dim(1) * array.dim(2), array.dim(0)};
   }
 
   float* row_of(const Heads& heads, int64_t token, int64_t head) const {
@@ -140,11 +148,11 @@ class Attention {
     std::fill_n(softmaxes, tiles, Softmax{{peak, peak}, {total, total}});
 
     int64_t kv_head = head / (heads_ / kv_heads_);
-    int64_t end = std::min<int64_t>(task.first_query + count + ahead_, task.length);
+    int64_t end = std::min<int64_t>(task.first_query + count + ahead_, task.num_keys);
     for (int64_t block = std::max<int64_t>(task.first_query - behind_, 0); block < end; block += kBlockKeys) {
       int64_t block_end = std::min(block + kBlockKeys, end);
-      gather(keys_, task.start + block, block_end - block, kv_head, keys);
-      gather(values_, task.start + block, block_end - block, kv_head, values);
+      gather(keys_, task.key_start + block, block_end - block, kv_head, keys);
+      gather(values_, task.key_start + block, block_end - block, kv_head, values);
       for (int64_t tile = 0; tile < tiles; tile++) {
         int64_t first_query = task.first_query + tile * kTileQueries;
         int64_t first_key = std::max(block, first_query - behind_);
@@ -257,7 +265,7 @@ class Attention {
   }
 
   const Heads queries_, keys_, values_;
-  const Array starts_, biases_, sinks_, outputs_;
+  const Array starts_, key_spans_, biases_, sinks_, outputs_;
   const float scale_, softcap_;
   const int32_t behind_, ahead_;  // How far a query sees.
   const int64_t kv_heads_, heads_ = outputs_.dim(1), size_ = outputs_.dim(2);
