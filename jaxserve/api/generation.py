@@ -8,8 +8,10 @@ from typing import cast
 
 from starlette.types import Scope, Send
 
+from jaxserve.api import request_log
 from jaxserve.api.call import Json, Reply, StreamingReply
 from jaxserve.api.errors import ApiError
+from jaxserve.api.http.call_record import CallRecord
 from jaxserve.api.http.writing import json_pieces
 from jaxserve.api.intake.budget import Claim
 from jaxserve.api.service import Service
@@ -67,6 +69,8 @@ class Generation:
             place = len(call.requests)
             request = self._request_for(place)
             self._service.front.submit([request], self._mailbox)
+            if self._service.context.args.enable_log_requests:
+                request_log.log_start(request, place)
             call.requests.append(request)
             self._running[request] = place
             self._hold_back(-choices)
@@ -90,9 +94,13 @@ class Generation:
         self._service.num_held_back += num_sequences
 
     def _close(self, request: Request) -> None:
-        del self._running[request]
+        place = self._running.pop(request)
         request.mailbox = None  # Each refers to the other, and the call's memory must go when its claim does.
         self._claim.free_places(len(request.choices))
+        CallRecord.of(self._scope).add(request)
+        args = self._service.context.args
+        if args.enable_log_outputs:
+            request_log.log_outputs(request, place, args.max_log_len)
         if self._service.spans:
             self._service.spans.record(self._scope, request)
 
@@ -146,7 +154,9 @@ class Generation:
                 await self._start_requests()
             ending = self._reply.last_events()
         except Exception as error:  # A stream that merely closed would raise nothing in the client.
-            ending = self._reply.failure_events(ApiError.of(error))
+            failure = ApiError.of(error)
+            CallRecord.of(self._scope).fail(failure)
+            ending = self._reply.failure_events(failure)
         finally:
             ticker.cancel()
         rest = await self._service.pacer.write_slices(chain([unwritten], self._encode(ending)), write)

@@ -7,16 +7,19 @@ import logging
 import math
 import resource
 import signal
+import socket
 import ssl
 import sys
 import time
+from functools import partial
 from types import FrameType
 
 import uvicorn
+from fastapi import FastAPI
 
 from jaxserve.api.app import build_app
 from jaxserve.api.http.connection import LimitedProtocol
-from jaxserve.api.http.listener import bind, listen, tls_context
+from jaxserve.api.http.listener import Address, bind, listen, tls_context
 from jaxserve.api.service import Service
 from jaxserve.api.spans import find_exporter
 from jaxserve.config import EngineArgs, ServerArgs
@@ -42,10 +45,16 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
     if args.otlp_traces_endpoint:
         find_exporter(args.otlp_traces_endpoint)  # Raises now, and not once the model has loaded.
     tls = tls_context(args)
-    with bind(args) as listener, contextlib.closing(Front(engine_args)) as front:
+    logs.configure_for_serving()
+    with contextlib.ExitStack() as stack:
+        addresses = _addresses(args)
+        listeners = [stack.enter_context(bind(address)) for address in addresses]
+        front = stack.enter_context(contextlib.closing(Front(engine_args)))
         service = Service(front, args)
-        server, info = _Server(service, args, tls), front.info
-        listen(listener, args, server.config.backlog)
+        metrics_address = listeners[1].getsockname()[:2] if args.metrics_port is not None else None
+        server, info = _Server(build_app(service, args, metrics_address), service, args, tls), front.info
+        for listener, address in zip(listeners, addresses, strict=True):
+            listen(listener, address, server.config.backlog)
         logger.info(
             "%s on %s in %s, with %s attention: a context of %s tokens, a pool of %s pages and %d sequences at once.%s",
             *(engine_args.model, info.device, info.dtype, info.attention_backend),
@@ -54,23 +63,38 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
         )
         if dialect := service.context.dialect:
             logger.info("The tool call parser is %s, and the reasoning parser is %s.", *dialect.parser_names)
-        host = f"[{args.host}]" if ":" in args.host else args.host
-        logger.info("Serving at %s://%s:%d", "https" if tls else "http", host, listener.getsockname()[1])
+        if metrics_address:
+            logger.info("Metrics need no key at %s/metrics", _url(addresses[1].host, listeners[1], tls))
+        logger.info("Serving at %s", _url(args.host, listeners[0], tls))
         service.readers.start()  # Last, since its imports would slow the rest down.
         gc.freeze()
-        server.run([listener])
+        server.run(listeners)
         return server.status
 
 
+def _addresses(args: ServerArgs) -> list[Address]:
+    """The API's, and then that of the metrics, if they have one."""
+    addresses = [Address(args.host, args.port)]
+    if args.metrics_port is not None:
+        host = args.metrics_host or "127.0.0.1"
+        addresses.append(Address(host, args.metrics_port, "--metrics-port or --metrics-host"))
+    return addresses
+
+
+def _url(host: str, listener: socket.socket, tls: ssl.SSLContext | None) -> str:
+    return f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+
+
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, args: ServerArgs, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, app: FastAPI, service: Service, args: ServerArgs, tls: ssl.SSLContext | None) -> None:
         config = uvicorn.Config(
-            build_app(service, args),
+            app,
             lifespan="off",
-            http=LimitedProtocol,
+            http=partial(LimitedProtocol, app.state.access.report_unreadable),  # type: ignore[arg-type]
             ws="none",
-            log_level="warning",
-            log_config=None if logs.is_json() else uvicorn.config.LOGGING_CONFIG,
+            # What uvicorn says at info, of starting and stopping, we have said already.
+            log_level="warning" if args.uvicorn_log_level == "info" else args.uvicorn_log_level,
+            log_config=None,
             access_log=False,
             timeout_keep_alive=75,  # Longer than clients and load balancers keep theirs, so that they close first.
             timeout_graceful_shutdown=5,

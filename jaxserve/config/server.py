@@ -20,6 +20,12 @@ class ServerArgs:
 
     host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 opens it to the network.", group="Server")
     port: int = option(8000, "The port to listen on. 0 picks a free one.", group="Server", at_least=0)
+    metrics_port: int | None = option(
+        None, "Also serve /metrics, and nothing else, on this port, without a key.", group="Server", at_least=0
+    )
+    metrics_host: str | None = option(
+        None, "That port's address. Default: 127.0.0.1, whatever --host is.", group="Server"
+    )
     served_model_name: list[str] | None = option(None, "The model's names in the API. Default: MODEL.", group="Server")
     api_key: list[str] | None = option(
         None, "Require one of these keys. Default: $JAXSERVE_API_KEY or $VLLM_API_KEY.", group="Server"
@@ -43,6 +49,24 @@ class ServerArgs:
     enable_request_id_headers: bool = option(True, "Send X-Request-Id with every reply.", group="Logs and spans")
     log_format: Literal["text", "json"] | None = option(
         None, "json writes an object a line. Default: $JAXSERVE_LOG_FORMAT, or text.", group="Logs and spans"
+    )
+    uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = option(
+        "info",
+        "For the HTTP log: info has a line for each call, debug adds probes and scrapes, and warning has neither.",
+        group="Logs and spans",
+    )
+    disable_uvicorn_access_log: bool = option(False, "Write no line for each call.", group="Logs and spans")
+    disable_access_log_for_endpoints: str | None = option(
+        None, "Write none for these paths, such as /tokenize,/v1/models.", group="Logs and spans"
+    )
+    enable_log_requests: bool = option(
+        False, "Log each request's sampling parameters as it starts. A prompt is never logged.", group="Logs and spans"
+    )
+    enable_log_outputs: bool = option(
+        False, "Log the text of each output as it ends. It needs --enable-log-requests.", group="Logs and spans"
+    )
+    max_log_len: int | None = option(
+        None, "Log only this many characters of an output. Default: all.", group="Logs and spans", at_least=0
     )
     otlp_traces_endpoint: str | None = option(
         None, "Send an OpenTelemetry span for each request to this collector.", group="Logs and spans"
@@ -135,16 +159,36 @@ class ServerArgs:
 
     def __post_init__(self) -> None:
         check_options(self)
+        self._check_ports()
+        self._check_logs()
         self._check_cors()
         self._check_tls()
         if taken := {"messages", "tools", "add_generation_prompt"} & set(self.default_chat_template_kwargs or ()):
             raise StartupError(f"default_chat_template_kwargs cannot set {min(taken)}.")
         if faulty := [entry for entry in self.lora_modules or () if not all(entry.partition("="))]:
             raise StartupError(f"Each of lora_modules must be NAME=PATH, and one is {brief(faulty[0])}.")
-        if self.port > 65535:
-            raise StartupError(f"port must be at most 65535, and is {self.port}.")
         if self.api_key is not None and not (self.api_key and all(self.api_key)):
             raise StartupError("api_key is empty. Pass a key, or leave the option out to serve without one.")
+
+    @property
+    def unlogged_paths(self) -> set[str]:
+        return {path.strip() for path in (self.disable_access_log_for_endpoints or "").split(",")} - {""}
+
+    def _check_ports(self) -> None:
+        for name, port in ("port", self.port), ("metrics_port", self.metrics_port):
+            if port and port > 65535:
+                raise StartupError(f"{name} must be at most 65535, and is {port}.")
+        if self.metrics_port and self.metrics_port == self.port:
+            raise StartupError(f"metrics_port must differ from port, and both are {self.port}.")
+        if self.metrics_host is not None and self.metrics_port is None:
+            raise StartupError("metrics_host needs metrics_port.")
+
+    def _check_logs(self) -> None:
+        if self.enable_log_outputs and not self.enable_log_requests:
+            raise StartupError("enable_log_outputs needs enable_log_requests.")
+        for path in self.unlogged_paths:
+            if not path.startswith("/"):
+                raise StartupError(f"disable_access_log_for_endpoints takes paths such as /health, not {brief(path)}.")
 
     def _check_cors(self) -> None:
         if self.allowed_origins is None and (self.allowed_methods or self.allowed_headers or self.allow_credentials):

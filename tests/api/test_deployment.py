@@ -17,7 +17,7 @@ import trustme
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
-from jaxserve.api.http.listener import bind, listen, tls_context
+from jaxserve.api.http.listener import Address, bind, listen, tls_context
 from jaxserve.bench.chaos.faults import Fault, FaultFolder
 from jaxserve.bench.server_process import ServerProcess
 from jaxserve.cli import main
@@ -68,15 +68,15 @@ def test_only_an_allowed_origin_may_call_and_it_can_read_a_401(scripted, http):
 
 
 def test_a_port_is_busy_while_its_server_loads_and_free_as_soon_as_it_has_gone():
-    with bind(ServerArgs(port=0)) as first:
-        args = ServerArgs(port=first.getsockname()[1])
+    with bind(Address("127.0.0.1", 0)) as first:
+        address = Address(*first.getsockname())
         with pytest.raises(StartupError, match="Address already in use"):
-            bind(args)
-        listen(first, args, 1)
+            bind(address)
+        listen(first, address, 1)
         with socket.create_connection(first.getsockname()):
             first.accept()[0].close()  # The side that closes first lingers.
-    with bind(args) as second:
-        listen(second, args, 1)
+    with bind(address) as second:
+        listen(second, address, 1)
 
 
 @pytest.mark.parametrize(
@@ -91,8 +91,12 @@ def test_a_port_is_busy_while_its_server_loads_and_free_as_soon_as_it_has_gone()
         (["--allow-credentials"], "need allowed_origins"),
         (["--default-chat-template-kwargs", '{"messages": []}'], "cannot set messages"),
         (["--otlp-traces-endpoint=grpc://127.0.0.1:1"], "pip install '.[otel]'"),
+        (["--metrics-host=0.0.0.0"], "needs metrics_port"),
+        (["--port=9", "--metrics-port=9"], "must differ"),
+        (["--enable-log-outputs"], "needs enable_log_requests"),
+        (["--disable-access-log-for-endpoints=/health, ping"], "not 'ping'"),
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_a_mistake_gets_one_line_before_the_model_is_looked_for(arguments, words, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "opentelemetry.exporter.otlp.proto.grpc.trace_exporter", None)

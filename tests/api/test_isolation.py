@@ -46,6 +46,20 @@ def test_a_keyless_server_answers_programs_and_its_own_page_and_no_other_page(ht
     assert http.post("/v1/completions", json=ASK, headers=headers).status_code == status
 
 
+@pytest.mark.parametrize("address", ["127.0.0.1", "0.0.0.0"])
+def test_a_page_that_points_its_name_at_the_server_reads_nothing_and_programs_still_do(app_client, address):
+    http = app_client(host=address).http
+    proxied = {"Host": "page.example:8000", "X-Forwarded-For": "192.0.2.1"}
+    for more, status in [
+        ({"Accept-Language": "en"}, 403),
+        ({"Accept-Language": ""}, 403),
+        ({}, 200),  # curl, Prometheus and the SDKs
+        ({"Accept-Language": "*", "Sec-Fetch-Mode": "cors"}, 200),  # Node, or a browser by way of HTTPS
+        ({"Accept-Language": "en", "Host": "192.0.2.7:8000"}, 200),
+    ]:
+        assert {http.get(path, headers=proxied | more).status_code for path in ("/metrics", "/v1/models")} == {status}
+
+
 def test_allowed_origins_or_a_key_let_a_page_in(app_client):
     page, other = {"Origin": "https://page.example"}, {"Origin": "https://other.example"}
     http = app_client(allowed_origins=["https://page.example"]).http

@@ -1,6 +1,8 @@
 """Limits on a connection before any route sees it. uvicorn's own protocol has none."""
 
 import asyncio
+from collections.abc import Callable
+from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -10,6 +12,14 @@ HEAD_SECONDS = 75
 
 
 class LimitedProtocol(HttpToolsProtocol):
+    def __init__(self, on_unreadable: Callable[[tuple[str, int] | None], None], **uvicorns: Any) -> None:
+        super().__init__(**uvicorns)
+        self._on_unreadable = on_unreadable
+
+    def send_400_response(self, msg: str) -> None:
+        self._on_unreadable(self.client)
+        super().send_400_response(msg)
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._bytes_outside_a_body = 0

@@ -1,4 +1,4 @@
-"""Wraps every route: names the call, checks its API key or its origin, and turns any exception into an error."""
+"""Wraps every route: sends the call's id back, checks its key or origin, and turns any exception into an error."""
 
 import hashlib
 import hmac
@@ -6,15 +6,23 @@ from collections.abc import Awaitable
 from contextvars import ContextVar
 
 from starlette.datastructures import Headers
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jaxserve.api.errors import ApiError, is_anthropic
 from jaxserve.api.http import request_id
+from jaxserve.api.http.call_record import CallRecord
 from jaxserve.api.http.origins import OriginCheck
 
 _OPEN_PATHS = {"/", "/health", "/ping"}
 tenant: ContextVar[str] = ContextVar("tenant", default="")
 """A digest of the API key of the call being served."""
+
+
+def error_response(scope: Scope, error: Exception) -> Response:
+    api_error = ApiError.of(error)
+    CallRecord.of(scope).fail(api_error)
+    return api_error.response(scope["path"])
 
 
 class Guard:
@@ -27,7 +35,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        has_started, path, call_id = False, scope["path"], request_id.assign(scope).encode()
+        has_started, path, call_id = False, scope["path"], request_id.current().encode()
 
         def tracking_send(message: Message) -> Awaitable[None]:
             nonlocal has_started
@@ -40,14 +48,16 @@ class Guard:
         try:
             if path not in _OPEN_PATHS:
                 if self._digests:
-                    tenant.set(self._check_key(scope).hex())
+                    digest = self._check_key(scope)
+                    tenant.set(digest.hex())
+                    CallRecord.of(scope).key_number = self._digests.index(digest) + 1
                 else:
                     self._check_origin(scope["method"], Headers(scope=scope))
             await self._app(scope, receive, tracking_send)
         except Exception as error:
             if has_started:
                 raise
-            await ApiError.of(error).response(path)(scope, receive, tracking_send)
+            await error_response(scope, error)(scope, receive, tracking_send)
 
     def _check_key(self, scope: Scope) -> bytes:
         """Returns the digest of the key."""

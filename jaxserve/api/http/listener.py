@@ -1,4 +1,4 @@
-"""The port and its TLS. Both are taken before the model loads, so that a mistake is found out at once."""
+"""The ports and their TLS. All are taken before the model loads, so that a mistake is found out at once."""
 
 import contextlib
 import logging
@@ -7,7 +7,7 @@ import socket
 import ssl
 import sys
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from jaxserve.config import ServerArgs
 from jaxserve.errors import StartupError, brief
@@ -17,33 +17,40 @@ logger = logging.getLogger(__name__)
 STALLED_CLIENT_SECONDS = 120
 
 
-def bind(args: ServerArgs) -> socket.socket:
-    listener = socket.socket(socket.AF_INET6 if ":" in args.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+class Address(NamedTuple):
+    host: str
+    port: int
+    flags: str = "--port or --host"
+
+
+def bind(address: Address) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     if sys.platform == "linux":  # The kernel drops a client that has stopped reading, which ends its request.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALLED_CLIENT_SECONDS)
     # Sockets with SO_REUSEADDR share a port until one listens, so two servers would both load their models.
     with contextlib.suppress(OSError):
-        listener.bind((args.host, args.port))
+        listener.bind((address.host, address.port))
         return listener
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # An earlier server's connections may linger.
     try:
-        listener.bind((args.host, args.port))
+        listener.bind((address.host, address.port))
     except OSError as error:
         listener.close()
-        raise _port_error(args, error) from error
+        raise _port_error(address, error) from error
     return listener
 
 
-def listen(listener: socket.socket, args: ServerArgs, backlog: int) -> None:
+def listen(listener: socket.socket, address: Address, backlog: int) -> None:
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # So that ours do not keep the next server out.
     try:
         listener.listen(backlog)
     except OSError as error:
-        raise _port_error(args, error) from error
+        raise _port_error(address, error) from error
 
 
-def _port_error(args: ServerArgs, error: OSError) -> StartupError:
-    return StartupError(f"Cannot listen on {args.host}:{args.port}: {error.strerror}. Pass another --port or --host.")
+def _port_error(address: Address, error: OSError) -> StartupError:
+    host, port, flags = address
+    return StartupError(f"Cannot listen on {host}:{port}: {error.strerror}. Pass another {flags}.")
 
 
 def tls_context(args: ServerArgs) -> ssl.SSLContext | None:

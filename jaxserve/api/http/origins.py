@@ -6,25 +6,27 @@ where a request comes from, and pages cannot change that. curl, the SDKs and pro
 
 import ipaddress
 import socket
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
 from jaxserve.api.errors import ApiError
-from jaxserve.config import ServerArgs
 from jaxserve.errors import brief
 
 _PRIVATE_ENDINGS = ".localhost", ".local", ".internal"
 _PROXY_HEADERS = "forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip"
 _PAGE_SCHEMES = "http", "https", "file", "null"
+_ADVICE = "To allow it, start the server with --allowed-origins or --api-key."
 
 
 class OriginCheck:
-    def __init__(self, args: ServerArgs) -> None:
-        self._allowed = args.allowed_origins or []
-        self._own_names = {args.host.lower(), socket.gethostname().lower(), *map(_host_of, self._allowed)}
-        address = _address(args.host)
-        self._is_on_loopback = address.is_loopback if address else args.host == "localhost"
+    def __init__(self, host: str, allowed_origins: Sequence[str] = (), advice: str = _ADVICE) -> None:
+        self._allowed = allowed_origins
+        self._advice = advice
+        self._own_names = {host.lower(), socket.gethostname().lower(), *map(_host_of, self._allowed)}
+        address = _address(host)
+        self._is_on_loopback = address.is_loopback if address else host == "localhost"
 
     def __call__(self, method: str, headers: Headers) -> None:
         """Raises if a page that was not allowed may have sent this."""
@@ -33,11 +35,13 @@ class OriginCheck:
             return
         if origin is not None and origin.partition(":")[0] in _PAGE_SCHEMES:
             if not self._is_own_page(origin, host, headers):
-                raise _forbidden(f"A page at {brief(origin)} may not call this server.")
+                raise self._forbidden(f"A page at {brief(origin)} may not call this server.")
             return
-        is_proxied = any(name in headers for name in _PROXY_HEADERS)
-        if self._is_on_loopback and not is_proxied and not self._is_own_name(_host_of(f"//{host}")):
-            raise _forbidden(f"{brief(host)} is not this server's name. A proxy should send X-Forwarded-For.")
+        if not self._is_own_name(_host_of(f"//{host}")):
+            if method in ("GET", "HEAD") and _is_from_a_browser_without_tls(headers):
+                raise self._forbidden(f"A page at {brief(f'http://{host}')} may not call this server.")
+            if self._is_on_loopback and not any(name in headers for name in _PROXY_HEADERS):
+                raise self._forbidden(f"{brief(host)} is not this server's name. A proxy should send X-Forwarded-For.")
         is_from_a_page = "referer" in headers or "sec-fetch-site" in headers
         is_json = headers.get("content-type", "").partition(";")[0].strip().lower() == "application/json"
         if method == "POST" and is_from_a_page and not is_json:  # For JSON, a browser asks the server first.
@@ -52,10 +56,16 @@ class OriginCheck:
         """Whether no stranger could have registered it."""
         return "." not in name or name in self._own_names or name.endswith(_PRIVATE_ENDINGS) or bool(_address(name))
 
+    def _forbidden(self, problem: str) -> ApiError:
+        return ApiError(403, f"{problem} {self._advice}", code="origin_not_allowed")
 
-def _forbidden(problem: str) -> ApiError:
-    advice = "To allow it, start the server with --allowed-origins or --api-key."
-    return ApiError(403, f"{problem} {advice}", code="origin_not_allowed")
+
+def _is_from_a_browser_without_tls(headers: Headers) -> bool:
+    """A page's GET of its own site has no Origin, may do without a Referer, and may pose as a proxy.
+
+    But it cannot remove Accept-Language, or add Sec-Fetch-Mode, which browsers keep for HTTPS. Node's fetch sends both.
+    """
+    return "accept-language" in headers and "sec-fetch-mode" not in headers
 
 
 def _host_of(url: str) -> str:

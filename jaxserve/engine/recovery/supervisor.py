@@ -109,6 +109,7 @@ class Supervisor:
         """For each Flush that is under way, the requests whose pages it waits for."""
         self._is_needed = asyncio.Event()
         self._recovering_since: float | None = None
+        self._closed_by_fault_at: float | None = None
         self._incidents_in_a_row = 0
         self._step_limit = StepLimit(0)
         self._has_sent_vocabulary = False
@@ -125,6 +126,12 @@ class Supervisor:
         if self._recovering_since is None:
             return True
         return time.monotonic() - self._recovering_since < max(30, 3 * self.launcher.start_seconds)
+
+    @property
+    def seconds_in_recovery(self) -> float:
+        """Since a fault closed this replica, or 0 once it takes requests again. Trials and further faults count."""
+        closed_at = self._closed_by_fault_at
+        return 0.0 if closed_at is None else time.monotonic() - closed_at
 
     @property
     def load(self) -> tuple[int, int]:
@@ -258,6 +265,9 @@ class Supervisor:
                 self.journal.submit(request, more_tokens=TRIAL_TOKENS)
 
     def _open(self) -> None:
+        if self._closed_by_fault_at is not None:
+            self.stats.recovery_time.observe(self.seconds_in_recovery)
+            self._closed_by_fault_at = None
         self.phase = Phase.OPEN
         self._send_full_pace()
         self.journal.reads_store = True
@@ -272,9 +282,10 @@ class Supervisor:
             self.journal.submit(request)
 
     def _take_in(self, step: StepFinished) -> None:
+        began_at = self._watchdog.step_began_at
         self.stats.count_step(self.own_stats, self._watchdog.step_finished(), step)
         with self._peers.trace.span("detokenise"):
-            prefilled = self.journal.record(step)
+            prefilled = self.journal.record(step, began_at)
         if prefilled:
             self._prefilled.append(prefilled)
             self._send(Flush())
@@ -321,6 +332,7 @@ class Supervisor:
     async def _recover(self, incident: Incident | None) -> None:
         self.phase = Phase.DOWN
         self._recovering_since = self._recovering_since or time.monotonic()
+        self._closed_by_fault_at = self._closed_by_fault_at or time.monotonic()
         self._incidents_in_a_row += 1
         state = self._state_of_failed_core(incident)
         self._forget_core()

@@ -10,6 +10,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
+from jaxserve.engine.requests.accounting import count_ended_request
 from jaxserve.engine.requests.mailbox import Mailbox
 from jaxserve.engine.requests.request import Choice, Request
 from jaxserve.engine.stats import Stats
@@ -134,12 +135,12 @@ class Journal:
         self._sequences.clear()
         self._prefills.clear()
 
-    def record(self, step: StepFinished) -> list[Request]:
+    def record(self, step: StepFinished, began_at: float) -> list[Request]:
         """Take in a step's result, but for sequences that have ended here. Returns those with their prompts done."""
         now, sequences = time.monotonic(), self._sequences
         for sequence_id, queried, found in step.admitted:
             if entry := sequences.get(sequence_id):
-                self._count_admission(entry[0], entry[1], queried, found, now)
+                self._count_admission(entry[0], entry[1], queried, found, began_at)
         for sequence_id, position, scores in step.prompt_scores:
             if entry := sequences.get(sequence_id):  # A replay scores again what is already here.
                 with entry[0].lock:
@@ -231,25 +232,27 @@ class Journal:
                 choice.sequence_id = None
             if choice.finish_reason:
                 self.num_unfinished -= 1
-                if choice.finish_reason != "error":
-                    self._stats.finished[choice.finish_reason] += 1
+                self._stats.finished[choice.finish_reason] += 1
             if request.is_finished and request in self.requests:
                 del self.requests[request]
                 news[request] = None
-                self._stats.request_latency.observe(time.monotonic() - request.arrived_at)
+                count_ended_request(self._stats, request)
                 self._on_finished(request)
         if ids:
             self._send(Abort(ids=ids))  # Harmless for those that the core has ended itself.
         Mailbox.post_all([(mailbox, request) for request in news if (mailbox := request.mailbox)])
 
-    def _count_admission(self, request: Request, choice: Choice, queried: int, found: int, now: float) -> None:
+    def _count_admission(self, request: Request, choice: Choice, queried: int, found: int, turn_at: float) -> None:
         if choice.has_run:
             self._stats.recomputed_tokens += queried - found
         choice.has_run = True
         if request.num_cached_tokens is None:
-            request.num_cached_tokens, request.first_turn_at = found, now
+            request.num_cached_tokens = found
+            request.first_turn_at = max(turn_at, request.arrived_at)
             self._stats.prompt_tokens += queried
-            self._stats.queue_time.observe(now - request.arrived_at)
+            self._stats.cached_prompt_tokens += found
+            self._stats.uncached_prompt_tokens += queried - found
+            self._stats.queue_time.observe(request.first_turn_at - request.arrived_at)
             if self._counts_hits:
                 self._stats.prefix_cache_queries += queried
                 self._stats.prefix_cache_hits += found

@@ -98,12 +98,17 @@ def test_the_streams_of_a_killed_replica_finish_on_the_others_before_it_is_back(
     assert fleet.front.is_healthy
     assert metrics.by("jaxserve:replica_up", "replica") == {"0": 1, "1": 0, "2": 1}
     assert metrics.by("jaxserve:replica_restarts_total", "replica") == {"0": 0, "1": 1, "2": 0}
+    recovering = metrics.by("jaxserve:replica_recovering_seconds", "replica")
+    assert recovering["0"] == 0 < recovering["1"] and metrics["jaxserve:recovery_seconds_count"] == 0
     assert metrics["jaxserve:moved_requests_total"] == 3
     assert metrics["vllm:generation_tokens_total"] == 9 * 2 * 150 + 3 * 4
     assert metrics["vllm:request_success_total"] == 9 * 2 + 3
 
     machine.slow_to_start.clear()
     fleet.wait_until_whole()
+    metrics = fleet.metrics()
+    assert (metrics["jaxserve:recovery_seconds_count"], metrics["jaxserve:replica_recovering_seconds"]) == (1, 0)
+    assert metrics["jaxserve:recovery_seconds_sum"] > recovering["1"]
     requests = fleet.stream(3)
     assert len(fleet.on(1)) == 1
     fleet.finish(requests)
@@ -328,8 +333,8 @@ def test_real_replicas_agree_with_transformers_across_a_kill(tiny_model, tiny_re
         pids = [each.launcher.core.pid for each in fleet.supervisors]
         journal = fleet.supervisors[1].journal
 
-        def record_and_kill(step):
-            type(journal).record(journal, step)
+        def record_and_kill(step, began_at):
+            type(journal).record(journal, step, began_at)
             if step.tokens:
                 del journal.record
                 os.kill(pids[1], signal.SIGKILL)
