@@ -43,11 +43,11 @@ def save_encoder(folder, kind="bert", auto=hf.AutoModel, **overrides):
         if name.endswith("LayerNorm.weight"):
             parameter.data += 1
     model.save_pretrained(folder)
-    _tokenizer().save_pretrained(folder)
+    _tokenizer(has_token_types=kind == "bert").save_pretrained(folder)
     return model.eval()
 
 
-def _tokenizer():
+def _tokenizer(*, has_token_types):
     letters = string.ascii_lowercase + string.digits
     special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]
     pieces = [*special, "yes", "no", *string.punctuation, *letters, *(f"##{letter}" for letter in letters)]
@@ -60,5 +60,5 @@ def _tokenizer():
         tokenizer_object=backend,
         **dict(zip(("pad_token", "unk_token", "cls_token", "sep_token"), special, strict=True)),
         model_max_length=CONTEXT,
-        model_input_names=["input_ids", "token_type_ids", "attention_mask"],
+        model_input_names=["input_ids", "attention_mask", *["token_type_ids"] * has_token_types],
     )

@@ -46,8 +46,13 @@ def embeddings():
 
 
 @pytest.fixture(scope="module")
-def scores():
-    return CrossEncoder(RERANKER).predict([(QUERY, text) for text in TEXTS], batch_size=1)
+def cross_encoder():
+    return CrossEncoder(RERANKER)
+
+
+@pytest.fixture(scope="module")
+def scores(cross_encoder):
+    return cross_encoder.predict([(QUERY, text) for text in TEXTS], batch_size=1)
 
 
 def assert_close(got, expected):
@@ -109,8 +114,8 @@ def test_vllms_forms_give_the_same_scores(reranker, scores):
     assert reply["results"] == [{"index": 0, "relevance_score": pytest.approx(scores[0], abs=1e-4)}]
 
 
-def test_classify_gives_each_input_its_label_and_probabilities(reranker):
-    expected = CrossEncoder(RERANKER).predict([[TEXTS[0]]])
+def test_classify_gives_each_input_its_label_and_probabilities(reranker, cross_encoder):
+    expected = cross_encoder.model(**cross_encoder.tokenizer(TEXTS[0], return_tensors="pt")).logits[0].tolist()
     [item] = reranker.http.post("/classify", json={"input": TEXTS[0]}).json()["data"]
     assert item == {"index": 0, "label": "LABEL_0", "probs": pytest.approx(expected, abs=1e-4), "num_classes": 1}
 
@@ -147,6 +152,7 @@ def test_a_route_that_the_model_cannot_serve_names_those_that_it_can(embedder, r
     assert "m cannot chat. It serves /v1/embeddings" in capsys.readouterr().err
 
 
+@pytest.mark.exhaustive
 def test_a_killed_core_changes_no_embedding(embedder, embeddings):
     assert_close(through_a_killed_core(embedder, embed), embeddings[1:])
 

@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from jaxserve import LLM, InvalidRequestError, PoolingParams, ScoringRequestOutput
@@ -16,6 +17,14 @@ from tests.tiny_encoders import CONTEXT, save_encoder
 OPTIONS = {"max_num_batched_tokens": CONTEXT, "max_num_seqs": 4, "standby_core": False}
 TEXTS = ["an otter", "", "the quick brown fox " * 30, *(f"text {number}" for number in range(20))]
 TEMPLATE = "{% for message in messages %}[CLS]{{ message.role }} {{ message.content }}[SEP]{% endfor %}so"
+POOLING = {
+    "bert": "cls",
+    "roberta": "max",
+    "xlm-roberta": "weightedmean",
+    "mpnet": "mean",
+    "modernbert": "mean_sqrt_len_tokens",
+    "qwen3": "lasttoken",
+}
 
 
 def assert_close(got, expected):
@@ -57,7 +66,8 @@ def test_an_embedder_embeds_and_scores_and_a_bad_input_costs_only_itself(tmp_pat
 def test_a_reranker_scores_and_classifies_in_python_and_in_a_batch_job(tmp_path, quick_cores):
     save_encoder(folder := tmp_path / "model", auto=AutoModelForSequenceClassification, num_labels=1)
     reference = CrossEncoder(str(folder))
-    scores, probs = reference.predict([("who", text) for text in TEXTS]), reference.predict([[TEXTS[0]]])
+    scores = reference.predict([("who", text) for text in TEXTS])
+    probs = reference.model(**reference.tokenizer(TEXTS[0], return_tensors="pt")).logits[0].sigmoid().tolist()
     with LLM(folder, **OPTIONS) as llm:
         outputs = llm.score("who", TEXTS)
         assert isinstance(outputs[0], ScoringRequestOutput)
@@ -84,11 +94,31 @@ def test_a_reranker_scores_and_classifies_in_python_and_in_a_batch_job(tmp_path,
 
 
 @pytest.mark.exhaustive
-def test_a_language_model_reranks_through_its_template(tmp_path, quick_cores):
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize(("kind", "mode"), POOLING.items())
+def test_each_family_embeds_and_reranks_text_as_sentence_transformers_does(kind, mode, devices, tmp_path, quick_cores):
+    save_encoder(plain := tmp_path / "plain", kind, AutoModelForSequenceClassification, num_labels=1)
+    texts = [*TEXTS[:5], "[PAD] [UNK]"]
+    with LLM(plain, **OPTIONS, tensor_parallel_size=devices) as llm:
+        scores = [output.outputs.score for output in llm.score("who", texts)]
+    assert_close(scores, CrossEncoder(str(plain)).predict([("who", text) for text in texts], batch_size=1))
+
+    transformer = modules.Transformer(str(plain), max_seq_length=50)
+    layers = [transformer, modules.Pooling(48, mode), modules.Dense(48, 21), modules.Normalize()]
+    reference = SentenceTransformer(modules=layers, prompts={"query": "q: "}, default_prompt_name="query")
+    reference.save(str(tmp_path / "saved"), create_model_card=False)
+    with LLM(tmp_path / "saved", **OPTIONS, tensor_parallel_size=devices) as llm:
+        embeddings = [output.outputs.embedding for output in llm.embed(texts)]
+    assert_close(embeddings, reference.encode(texts, batch_size=1))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_language_model_reranks_through_its_template(devices, tmp_path, quick_cores):
     save_encoder(tmp_path / "plain", "qwen3", AutoModelForCausalLM)
     (tmp_path / "plain/chat_template.jinja").write_text(TEMPLATE)
     reference = CrossEncoder(str(tmp_path / "plain"), prompts={"query": "judge"}, default_prompt_name="query")
     reference.save(str(tmp_path / "saved"))
-    with LLM(tmp_path / "saved", **OPTIONS, dtype="float32") as llm:
+    with LLM(tmp_path / "saved", **OPTIONS, tensor_parallel_size=devices) as llm:
         scores = [output.outputs.score for output in llm.score("who", TEXTS)]
     assert_close(scores, reference.predict([("who", text) for text in TEXTS], batch_size=1))
