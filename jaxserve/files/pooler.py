@@ -41,7 +41,7 @@ class Dense(Struct, frozen=True, kw_only=True):
     activation_function: str = "torch.nn.modules.activation.Tanh"
     use_residual: bool = False
     module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
-    module_output_name: Literal["sentence_embedding", "scores"] | None = None
+    module_output_name: Literal["sentence_embedding", "scores"] | None = "sentence_embedding"
 
 
 class LayerNorm(Struct, frozen=True, kw_only=True):

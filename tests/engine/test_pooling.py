@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from jaxserve import LLM, InvalidRequestError, PoolingParams, ScoringRequestOutput
 from jaxserve.cli import main
+from tests.adapters import save_adapter
 from tests.engines import flags
 from tests.tiny_encoders import CONTEXT, save_encoder
 
@@ -122,3 +123,29 @@ def test_a_language_model_reranks_through_its_template(devices, tmp_path, quick_
     with LLM(tmp_path / "saved", **OPTIONS, tensor_parallel_size=devices) as llm:
         scores = [output.outputs.score for output in llm.score("who", TEXTS)]
     assert_close(scores, reference.predict([("who", text) for text in TEXTS], batch_size=1))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "modernbert"])
+def test_inputs_with_and_without_an_adapter_share_a_step(kind, tmp_path, quick_cores):
+    base = save_encoder(tmp_path / "base", kind)
+    targets = {"bert": ["query", "intermediate.dense"], "distilbert": ["v_lin", "lin1"], "modernbert": ["Wqkv", "Wi"]}
+    adapter, _ = save_adapter(base, tmp_path / "adapter", target_modules=targets[kind])
+    reference = SentenceTransformer(str(tmp_path / "base"))
+    expected = [reference.encode(TEXTS[0])]
+    reference.load_adapter(adapter.lora_path)
+    expected.append(reference.encode(TEXTS[0]))
+    assert np.abs(expected[0] - expected[1]).max() > 0.01
+    with LLM(tmp_path / "base", **OPTIONS, enable_lora=True) as llm:
+        outputs = llm.embed([TEXTS[0]] * 2, lora_request=[None, adapter])
+    assert_close([output.outputs.embedding for output in outputs], expected)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
+def test_narrower_weights_give_nearly_the_same_embeddings(options, tmp_path, quick_cores):
+    save_encoder(tmp_path)
+    reference = SentenceTransformer(str(tmp_path))
+    with LLM(tmp_path, **OPTIONS | options) as llm:
+        embeddings = np.float32([output.outputs.embedding for output in llm.embed(TEXTS)])
+    assert 1e-4 < np.abs(embeddings - reference.encode(TEXTS)).max() < 0.1

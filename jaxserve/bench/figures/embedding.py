@@ -14,6 +14,7 @@ from jaxserve.bench.figures import embedding_peers
 from jaxserve.bench.figures.embedding_peers import EMBEDDER
 from jaxserve.bench.figures.harness import MODEL, Rows, Setup, serving, timed
 
+_FEWER = 500
 PEERS = {"sentence-transformers": embedding_peers.sentence_transformers, "ONNX Runtime": embedding_peers.onnx_runtime}
 
 
@@ -26,7 +27,7 @@ async def embeddings(setup: Setup) -> Rows:
     settings = {name: embedding_peers.fastest_setting(peer, passages) for name, peer in PEERS.items()}
     print(f"The peers are fastest with {settings}.", file=sys.stderr)
     rates, differences = defaultdict(list), []
-    async with serving(replace(setup, model=EMBEDDER), "--no-standby-core", "--dtype=float32") as server:
+    async with serving(replace(setup, model=EMBEDDER), "--no-standby-core") as server:
 
         async def run(texts: list[str], batch_size: int, concurrency: int) -> tuple[float, np.ndarray, int]:
             started = time.monotonic()
@@ -43,15 +44,15 @@ async def embeddings(setup: Setup) -> Rows:
                 seconds, theirs = await asyncio.to_thread(timed, peer, passages, settings[name])
                 rates[name].append(len(passages) / seconds)
                 differences.append(np.abs(ours - theirs).max())
-        in_batches, *_ = await run(passages, 32, 4)
-        one_by_one, *_ = await run(passages, 1, 64)
+        in_batches, *_ = await run(passages[:_FEWER], 32, 4)
+        one_by_one, *_ = await run(passages[:_FEWER], 1, 64)
     rate = median(rates.pop("jaxserve"))
     peers = "".join(f"; {name} {median(own):,.0f}; ratio {rate / median(own):.2f}" for name, own in rates.items())
     return {
         f"all-MiniLM-L6-v2 in float32: {len(passages):,} passages of {tokens:,} tokens, in one call": (
             f"{rate:,.0f} passages/s{peers}"
         ),
-        "The same in calls of 32, 4 at a time; in calls of 1, 64 at a time. One run": (
+        f"{_FEWER} of them in calls of 32, 4 at a time; in calls of 1, 64 at a time. One run": (
             f"{in_batches:,.0f}; {one_by_one:,.0f} passages/s"
         ),
         "The largest difference from either peer's embeddings": f"{max(differences):.1e}",

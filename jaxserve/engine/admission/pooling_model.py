@@ -27,6 +27,7 @@ class PoolingModel:
     def __init__(
         self, args: EngineArgs, files: ModelFiles, config: dict[str, Any], info: CoreInfo, tokenizer: Tokenizer | None
     ) -> None:
+        self._pooling_options = args.pooling_options
         self.pooler = read_pooler(files, config, **args.pooling_options)
         """None for a model that generates, whose embedding is its last token's state."""
         self.tasks = tasks_of(self.pooler, has_head=info.has_head)
@@ -54,6 +55,15 @@ class PoolingModel:
     @property
     def is_classifier(self) -> bool:
         return "classify" in self.tasks
+
+    def check_replacement(self, files: ModelFiles, config: dict[str, Any]) -> None:
+        """Raises unless new weights make their vectors in the way that callers already rely on."""
+        pooler = read_pooler(files, config, **self._pooling_options)
+        if pooler != self.pooler:
+            raise StartupError(
+                "This checkpoint differs from the one being served in its pooling, its modules or its labels. "
+                "Save it with the same modules.json and config.json, or start the engine again."
+            )
 
     def readout(self, task: Task, params: PoolingParams) -> Readout:
         options = self._options

@@ -223,6 +223,15 @@ def test_an_option_that_does_not_fit_the_model_is_refused(embedder, options, mes
         admission_of(embedder[0], **options)
 
 
+def test_new_weights_must_pool_as_the_old_ones_do(embedder, tmp_path):
+    folder, _, admission = embedder
+    files = ModelFiles.find(str(shutil.copytree(folder, tmp_path / "copy")))
+    admission.pooling.check_replacement(files, files.read_config(None))
+    patch(tmp_path / "copy/1_Pooling/config.json", pooling_mode="cls")
+    with pytest.raises(StartupError, match="in its pooling"):
+        admission.pooling.check_replacement(files, files.read_config(None))
+
+
 def test_an_unknown_prompt_is_refused_with_the_names_that_there_are(embedder):
     with pytest.raises(InvalidRequestError, match="It has query, document, other"):
         call(embedder[2], "embed", prompt_name="passage")

@@ -21,7 +21,8 @@ TEXTS = [
         "sentence-transformers/all-MiniLM-L6-v2",
         "sentence-transformers/all-mpnet-base-v2",
         "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
-        "intfloat/e5-small-v2",
+        "answerdotai/ModernBERT-base",
+        "FacebookAI/roberta-base",
     ],
 )
 def test_an_embedder_gives_sentence_transformers_embeddings(name, quick_cores):
