@@ -1,56 +1,77 @@
-"""Sends jobs to a server or to an engine in this process, at a fixed concurrency or with Poisson arrivals."""
+"""Sends jobs to a server or to an engine in this process, at a fixed concurrency or at set times."""
 
 import asyncio
+import math
 import random
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
-from urllib.parse import urlsplit
+from itertools import accumulate, chain, count
+from typing import TYPE_CHECKING
 
 from prometheus_client import generate_latest
 
 from jaxserve.api.metrics import build_registry
+from jaxserve.bench.routes import COMPLETIONS, Json, Route
 from jaxserve.bench.server_process import Metrics
 from jaxserve.bench.stream import Stream
 from jaxserve.bench.workloads import Job
 from jaxserve.engine.async_engine import AsyncLLMEngine
-from jaxserve.errors import EngineUnavailableError, InvalidRequestError, RequestFailedError, StartupError
+from jaxserve.errors import EngineUnavailableError, InvalidRequestError, RequestFailedError
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
+
+if TYPE_CHECKING:
+    from jaxserve.bench.client import Address
+
+FULL_AND_GREEDY: Json = {"temperature": 0, "ignore_eos": True}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """What a benchmark drives. Every job is greedy, and runs to its full length."""
+    """What a benchmark drives."""
 
     model: str
+    root: str | None = None
+    """The checkpoint behind that name, if the server says."""
     send: Callable[[Job], Awaitable[Stream]]
     metrics: Callable[[], Awaitable[Metrics | None]]
-    """None from a server that is not jaxserve."""
+    """None from a server that has neither ours nor vLLM's."""
     is_local: bool
 
 
+def arrival_times(rates: Sequence[float], *, burstiness: float = 1.0, seed: int = 0) -> list[float]:
+    """Seconds from the start, for a request at each rate. Gaps follow a gamma distribution, which is Poisson's at 1.
+
+    They are scaled to add up to what the rates imply, so that a short run offers the load that it states.
+    """
+    draws = random.Random(seed)
+    gaps = [(1 if burstiness == math.inf else draws.gammavariate(burstiness, 1 / burstiness)) / rate for rate in rates]
+    scale = sum(1 / rate for rate in rates) / (sum(gaps) or 1)
+    return [scale * seconds for seconds in accumulate(gaps)]
+
+
 async def run_jobs(
-    target: Target, jobs: list[Job], *, concurrency: int | None = None, rate: float | None = None
+    target: Target, jobs: list[Job], *, concurrency: int | None = None, arrivals: Sequence[float] | None = None
 ) -> list[Stream]:
-    """With a `rate`, a request's clock starts when it is due, even if it then waits for one of `concurrency` turns."""
-    turns, gaps = asyncio.Semaphore(concurrency or len(jobs)), random.Random(0)
+    """A stream for each request, in order. A conversation keeps its place among `concurrency` until it ends."""
+    places, start = asyncio.Semaphore(concurrency or len(jobs)), time.monotonic()
 
-    async def run(job: Job, due: float) -> Stream:
+    async def run(job: Job, due: float) -> list[Stream]:
         await asyncio.sleep(due - time.monotonic())
-        async with turns:
-            stream = await target.send(job)
-        if rate:
-            stream.started_at = min(due, stream.started_at)
-        return stream
+        async with places:
+            streams = [await target.send(job)]
+            while job.later_turns and not streams[-1].problem:
+                job = job.after("".join(streams[-1].texts))
+                streams.append(await target.send(job))
+        streams[0].waited = max(streams[0].started_at - due, 0)
+        unsent = (Stream(error="An earlier turn failed.", ended_at=time.monotonic()) for _ in job.later_turns)
+        return [*streams, *unsent]
 
-    due, runs = time.monotonic(), []
-    for job in jobs:
-        runs.append(run(job, due))
-        due += gaps.expovariate(rate) if rate else 0
-    return await asyncio.gather(*runs)
+    times = arrivals or [0.0] * len(jobs)
+    runs = [run(job, start + seconds) for job, seconds in zip(jobs, times, strict=True)]
+    return list(chain.from_iterable(await asyncio.gather(*runs)))
 
 
 def engine_target(engine: AsyncLLMEngine) -> Target:
@@ -78,35 +99,45 @@ def engine_target(engine: AsyncLLMEngine) -> Target:
     return Target(model=front.args.model, send=send, metrics=metrics, is_local=True)
 
 
+def server_target(
+    url: str, *, model: str | None = None, api_key: str | None = None, fields: Json | None = None
+) -> AbstractAsyncContextManager[Target]:
+    """Greedy completions that run to their full length. `fields` go in every request."""
+    from jaxserve.bench.client import Address  # A machine that runs only the engine need not have aiohttp.
+
+    return connect(Address(url, api_key), model=model, fields=FULL_AND_GREEDY | (fields or {}))
+
+
 @asynccontextmanager
-async def server_target(
-    url: str, *, model: str | None = None, api_key: str | None = None, fields: dict[str, Any] | None = None
+async def connect(
+    address: "Address",
+    *,
+    model: str | None = None,
+    route: Route = COMPLETIONS,
+    fields: Json = FULL_AND_GREEDY,
+    id_prefix: str | None = None,
 ) -> AsyncIterator[Target]:
-    """Any OpenAI-compatible server. `model` defaults to the first that it lists, and `fields` go in every request."""
-    import aiohttp  # A machine that runs only the engine need not have it.
+    """Any OpenAI-compatible server. `model` defaults to the first that it lists."""
+    from jaxserve.bench import client
 
-    from jaxserve.bench.client import open_session, stream_completion
-
-    url = url.rstrip("/").removesuffix("/v1")
-    async with open_session(api_key) as session:
-        try:
-            async with session.get(f"{url}/v1/models", raise_for_status=model is None) as response:
-                name = model or (await response.json(content_type=None))["data"][0]["id"]
-        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
-            advice = "Check that the server is running, and check --base-url and --api-key."
-            raise StartupError(f"{url}/v1/models did not list a model: {error}. {advice}") from None
+    async with address.open() as session:
+        card, numbers = await client.model_card(session, address, model), count()
 
         async def send(job: Job) -> Stream:
-            body: dict[str, Any] = {"model": name, "prompt": job.prompt, "max_tokens": job.output_tokens}
-            return await stream_completion(session, url, body | {"temperature": 0, "ignore_eos": True} | (fields or {}))
+            body = {"model": job.model or card["id"]} | route.body(job) | fields
+            headers = {"X-Request-Id": f"{id_prefix}{next(numbers)}"} if id_prefix else None
+            url = address.base + route.path
+            stream = await client.send(session, url, body, route, headers=headers, explain=address.explain)
+            if route.generates and not stream.output_tokens:  # The server reports no usage.
+                stream.output_tokens = len(stream.chunk_times)
+            return stream
 
         async def metrics() -> Metrics | None:
             try:
-                async with session.get(f"{url}/metrics") as response:
+                async with session.get(f"{address.base}/metrics") as response:
                     text = await response.text(errors="replace")
-            except (aiohttp.ClientError, TimeoutError):
+                return Metrics(text) if "vllm:" in text else None
+            except client.FAILURES:
                 return None
-            return Metrics(text) if "jaxserve:core_info" in text else None
 
-        is_local = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1", "0.0.0.0")
-        yield Target(model=name, send=send, metrics=metrics, is_local=is_local)
+        yield Target(model=card["id"], root=card.get("root"), send=send, metrics=metrics, is_local=address.is_local)

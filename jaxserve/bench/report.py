@@ -2,11 +2,12 @@
 
 import platform
 from collections import Counter
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from rich.markup import escape
 from rich.table import Table
 
@@ -31,11 +32,15 @@ class Goal(Struct, frozen=True):
 
     ttft_seconds: float = 2.0
     tpot_seconds: float = 0.2
+    e2el_seconds: float | UnsetType = UNSET
+
+    @classmethod
+    def of(cls, limits: Mapping[str, float]) -> Self:
+        return cls(**{f"{kind}_seconds": seconds for kind, seconds in limits.items()})
 
     def is_met(self, stream: Stream) -> bool:
-        first, last = stream.chunk_times[0], stream.chunk_times[-1]
-        is_steady = last - first <= self.tpot_seconds * (stream.output_tokens - 1) or stream.output_tokens <= 1
-        return first - stream.started_at <= self.ttft_seconds and is_steady
+        ends_in_time = self.e2el_seconds is UNSET or stream.e2el <= self.e2el_seconds
+        return stream.ttft <= self.ttft_seconds and stream.tpot <= self.tpot_seconds and ends_in_time
 
 
 class BucketUse(Struct, frozen=True):
@@ -110,7 +115,7 @@ class Report(Struct, kw_only=True):
     @classmethod
     def of(cls, model: str, streams: list[Stream], goal: Goal) -> Self:
         seconds = max(s.ended_at for s in streams) - min(s.started_at for s in streams)
-        problems = [s.error or (None if s.chunk_times else "The stream held no token.") for s in streams]
+        problems = [stream.problem for stream in streams]
         done = [stream for stream, problem in zip(streams, problems, strict=True) if not problem]
         prompt, output = sum(s.prompt_tokens for s in done), sum(s.output_tokens for s in done)
         return cls(
@@ -127,18 +132,20 @@ class Report(Struct, kw_only=True):
             requests_per_second=len(done) / seconds,
             goal=goal,
             goodput=sum(map(goal.is_met, done)) / seconds,
-            ttft_seconds=Percentiles.of([s.chunk_times[0] - s.started_at for s in done]),
+            ttft_seconds=Percentiles.of([stream.ttft for stream in done]),
             itl_seconds=Percentiles.of([later - earlier for s in done for earlier, later in pairwise(s.chunk_times)]),
             request_seconds=Percentiles.of([s.ended_at - s.started_at for s in done]),
         )
 
     def table(self) -> Table:
-        table = Table(show_header=False, title=_as_text(self.model))
+        table = Table(show_header=False, title=as_text(self.model))
         table.add_row("Requests", f"{self.completed:,} completed and {self.failed:,} failed in {self.seconds:.1f} s")
         table.add_row("Output tokens", f"{self.output_tokens_per_second:,.1f} a second")
         cached = f"{self.cached_tokens / max(self.prompt_tokens, 1):.0%} from the cache"
         table.add_row("Prompt tokens", f"{self.prompt_tokens_per_second:,.1f} a second, {cached}")
         goal = f"TTFT {1e3 * self.goal.ttft_seconds:g} ms, TPOT {1e3 * self.goal.tpot_seconds:g} ms"
+        if self.goal.e2el_seconds is not UNSET:
+            goal += f", E2EL {1e3 * self.goal.e2el_seconds:g} ms"
         table.add_row("Goodput", f"{self.goodput:.2f} of {self.requests_per_second:.2f} requests a second ({goal})")
         for name, times in (
             ("Time to first token", self.ttft_seconds),
@@ -148,6 +155,10 @@ class Report(Struct, kw_only=True):
             if times:
                 table.add_row(name, f"p50 {1e3 * times.p50:,.1f} ms, p99 {1e3 * times.p99:,.1f} ms")
         table.add_section()
+        self.add_device_and_errors(table)
+        return table
+
+    def add_device_and_errors(self, table: Table) -> None:
         if use := self.device_use:
             for name, field, unit in ("Memory", "bytes_per_second", "GB/s"), ("Compute", "flops_per_second", "GFLOP/s"):
                 rate, peak = getattr(use, field), getattr(self.peaks, field, None)
@@ -158,10 +169,9 @@ class Report(Struct, kw_only=True):
         else:
             table.add_row("Device", "The server reported no steps.")
         for message, count in self.errors.items():
-            table.add_row(f"{count:,} failed", _as_text(message))
-        return table
+            table.add_row(f"{count:,} failed", as_text(message))
 
 
-def _as_text(text: str) -> str:
+def as_text(text: str) -> str:
     """Another server's words must not act as markup or as terminal codes."""
     return escape("".join(letter if letter.isprintable() else " " for letter in text))

@@ -4,7 +4,8 @@ import io
 import pytest
 from rich.console import Console
 
-from jaxserve.bench.load import Target, run_jobs
+from jaxserve.bench.load import Target
+from jaxserve.bench.measure import timed_run
 from jaxserve.bench.report import DeviceUse, Goal, Report
 from jaxserve.bench.server_process import Metrics
 from jaxserve.bench.stream import Stream
@@ -58,9 +59,15 @@ def test_concurrency_is_held_and_a_request_that_waits_for_its_turn_is_timed_from
         stream = Stream()
         await asyncio.sleep(0.02)
         in_flight.append(in_flight[-1] - 1)
+        stream.add_chunk("a")
+        stream.ended_at = stream.chunk_times[-1]
         return stream
 
-    target, jobs = Target(model="m", send=send, metrics=None, is_local=True), [Job("a", 1)] * 9
-    streams = asyncio.run(run_jobs(target, jobs, concurrency=3, rate=1e6))
+    async def metrics():
+        return None
+
+    target, jobs = Target(model="m", send=send, metrics=metrics, is_local=True), [Job("a", 1)] * 9
+    run = asyncio.run(timed_run(target, jobs, concurrency=3, arrivals=[0.0] * 9))
+    report = run.report(Goal())
     assert max(in_flight) == 3
-    assert streams[-1].started_at - streams[0].started_at < 1e-3  # Due times are drawn, not read from the clock.
+    assert report.ttft_seconds.max == pytest.approx(report.seconds)  # The last to end was due at the start.

@@ -1,0 +1,1 @@
+"""`jaxserve bench compare`: whether two servers run the same model."""
