@@ -41,7 +41,8 @@ def test_an_engine_in_process_is_timed_and_traced(tiny_model, tmp_path, mode):
 
     [trace] = (tmp_path / "traces").iterdir()
     spans = [event for event in json.loads(trace.read_text()) if event["ph"] == "X"]
-    assert {span["name"] for span in spans} == {"schedule", "prepare", "run", "sample", "report", "detokenise"}
+    phases = {"schedule", "prepare", "run", "sample", "transfer", "report", "detokenise"}
+    assert {span["name"] for span in spans} == phases
     assert len({span["pid"] for span in spans}) == 2 and min(span["dur"] for span in spans) >= 0
     assert sum(span["args"]["tokens"] for span in spans if span["name"] == "run") == 6 * 24 + 4
 
