@@ -1,9 +1,8 @@
 """An LLM inference and serving engine in JAX, where a fault costs at most the request that caused it."""
 
-import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from jaxserve.config import AsyncEngineArgs, EngineArgs
 from jaxserve.config.pooling import PoolingParams
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError, RequestFailedError, StartupError
 from jaxserve.outputs import (
@@ -18,18 +17,29 @@ from jaxserve.outputs import (
     ScoringOutput,
     ScoringRequestOutput,
 )
-from jaxserve.sampling_params import GuidedDecodingParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
+from jaxserve.sampling_params import (
+    BeamSearchParams,
+    GuidedDecodingParams,
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+)
+from jaxserve.vllm_names.paths import VllmPaths, find
 
 if TYPE_CHECKING:
-    from jaxserve.engine.async_engine import AsyncLLMEngine
-    from jaxserve.engine.llm import LLM
     from jaxserve.files.adapter_files import LoRARequest
+    from jaxserve.vllm_names.arguments import AsyncEngineArgs, EngineArgs
+    from jaxserve.vllm_names.engines import AsyncLLM, AsyncLLMEngine, LLMEngine
+    from jaxserve.vllm_names.llm import LLM
+    from jaxserve.vllm_names.prompts import PromptType, TextPrompt, TokensPrompt
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AsyncEngineArgs",
+    "AsyncLLM",
     "AsyncLLMEngine",
+    "BeamSearchParams",
     "ClassificationOutput",
     "ClassificationRequestOutput",
     "CompletionOutput",
@@ -39,10 +49,12 @@ __all__ = [
     "EngineUnavailableError",
     "GuidedDecodingParams",
     "InvalidRequestError",
+    "LLMEngine",
     "LoRARequest",
     "Logprob",
     "PoolingParams",
     "PoolingRequestOutput",
+    "PromptType",
     "RequestFailedError",
     "RequestOutput",
     "RequestOutputKind",
@@ -51,12 +63,16 @@ __all__ = [
     "ScoringRequestOutput",
     "StartupError",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
 ]
+
+
+sys.meta_path.append(VllmPaths())
 
 
 def __getattr__(name: str) -> Any:
     """The engines load on first use, so that the core and `--help` do not pay for them."""
-    modules = {"LLM": "engine.llm", "AsyncLLMEngine": "engine.async_engine", "LoRARequest": "files.adapter_files"}
-    if name in modules:
-        return getattr(importlib.import_module(f"jaxserve.{modules[name]}"), name)
+    if name in __all__:
+        return find(name)
     raise AttributeError(f"module 'jaxserve' has no attribute {name!r}")

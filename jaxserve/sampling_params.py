@@ -4,23 +4,28 @@ import enum
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from jaxserve import vllm_keywords
 from jaxserve.errors import InvalidRequestError, brief
 
 MAX_CHOICES = 1024
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
+MAX_BAD_WORDS = 4096
+MAX_BAD_WORD_LENGTH = 256
 MAX_GRAMMAR_LENGTH = 256 * 1024
 MAX_SCHEMA_DEPTH = 100
 
 _CONSTRAINTS = "json", "regex", "choice", "grammar", "json_object"
 _SPACE = r"(?:[ \t\n\r]|\\[tnr])"
 _BOUNDED_WHITESPACE = re.compile(rf"(?:\((?:\?:)?|\||(?:{_SPACE}|\[{_SPACE}+\]|\))(?:\?|\{{\d\d?(?:,\d\d?)?\}})?)*")
+
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 
 
 class RequestOutputKind(enum.Enum):
@@ -113,6 +118,7 @@ def knob(neutral: float, least: float, most: float = math.inf, *, adjusts_logits
     return field(default=neutral, metadata={"knob": Knob(neutral, least, most, adjusts_logits)})
 
 
+@vllm_keywords.also_takes(vllm_keywords.SAMPLING)
 @dataclass(kw_only=True)
 class SamplingParams:
     """The names and defaults are vLLM's. A bad value raises InvalidRequestError, which is a ValueError."""
@@ -131,6 +137,10 @@ class SamplingParams:
     frequency_penalty: float = knob(0.0, -2, 2, adjusts_logits=True)
     repetition_penalty: float = knob(1.0, 0, adjusts_logits=True)
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    """No other token is chosen, so list a stop token if the output may end before max_tokens."""
+    bad_words: list[str] | None = None
+    """The output never has the tokens that one of these comes to, with or without a space before it."""
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
@@ -159,7 +169,7 @@ class SamplingParams:
         if self.seed is not None:
             self.seed = integer("seed", self.seed, -(2**63), 2**64 - 1)
         for name, declared in KNOBS.items():
-            setattr(self, name, _number(name, getattr(self, name), declared.least, declared.most))
+            setattr(self, name, number(name, getattr(self, name), declared.least, declared.most))
         for name in "repetition_penalty", "truncate_prompt_tokens":
             if getattr(self, name) == 0:
                 raise InvalidRequestError.expected(name, "above 0", 0)
@@ -171,29 +181,43 @@ class SamplingParams:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequestError.expected("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
         self._check_collections()
+        self._check_token_rules()
         self._check_structure()
 
     def clone(self) -> "SamplingParams":
         return deepcopy(self)
 
     def _check_collections(self) -> None:
-        self.stop = _stop_list("stop", [self.stop] if isinstance(self.stop, str) and self.stop else self.stop)
+        self.stop = _listed("stop", [self.stop] if isinstance(self.stop, str) and self.stop else self.stop)
         for stop in self.stop:
             if not (isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH):
                 raise InvalidRequestError.expected("stop", f"text of 1 to {MAX_STOP_LENGTH} characters", stop)
         if self.stop and not self.detokenize:
             raise InvalidRequestError("stop strings are matched on text, so they need detokenize=True.", "stop")
-        stop_ids = _stop_list("stop_token_ids", self.stop_token_ids)
+        stop_ids = _listed("stop_token_ids", self.stop_token_ids)
         self.stop_token_ids = [integer("stop_token_ids", token, 0) for token in stop_ids]
         if self.logprob_token_ids is not None:
-            listed = _stop_list("logprob_token_ids", self.logprob_token_ids)
+            listed = _listed("logprob_token_ids", self.logprob_token_ids)
             self.logprob_token_ids = list(dict.fromkeys(integer("logprob_token_ids", token, 0) for token in listed))
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 raise InvalidRequestError.expected("logit_bias", "a map from token ids to numbers", self.logit_bias)
             self.logit_bias = {
-                _token_key(token): _number("logit_bias", bias, -100, 100) for token, bias in self.logit_bias.items()
+                _token_key(token): number("logit_bias", bias, -100, 100) for token, bias in self.logit_bias.items()
             }
+
+    def _check_token_rules(self) -> None:
+        if self.allowed_token_ids is not None:
+            allowed: Any = self.allowed_token_ids
+            if not isinstance(allowed, Collection) or isinstance(allowed, str | Mapping) or not len(allowed):
+                raise InvalidRequestError.expected("allowed_token_ids", "a list of one or more token ids", allowed)
+            self.allowed_token_ids = [integer("allowed_token_ids", token, 0) for token in allowed]
+        if self.bad_words is not None:
+            self.bad_words = _listed("bad_words", self.bad_words, MAX_BAD_WORDS)
+            for word in self.bad_words:
+                if not (isinstance(word, str) and 0 < len(word) <= MAX_BAD_WORD_LENGTH):
+                    what = f"texts of 1 to {MAX_BAD_WORD_LENGTH} characters"
+                    raise InvalidRequestError.expected("bad_words", what, word)
 
     def _check_structure(self) -> None:
         if self.guided_decoding is not None:
@@ -209,13 +233,35 @@ class SamplingParams:
 KNOBS: dict[str, Knob] = {each.name: each.metadata["knob"] for each in fields(SamplingParams) if each.metadata}
 
 
+@vllm_keywords.also_takes(vllm_keywords.BEAM_SEARCH)
+@dataclass
+class BeamSearchParams:
+    """For `LLM.beam_search`. The names and their order are vLLM's."""
+
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0
+    """0 or 1, which both leave the model's probabilities as they are."""
+    length_penalty: float = 1.0
+    """A beam's score is its logprob over its length to this power."""
+    include_stop_str_in_output: bool = False
+    structured_outputs: StructuredOutputsParams | None = None
+    skip_special_tokens: bool = True
+    allowed_token_ids: list[int] | None = None
+
+    def for_each_beam(self) -> SamplingParams:
+        shared = {name: value for name, value in vars(self).items() if name not in ("beam_width", "length_penalty")}
+        return SamplingParams(n=integer("beam_width", self.beam_width, 1, MAX_CHOICES), logprobs=0, **shared)
+
+
 def integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, int | Integral) or not least <= int(value) <= most:
         raise InvalidRequestError.expected(name, f"an integer {_span(least, most)}", value)
     return int(value)
 
 
-def _number(name: str, value: Any, least: float, most: float = math.inf) -> float:
+def number(name: str, value: Any, least: float, most: float = math.inf) -> float:
     # Written so that NaN, infinity and an integer too large for a float all fail.
     if isinstance(value, bool) or not isinstance(value, Real) or not (least <= value <= min(most, 1e300)):  # type: ignore[operator]
         raise InvalidRequestError.expected(name, f"a number {_span(least, most)}", value)
@@ -226,11 +272,11 @@ def _span(least: float, most: float) -> str:
     return f"of at least {least}" if most == math.inf else f"from {least} to {most}"
 
 
-def _stop_list(name: str, value: Any) -> list[Any]:
+def _listed(name: str, value: Any, most: int = MAX_STOPS) -> list[Any]:
     if value is None or (isinstance(value, str) and not value):
         return []
-    if not isinstance(value, list | tuple | set | frozenset) or len(value) > MAX_STOPS:
-        raise InvalidRequestError.expected(name, f"a list of at most {MAX_STOPS} entries", value)
+    if not isinstance(value, list | tuple | set | frozenset) or len(value) > most:
+        raise InvalidRequestError.expected(name, f"a list of at most {most} entries", value)
     return list(value)
 
 

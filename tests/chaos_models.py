@@ -16,7 +16,7 @@ def save_models(root):
         if name == "hybrid":
             MtpHead(model).save_into(root / name)
         for seed, adapter in enumerate("ab"):
-            save_adapter(model, root / f"{name}-{adapter}", seed, target_modules=["o_proj", "down_proj"])
+            save_adapter(model, root / f"{name}-{adapter}", seed, target_modules=["o_proj"])
 
 
 if __name__ == "__main__":

@@ -20,7 +20,9 @@ logger = logging.getLogger(__name__)
 CONFIG_FLAG = "--config"
 
 
-def add_flags(parser: argparse.ArgumentParser, declaration: type, *, hidden: bool = False) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, declaration: type, *, hidden: bool = False, has_positional: bool = True
+) -> None:
     """A value is only converted here. The dataclass checks it, once vLLM's spellings have become ours."""
     groups: dict[str, Any] = {}
     for option in fields(declaration):
@@ -28,11 +30,12 @@ def add_flags(parser: argparse.ArgumentParser, declaration: type, *, hidden: boo
         if about["group"] not in groups:
             groups[about["group"]] = parser.add_argument_group(about["group"])
         group, settings = groups[about["group"]], {"help": about["help"], "default": argparse.SUPPRESS}
-        if option.default is MISSING:
+        is_positional = option.default is MISSING and has_positional
+        if is_positional:
             group.add_argument(option.name, nargs="?", metavar=option.name.upper(), **settings)
-        elif option.default is not None:
+        elif option.default not in (None, MISSING):
             settings["help"] += f" Default: {option.default}."
-        if hidden or option.default is MISSING:
+        if hidden or is_positional:
             settings["help"] = argparse.SUPPRESS
         if kind is bool:
             settings["action"] = argparse.BooleanOptionalAction

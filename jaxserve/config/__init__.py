@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from jaxserve.config.engine import AsyncEngineArgs, EngineArgs
+from jaxserve.config.engine import EngineArgs
 from jaxserve.config.options import alternatives, option
 from jaxserve.config.server import ServerArgs
 
-__all__ = ["AsyncEngineArgs", "EngineArgs", "ServerArgs", "alternatives", "cache_dir", "option"]
+__all__ = ["EngineArgs", "ServerArgs", "alternatives", "cache_dir", "option"]
 
 
 def cache_dir() -> Path:

@@ -14,6 +14,7 @@ from jaxserve.config.pooling import read_pooler_config
 from jaxserve.config.speculation import complete_speculation
 from jaxserve.config.vllm import takes_vllm_keywords
 from jaxserve.errors import StartupError, brief
+from jaxserve.sampling_params import LogprobsMode
 
 logger = logging.getLogger(__name__)
 
@@ -75,10 +76,17 @@ class EngineArgs:
         "auto", "auto takes sampling defaults from generation_config.json; vllm keeps neutral ones.", group="Model"
     )
     override_generation_config: dict[str, Any] | None = option(
-        None, """Sampling defaults that replace the model's: {"temperature": 0.6}.""", group="Model"
+        None,
+        """Sampling defaults that replace the model's: {"temperature": 0.6}. A server's max_new_tokens is a cap.""",
+        group="Model",
     )
     seed: int | None = option(None, "Seeds the requests that bring no seed. Default: random.", group="Model")
     max_logprobs: int = option(20, "The most alternatives a request may ask logprobs for.", group="Model", at_least=0)
+    logprobs_mode: LogprobsMode = option(
+        "raw_logprobs",
+        "processed reports them after penalties, bans, temperature and filters. logits leaves out the softmax.",
+        group="Model",
+    )
     runner: Literal["auto", "generate", "pooling"] = option(
         "auto", "Whether the model generates, or only embeds or classifies. auto reads its folder.", group="Model"
     )
@@ -317,7 +325,3 @@ class EngineArgs:
                 f"tensor_parallel_size counts the devices of all hosts, so it must be a multiple of nnodes, "
                 f"which is {self.nnodes}. It is {self.tensor_parallel_size}."
             )
-
-
-class AsyncEngineArgs(EngineArgs):
-    """The same options, under the name that vLLM gives them for its asynchronous engine."""

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from jaxserve import vllm_keywords
 from jaxserve.errors import InvalidRequestError, StartupError, brief, did_you_mean
 from jaxserve.sampling_params import integer
 
@@ -32,6 +33,7 @@ def read_pooler_config(given: dict[str, Any] | None) -> PoolerConfig:
     return config
 
 
+@vllm_keywords.also_takes(vllm_keywords.POOLING)
 @dataclass(frozen=True, kw_only=True)
 class PoolingParams:
     """How to embed, score or classify. What is left at None is as the engine's options, or else the model, have it."""

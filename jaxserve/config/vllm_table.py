@@ -14,7 +14,8 @@ IGNORED = {
     "No checkpoint's code is ever run.": "trust_remote_code code_revision= model_impl=",
     "jaxserve starts its own processes, without Ray. For several hosts, see --nnodes.": """
         distributed_executor_backend= worker_use_ray ray_workers_use_nsight data_parallel_backend=
-        distributed_timeout_seconds= cpu_distributed_timeout_seconds= numa_bind numa_bind_nodes+ numa_bind_cpus+""",
+        distributed_timeout_seconds= cpu_distributed_timeout_seconds= all2all_timeout_seconds=
+        numa_bind numa_bind_nodes+ numa_bind_cpus+""",
     "Host 0 alone serves HTTP, from one process, for every replica.": """
         headless_client_handshake_address= api_server_count= disable_frontend_multiprocessing
         renderer_num_workers= tokenizer_pool_size= tokenizer_pool_type= tokenizer_pool_extra_config=
@@ -24,10 +25,11 @@ IGNORED = {
     "The checkpoint's config.json, tokenizer and safetensors are read in Hugging Face's format.": """
         tokenizer_mode= config_format= safetensors_load_strategy= safetensors_prefetch_num_threads=
         safetensors_prefetch_block_size= shuffle_safetensors_files model_loader_extra_config= ignore_patterns+
-        pt_load_map_location= max_parallel_loading_workers= use_tqdm_on_load allow_deprecated_quantization""",
-    "Only text is served: a checkpoint's vision and audio parts are not loaded.": """
-        language_model_only limit_mm_per_prompt= allowed_local_media_path= allowed_media_domains+ media_io_kwargs=
-        mm_processor_kwargs= mm_processor_cache_gb= mm_processor_cache_type= mm_processor_device= mm_hasher_algorithm=
+        pt_load_map_location= max_parallel_loading_workers= use_tqdm_on_load allow_deprecated_quantization
+        release_weight_page_cache""",
+    "Pictures are read and cached in one way, and sound and video are not read. See --mm-processor-kwargs.": """
+        media_io_kwargs= mm_encoder_fp8_scale_save_every_wrap
+        mm_processor_cache_gb= mm_processor_cache_type= mm_processor_device= mm_hasher_algorithm=
         disable_mm_preprocessor_cache mm_shm_cache_max_object_size_mb= mm_shm_cache_buffer_name= mm_tensor_ipc=
         mm_ipc_gpu_memory_gb= mm_device_do_normalize mm_tensor_refs_config= mm_encoder_tp_mode= mm_encoder_attn_backend=
         mm_encoder_attn_dtype= mm_encoder_fp8_scale_path= mm_encoder_fp8_scale_save_path=
@@ -53,7 +55,8 @@ IGNORED = {
         long_prefill_token_threshold= long_prefill_token_threshold_adaptive max_num_scheduled_tokens=
         max_num_active_seqs= num_scheduler_steps= scheduler_delay_factor= scheduler_reserve_full_isl
         prefill_schedule_interval= cache_aware_admission_window= cache_aware_admission_threshold=
-        async_scheduling_depth= disable_async_output_proc num_lookahead_slots=""",
+        async_scheduling_depth= disable_async_output_proc num_lookahead_slots= enable_prefill_hold
+        prefill_hold_max_wait= prefill_hold_ttft_weight=""",
     "The pool manages its pages in one way. See --kv-cache-memory-bytes and --swap-space.": """
         preemption_mode= watermark= use_v2_block_manager disable_hybrid_kv_cache_manager enable_extensible_kv_cache
         prefix_caching_hash_algo= prefix_cache_retention_interval= prefix_match_unit= kv_sharing_fast_prefill
@@ -85,9 +88,9 @@ IGNORED = {
     "Recovery needs no setting up. See --step-timeout.": "fault_tolerance_config= watchdog_config=",
     "A stream sends each token as it comes, and keeps itself alive.": """
         stream_interval= multi_step_stream_outputs= sse_keep_alive_interval=""",
-    "The log has no line for each request, and never holds prompts or outputs.": """
-        disable_log_requests enable_log_requests enable_log_outputs enable_log_deltas max_log_len= log_error_stack
-        uvicorn_log_level= disable_uvicorn_access_log disable_access_log_for_endpoints=""",
+    "Parameters are logged only with --enable-log-requests, and an output once, whole, with --enable-log-outputs.": """
+        disable_log_requests enable_log_deltas""",
+    "The access log names each error's code, and a traceback is logged for any unexpected one.": "log_error_stack",
     "The log's content is fixed. In Python, configure the logger named jaxserve.": """
         log_level= logging_config= log_config_file= aggregate_engine_logging enable_logging_iteration_details
         fail_on_environ_validation""",
@@ -98,11 +101,13 @@ IGNORED = {
     "The server has no such route or setting.": """
         disable_fastapi_docs enable_offline_docs enable_scale_out fingerprint_mode=
         fingerprint_value= cohere_is_reasoning_model cohere_format= anthropic_disabled_thinking_effort=
-        trust_request_chat_template logits_processor_pattern=""",
+        trust_request_chat_template logits_processor_pattern= endpoint_plugin_stop_timeout=""",
     "The server's limits are fixed, but for --max-queued-requests.": """
         h11_max_incomplete_event_size= h11_max_header_count= max_num_queued_tokens= max_tokenize_tokens=""",
     "Only `jaxserve serve` has a use for it.": """
-        served_model_name+ reasoning_parser= otlp_traces_endpoint= shutdown_timeout= max_queued_requests=""",
+        served_model_name+ reasoning_parser= otlp_traces_endpoint= shutdown_timeout= max_queued_requests=
+        enable_log_requests enable_log_outputs max_log_len= uvicorn_log_level= disable_uvicorn_access_log
+        disable_access_log_for_endpoints=""",
 }
 
 REFUSED = {
@@ -124,8 +129,7 @@ REFUSED = {
     "Only --quantization and --kv-cache-dtype quantise, and an fp8 cache's scales are the checkpoint's.": """
         quantization_config= quantization_param_path= calculate_kv_scales kv_cache_dtype_skip_layers+
         speculative_model_quantization=""",
-    "Logprobs come after a grammar's mask, and before temperature and filters.": "logprobs_mode=raw_logprobs",
-    "The sampler cannot be changed. A request may bring logit_bias or a grammar.": """
+    "The sampler cannot be changed. A request may bring logit_bias, bad_words or a grammar.": """
         logits_processors+ masked_token_ids+ watermark_config= enable_trace_replay
         spec_decoding_acceptance_method=rejection_sampler""",
     "No plug-in or outside code is loaded.": """
@@ -140,14 +144,14 @@ REFUSED = {
     "Replies cannot carry this. A request may ask for return_token_ids.": """
         return_tokens_as_token_ids enable_return_routed_experts return_sampling_mask aux_output_config=
         enable_per_request_metrics per_request_spec_decode_metrics=none""",
-    "A prompt is text or token ids, and the model reads only text.": """
+    "A prompt is text or token ids, with any pictures.": """
         enable_prompt_embeds mm_encoder_only diffusion_config=""",
     "An adapter is a LoRA, and is applied whole.": """
         lora_target_modules+ long_lora_scaling_factors= qlora_adapter_name_or_path= enable_prompt_adapter
         prompt_adapters+""",
     "Neither caches nor weights are exchanged with other programs.": """
         kv_transfer_config= kv_events_config= ec_transfer_config= ec_events_config= ec_manager_config=
-        weight_transfer_config=""",
+        weight_transfer_config= model_share_config= enable_prompt_token_ids""",
     "The server speaks HTTP on a TCP port, with all its routes at the root.": """
         uds= root_path= grpc grpc_port= tokens_only""",
 }

@@ -16,6 +16,7 @@ from jaxserve.engine import weights
 from jaxserve.engine.admission.adapters import AdapterChecker
 from jaxserve.engine.admission.admission import Admission
 from jaxserve.engine.admission.grammars import GrammarChecker
+from jaxserve.engine.recovery.blame import blamed_before
 from jaxserve.engine.recovery.supervisor import Supervisor
 from jaxserve.engine.replicas.replicas import Replicas
 from jaxserve.engine.requests.mailbox import Mailbox
@@ -101,10 +102,7 @@ class Front:
     def submit(self, requests: list[Request], mailbox: Mailbox[Request]) -> None:
         """Start all of these requests, or raise and start none. `mailbox` hears whenever one has news."""
         if any(map(self.replicas.refuses, requests)):
-            problem = (
-                "An identical request brought the engine's core down a moment ago. Change the prompt or its options."
-            )
-            raise InvalidRequestError(problem, "prompt", code="request_blamed")
+            raise blamed_before()
         with self._lock:
             self._check_open()
             if self.supervisor.is_asleep:
@@ -135,6 +133,10 @@ class Front:
         except (StartupError, OSError, RuntimeError) as error:
             raise InvalidRequestError(str(error), "path") from error
         self.run(lambda: weights.reload(self.replicas, files, self.info))
+
+    def forget_prefixes(self) -> None:
+        """Empty every prefix cache, and the page store. Running requests are computed again."""
+        self.run(lambda: weights.forget_prefixes(self.replicas))
 
     def find(self, request_id: str) -> Request | None:
         return self._open.get(request_id)

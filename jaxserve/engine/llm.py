@@ -77,7 +77,7 @@ class LLM:
         Reading its text raises that error.
         A single prompt that is not in a list raises its error.
         """
-        batch, is_single = _as_batch(prompts)
+        batch, is_single = as_batch(prompts)
         outputs = self._generate(batch, lambda prompt: prompt, sampling_params, lora_request, priority, use_tqdm)
         return _raising(outputs) if is_single else outputs
 
@@ -239,13 +239,14 @@ class LLM:
         adapters: _Adapters,
         priority: Any,
         shows_progress: bool,
+        length_penalty: float | None = None,
     ) -> list[RequestOutput]:
         require_task("generate", self._front.admission.pooling.tasks)
-        all_params = _one_each(
+        all_params = one_each(
             "sampling_params", self.get_default_sampling_params() if params is None else params, inputs
         )
         adapter_at = self._adapters(adapters, inputs)
-        priorities = _one_each("priority", 0 if priority is None else priority, inputs)
+        priorities = one_each("priority", 0 if priority is None else priority, inputs)
         for priority in priorities:
             if not isinstance(priority, Integral):
                 raise InvalidRequestError.expected("priority", "an integer for each prompt", priority)
@@ -253,7 +254,12 @@ class LLM:
         def admit(place: int, request_id: str) -> Request:
             prompt = to_prompt(inputs[place])
             request = self._front.admission.admit(
-                prompt, all_params[place], request_id, priorities[place], adapter=adapter_at(place)
+                prompt,
+                all_params[place],
+                request_id,
+                priorities[place],
+                adapter=adapter_at(place),
+                length_penalty=length_penalty,
             )
             request.params.output_kind = RequestOutputKind.FINAL_ONLY
             return request
@@ -269,7 +275,7 @@ class LLM:
         self, task: Task, prompts: Any, options: dict[str, Any], adapters: _Adapters, shows_progress: bool
     ) -> Iterator[tuple[RequestOutput, list[float]]]:
         call = PoolingCall(self._front.admission, task, PoolingParams.gather(options))
-        batch, is_single = _as_batch(prompts)
+        batch, is_single = as_batch(prompts)
         outputs, vectors = self._pool(call, batch, call.inputs(list(map(_bare, batch))), adapters, shows_progress)
         rows = (row for group in batched(filter(None, vectors), 256) for row in call.readout.values(group).tolist())
         for output, vector in zip(_raising(outputs) if is_single else outputs, vectors, strict=True):
@@ -299,7 +305,7 @@ class LLM:
     def _adapters(self, adapters: _Adapters, inputs: list[Any]) -> Callable[[int], Adapter | None]:
         """An adapter for the whole batch is checked once, and raises. One of a list fails only its own prompt."""
         if isinstance(adapters, list | tuple):
-            listed = _one_each("lora_request", adapters, inputs)
+            listed = one_each("lora_request", adapters, inputs)
             return lambda place: self._front.check_adapter(listed[place])
         common = self._front.check_adapter(adapters)  # type: ignore[arg-type]
         return lambda _: common
@@ -356,7 +362,7 @@ class LLM:
         return [outputs[place] for place in range(len(inputs))], vectors
 
 
-def _as_batch(prompts: Any) -> tuple[list[Any], bool]:
+def as_batch(prompts: Any) -> tuple[list[Any], bool]:
     """The prompts, and whether there was just one that was not in a list."""
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts], True
@@ -384,7 +390,7 @@ def _about(output: RequestOutput) -> dict[str, Any]:
     return {name: getattr(output, name) for name in ("request_id", "prompt_token_ids", "num_cached_tokens", "error")}
 
 
-def _one_each(name: str, value: Any, inputs: list[Any]) -> list[Any]:
+def one_each(name: str, value: Any, inputs: list[Any]) -> list[Any]:
     if isinstance(value, SamplingParams | Integral):
         return [value] * len(inputs)
     if not isinstance(value, list | tuple) or len(value) != len(inputs):

@@ -34,6 +34,12 @@ async def update(replicas: Replicas, state: Any) -> None:
         await reset(supervisor, empties_store=True)
 
 
+async def forget_prefixes(replicas: Replicas) -> None:
+    for supervisor in replicas.supervisors:
+        await reset(supervisor, empties_store=True)
+        replicas.router.forget(supervisor.number)
+
+
 async def reset(supervisor: Supervisor, *, asleep: bool | None = None, empties_store: bool = False) -> None:
     """Empty the core's caches. Without `asleep`, it stays as it was."""
 

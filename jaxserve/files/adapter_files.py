@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from jaxserve import vllm_keywords
 from jaxserve.errors import StartupError, brief
 from jaxserve.files.model_files import ModelFiles
 
@@ -21,6 +22,7 @@ _REFUSED = ("use_dora", "lora_bias", "layer_replication", "alora_invocation_toke
 _LARGEST = 6e4  # float16 has to hold every value.
 
 
+@vllm_keywords.also_takes(vllm_keywords.ADAPTER)
 @dataclass(frozen=True)
 class LoRARequest:
     """Asks for an adapter. The names are vLLM's, but an adapter is known by its files and not by its name or id."""

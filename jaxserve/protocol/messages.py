@@ -13,7 +13,7 @@ from jaxserve.files.model_files import ModelFiles
 from jaxserve.protocol import framing
 from jaxserve.protocol.prompt_parts import Part
 from jaxserve.protocol.stores import Stores
-from jaxserve.sampling_params import KNOBS
+from jaxserve.sampling_params import KNOBS, LogprobsMode
 
 
 class _Message(Struct, frozen=True, kw_only=True, tag=True):
@@ -59,7 +59,12 @@ class Sampling(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None
     logprob_token_ids: list[int] = []
     """If there are any, a sampled token's alternatives are drawn from these."""
+    logprobs_mode: LogprobsMode = "raw_logprobs"
     grammar: Grammar | None = None
+    allowed_ids: bytes = b""
+    """As int32. If there are any, no other token is chosen."""
+    bad_words: list[list[int]] = []
+    """Runs of tokens that the output never has."""
     adapter: Adapter | None = None
     embeds: bool = False
     """With max_tokens 0: report the prompt's pooled vector, or its last hidden state if the model generates."""
@@ -72,6 +77,11 @@ class Sampling(Struct, frozen=True, kw_only=True):
     is_long: bool = False
     """Whether the sequence has outgrown CoreInfo.short_context."""
     may_draft: bool = True
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether the host says, before each token, which may come."""
+        return bool(self.grammar or self.allowed_ids or self.bad_words)
 
     @property
     def adjusts_logits(self) -> bool:

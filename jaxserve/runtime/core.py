@@ -119,7 +119,7 @@ class Core:
         """Those that wait for room in transit. No step is planned meanwhile."""
         self._channel = channel
         self._inbox: deque[_Mail] = deque()
-        self._constraints = Constraints(self._post)
+        self._constraints = Constraints(self._post, device.ready.info.vocab_size)
         self._has_mail = asyncio.Event()
         self._fetcher = ThreadPoolExecutor(1, thread_name_prefix="fetch")
         self._overlap = True
@@ -266,7 +266,7 @@ class Core:
     def _take_on(self, request: Add, grammar: LLMatcher | None) -> None:
         try:
             self.add(request)
-            if grammar:
+            if request.sampling.has_masks:
                 for state in request.sequences:
                     self._constraints.attach(self.scheduler.sequences[state.id], grammar)
         except Exception as error:

@@ -3,6 +3,7 @@ import logging
 import os
 import re
 import resource
+import shutil
 import subprocess
 import sys
 from contextlib import closing
@@ -18,7 +19,9 @@ from jaxserve.api.batch.ledger import Ledger
 from jaxserve.api.batch.routes import Routes
 from jaxserve.cli import main
 from jaxserve.errors import EngineUnavailableError
+from jaxserve.files.model_files import ModelFiles
 from tests.engines import TINY, flags, greedy, wait_until
+from tests.tiny_model import save_tiny_model
 
 EXAMPLE = Path(__file__).parents[2] / "examples/requests.jsonl"
 
@@ -193,9 +196,10 @@ def test_a_second_run_takes_up_mended_failed_and_new_lines(batch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda batch: batch.write(request("a", "another prompt")), "answers 'a' of another input or model"),
-        (lambda batch: batch.write(request("b")), "answers 'a' of another input or model"),
-        (lambda batch: setattr(batch, "model", "another/model"), "answers 'a' of another input or model"),
+        (
+            lambda batch: batch.write(request("b"), request("a", "another prompt")),
+            "on line 2 of the input, has changed",
+        ),
         (lambda batch: batch.output.write_text("My notes, with no newline"), "is not a result of run-batch"),
         (lambda batch: batch.output.write_text(request("a")), "is not a result of run-batch"),
         (lambda batch: setattr(batch, "output", batch.input), "both the input and the output"),
@@ -293,3 +297,49 @@ def test_a_job_does_not_resume_under_settings_that_change_its_answers(batch, tin
     assert "other settings: --dtype, sampling defaults." in capsys.readouterr().err
     assert batch.output.read_bytes() == before
     assert (batch.run(), batch.ids) == (0, ["a", "b"])
+
+
+def test_an_answer_whose_line_was_removed_is_kept_after_the_others(batch, caplog):
+    batch.write(request("a"), request("b"))
+    batch.run()
+    first = batch.results[0]
+    batch.write(request("c", "the lazy"), request("b"))
+    assert (batch.run(), batch.ids, [body["prompt"] for body in batch.sent]) == (0, ["c", "b", "a"], ["the lazy"])
+    assert batch.results[2] == first
+    assert "1 of its answers are to lines that" in caplog.text
+    batch.write(request("a"), request("b"), request("c", "the lazy"))
+    assert (batch.run(), batch.ids, batch.has_loaded) == (0, ["a", "b", "c"], False)
+
+
+@pytest.mark.parametrize("more", [[], [request("b")]], ids=["complete", "incomplete"])
+def test_another_path_resumes_only_if_its_files_are_the_same(batch, tiny_llm, tmp_path, monkeypatch, capsys, more):
+    batch.write(request("a"))
+    batch.run()
+    before = batch.output.read_bytes()
+    batch.write(request("a"), *more)
+    copy = shutil.copytree(batch.model, tmp_path / "copy")
+    other = save_tiny_model(tmp_path / "other", seed=1)
+
+    def run_with(folder):
+        batch.model = str(folder)
+        monkeypatch.setattr(tiny_llm._front.replicas.recipe, "files", ModelFiles(str(folder)))
+        return batch.run()
+
+    assert (run_with(other), batch.output.read_bytes()) == (1, before)
+    assert "other settings: weights." in capsys.readouterr().err
+    assert (run_with(copy), len(batch.sent)) == (0, len(more))
+    assert batch.output.read_bytes().startswith(before)
+
+
+def test_an_adapter_that_made_an_answer_may_not_change_and_others_may(batch, monkeypatch, capsys):
+    stamps = {batch.model: "1", "unused": "1"}
+    monkeypatch.setattr(job, "adapter_stamps", lambda _: stamps.copy())
+    batch.write(request("a", model=batch.model))
+    batch.run()
+    stamps["unused"] = "2"
+    batch.write(request("a", model=batch.model), request("b"))
+    assert batch.run() == 0
+    stamps[batch.model] = "2"
+    batch.write(request("a", model=batch.model), request("c"))
+    assert batch.run() == 1
+    assert "other settings: the adapter" in capsys.readouterr().err

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from jaxserve import LLM, AsyncEngineArgs, EngineArgs, StartupError
+from jaxserve import LLM, AsyncEngineArgs, StartupError
 from jaxserve.cli import build_parser, flags, main
 from jaxserve.cli.flags import engine_args, given_options, server_command
-from jaxserve.config import ServerArgs, engine, vllm
+from jaxserve.config import EngineArgs, ServerArgs, engine, vllm
 from jaxserve.config.vllm import RULES, as_flag, translate
 from jaxserve.config.vllm_table import RENAMED
 

@@ -25,8 +25,12 @@ class Line:
     number: int
     id: str
     """A digest of the model and the request, by which a later run knows that a result answers this line."""
+    digest: str = ""
+    """Of the request alone, for a run that names the model differently."""
     custom_id: str | None = None
     url: str = ""
+    model: str = ""
+    """As its body names it."""
     body: bytes = b""
     problem: ApiError | None = None
     """Why it cannot be sent."""
@@ -86,7 +90,10 @@ class InputFile:
                 brief(min(unknown)),
             )
         url, body = fields["url"], json.dumps(fields["body"], ensure_ascii=False, separators=(",", ":")).encode()
-        return Line(number=number, id=self._id([custom_id, url], body), custom_id=custom_id, url=url, body=body)
+        digest = hashlib.sha256(json.dumps(url).encode() + body).hexdigest()[:16]
+        model = str(fields["body"].get("model") or "")
+        line_id = self._id([custom_id, url], body)
+        return Line(number=number, id=line_id, digest=digest, custom_id=custom_id, url=url, model=model, body=body)
 
     def _bad(self, number: int, problem: str, custom_id: str | None = None, code: str = "invalid_line") -> Line:
         return Line(number=number, id=self._id(number), custom_id=custom_id, problem=ApiError(400, problem, code=code))

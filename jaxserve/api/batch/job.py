@@ -16,7 +16,7 @@ from jaxserve.api.batch.ledger import Ledger
 from jaxserve.api.batch.output_file import OutputFile
 from jaxserve.api.batch.progress import Tally
 from jaxserve.api.batch.routes import Routes
-from jaxserve.api.batch.settings import stamp_of
+from jaxserve.api.batch.settings import adapter_stamps, stamp_of
 from jaxserve.config import EngineArgs, ServerArgs
 from jaxserve.engine.front import Front
 from jaxserve.errors import StartupError
@@ -41,11 +41,15 @@ def run_job(input_path: str, output_path: str, engine_args: EngineArgs, args: Se
             output = stack.enter_context(closing(OutputFile(output_path, ledger)))
             for line in lines:
                 ledger.add(line)
-            tally = Tally(ledger.num_lines, output.resume())
+            stock = output.resume()
+            tally = Tally(ledger.num_lines, stock.num_answers)
             if tally.num_answered:
                 logger.info("%s already answers %s requests.", output_path, f"{tally.num_answered:,}")
+            if stock.num_removed:
+                removed = f"{stock.num_removed:,}"
+                logger.warning("%s of its answers are to lines that %s no longer has. They stay.", removed, input_path)
             job = _Job(output, tally)
-            if any(line and not line.problem for line in map(ledger.to_do, lines)):
+            if stock.has_other_name or any(line and not line.problem for line in map(ledger.to_do, lines)):
                 routes = Routes(stack.enter_context(closing(Front(engine_args))), args)
                 stack.callback(routes.service.close)
                 job.connect(routes)
@@ -72,7 +76,7 @@ class _Job:
         self._line_ended = asyncio.Event()
 
     def connect(self, routes: Routes) -> None:
-        self._output.hold_to(stamp_of(routes.service))
+        self._output.hold_to(stamp_of(routes.service), adapter_stamps(routes.service))
         self._routes = routes
 
     async def run(self, lines: Iterable[Line]) -> None:

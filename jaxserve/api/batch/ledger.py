@@ -3,10 +3,18 @@
 import sqlite3
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from jaxserve.api.batch.input_file import ID_PREFIX, Line
 from jaxserve.api.errors import ApiError
 from jaxserve.errors import brief
+
+
+class Entry(NamedTuple):
+    number: int
+    id: str
+    """Empty for an answer whose line is no longer in the input."""
+    digest: str
 
 
 class Ledger:
@@ -17,20 +25,28 @@ class Ledger:
         self._db = sqlite3.connect("")
         self._db.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA cache_size = -4096;"
-            "CREATE TABLE lines (number INTEGER PRIMARY KEY, id TEXT, custom_id BLOB UNIQUE, start INT, size INT);"
+            "CREATE TABLE lines "
+            "(number INTEGER PRIMARY KEY, id TEXT, digest TEXT, custom_id BLOB UNIQUE, start INT, size INT);"
         )
         self.num_lines = 0
 
     def add(self, line: Line) -> None:
         key = None if self._first_use(line.custom_id) or line.custom_id is None else line.custom_id.encode()
-        self._db.execute("INSERT INTO lines (number, id, custom_id) VALUES (?, ?, ?)", (line.number, line.id, key))
+        query = "INSERT INTO lines (number, id, digest, custom_id) VALUES (?, ?, ?, ?)"
+        self._db.execute(query, (line.number, line.id, line.digest, key))
         self.num_lines += 1
 
-    def number_of(self, custom_id: str | None, result_id: str) -> int | None:
-        """The line that a result answers, if there is one."""
-        query = "SELECT number FROM lines WHERE custom_id = ? AND id = ?"
-        row = custom_id is not None and self._db.execute(query, (custom_id.encode(), result_id)).fetchone()
-        return row[0] if row else None
+    def add_removed(self, custom_id: str) -> Entry:
+        """Make a place, after the input's lines, for an answer whose line is gone."""
+        self._db.execute("INSERT INTO lines (id, digest, custom_id) VALUES ('', '', ?)", (custom_id.encode(),))
+        entry = self.find(custom_id)
+        assert entry
+        return entry
+
+    def find(self, custom_id: str) -> Entry | None:
+        query = "SELECT number, id, digest FROM lines WHERE custom_id = ?"
+        row = self._db.execute(query, (custom_id.encode(),)).fetchone()
+        return Entry(*row) if row else None
 
     def to_do(self, line: Line) -> Line | None:
         """None if the line has its result, or is not the one that was added. A repeated custom_id makes it bad."""
@@ -59,6 +75,5 @@ class Ledger:
         self._db.close()
 
     def _first_use(self, custom_id: str | None) -> int | None:
-        query = "SELECT number FROM lines WHERE custom_id = ?"
-        row = custom_id is not None and self._db.execute(query, (custom_id.encode(),)).fetchone()
-        return row[0] if row else None
+        entry = None if custom_id is None else self.find(custom_id)
+        return entry.number if entry else None

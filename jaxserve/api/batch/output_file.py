@@ -10,6 +10,7 @@ import logging
 import os
 import shutil
 from collections.abc import Iterator
+from dataclasses import dataclass
 from io import FileIO
 from itertools import pairwise
 from pathlib import Path
@@ -19,7 +20,7 @@ import msgspec
 
 from jaxserve.api.batch import settings
 from jaxserve.api.batch.input_file import ID_PREFIX, Line
-from jaxserve.api.batch.ledger import Ledger
+from jaxserve.api.batch.ledger import Entry, Ledger
 from jaxserve.errors import StartupError, brief
 
 logger = logging.getLogger(__name__)
@@ -31,8 +32,22 @@ class _Result(msgspec.Struct):
     id: str
     custom_id: str | None
     error: Any = None
+    request: str | None = None
     settings: str | None = None
-    """The first release wrote none."""
+    adapter: tuple[str, str] | None = None
+    """Its name and its stamp. The first release wrote none of these three."""
+
+
+@dataclass
+class Stock:
+    """What earlier runs left in the file."""
+
+    num_answers: int = 0
+    num_removed: int = 0
+    """Answers to lines that are no longer in the input. They are kept, after the others."""
+    has_other_name: bool = False
+    """Whether an answer came from a model that was named differently, which may or may not be this one."""
+    has_waste: bool = False
 
 
 class OutputFile:
@@ -41,37 +56,44 @@ class OutputFile:
         self._name, self._path, self._ledger = path, Path(os.path.realpath(path)), ledger
         self._copy_path = self._path.with_name(f".{self._path.name}.tmp")
         self._earlier_stamps: set[str] = set()
+        self._earlier_adapters: set[tuple[str, str]] = set()
         self._stamp: str | None = None
+        self._adapters: dict[str, str] = {}
         with self._writing():
             if os.path.exists(path) and not self._path.is_file():
                 raise StartupError(f"The output must be a file, from which a job can resume, and {path} is not one.")
             self._file = self._open_locked(self._path)
 
-    def resume(self) -> int:
-        """Keep the answers of earlier runs, and count them. Errors go, so that their lines are tried again."""
+    def resume(self) -> Stock:
+        """Keep the answers of earlier runs. Errors go, so that their lines are tried again."""
         with self._writing():
             self._copy_path.unlink(missing_ok=True)
-            num_answers, has_others = self._take_stock()
-            if has_others:
+            stock = self._take_stock()
+            if stock.has_waste:
                 self._keep_recorded()
                 self._ledger.forget_results()
                 self._take_stock()
-        return num_answers
+        return stock
 
-    def hold_to(self, stamp: dict[str, str]) -> None:
+    def hold_to(self, stamp: dict[str, str], adapters: dict[str, str]) -> None:
         """Put this stamp on each new result. Raises if an earlier answer has another."""
-        for earlier in self._earlier_stamps:
-            if changed := settings.differences(stamp, earlier):
-                raise StartupError(
-                    f"The answers in {self._name} were made with other settings: {', '.join(changed)}. "
-                    "No answer was changed. Run it as before, or name another output."
-                )
-        self._stamp = settings.as_text(stamp)
+        changed = [name for earlier in self._earlier_stamps for name in settings.differences(stamp, earlier)]
+        changed += [
+            f"the adapter {brief(name)}" for name, old in self._earlier_adapters if adapters.get(name, old) != old
+        ]
+        if changed:
+            raise StartupError(
+                f"The answers in {self._name} were made with other settings: {', '.join(dict.fromkeys(changed))}. "
+                "No answer was changed. Run it as before, or name another output."
+            )
+        self._stamp, self._adapters = settings.as_text(stamp), adapters
 
     def append(self, line: Line, response: dict[str, Any] | None, error: dict[str, Any] | None) -> None:
-        result = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
+        result: dict[str, Any] = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
         if self._stamp and not error:
-            result["settings"] = self._stamp
+            result |= {"request": line.digest, "settings": self._stamp}
+            if line.model in self._adapters:
+                result["adapter"] = line.model, self._adapters[line.model]
         data, start = msgspec.json.encode(result) + b"\n", self._file.seek(0, os.SEEK_END)
         with self._writing():
             try:
@@ -101,16 +123,16 @@ class OutputFile:
     def close(self) -> None:
         self._file.close()
 
-    def _take_stock(self) -> tuple[int, bool]:
-        """Record each answer in the ledger. Returns their count, and whether the file holds anything else."""
-        num_answers, has_others, end = 0, False, 0
+    def _take_stock(self) -> Stock:
+        """Record each answer in the ledger."""
+        stock, end = Stock(), 0
         with open(self._file.fileno(), "rb", closefd=False) as reader:
             reader.seek(0)
             for position, data in enumerate(reader, 1):
                 start, end = end, end + len(data)
                 text = data.decode("utf-8-sig", "replace").strip()
                 if not text:
-                    has_others = True
+                    stock.has_waste = True
                     continue
                 try:
                     result = msgspec.json.decode(text, type=_Result)
@@ -121,19 +143,38 @@ class OutputFile:
                     self._file.truncate(start)
                     break
                 if result.error and result.id.startswith(ID_PREFIX):
-                    has_others = True
+                    stock.has_waste = True
                     continue
-                if (number := self._ledger.number_of(result.custom_id, result.id)) is None:
-                    raise self._foreign(position, f"answers {brief(result.custom_id)} of another input or model")
+                entry = self._line_answered_by(result, position)
                 if result.settings:
                     self._earlier_stamps.add(result.settings)
+                if result.adapter:
+                    self._earlier_adapters.add(result.adapter)
                 is_open = not data.endswith(b"\n")
-                is_new = self._ledger.record(number, start, len(data) + is_open)
-                num_answers, has_others = num_answers + is_new, has_others or not is_new
+                if not self._ledger.record(entry.number, start, len(data) + is_open):
+                    stock.has_waste = True
+                elif entry.id:
+                    stock.num_answers += 1
+                    stock.has_other_name |= entry.id != result.id
+                else:
+                    stock.num_removed += 1
                 if is_open:
                     _write_all(self._file, b"\n")
                     break
-        return num_answers, has_others
+        return stock
+
+    def _line_answered_by(self, result: _Result, position: int) -> Entry:
+        if result.custom_id is None or not result.id.startswith(ID_PREFIX):
+            raise self._foreign(position, "is not a result of run-batch")
+        entry = self._ledger.find(result.custom_id) or self._ledger.add_removed(result.custom_id)
+        if entry.id in ("", result.id) or (result.settings and result.request == entry.digest):
+            return entry
+        change = "has changed since" if result.request else "has changed since, or the model was named differently then"
+        raise StartupError(
+            f"Line {position} of {self._name} answers {brief(result.custom_id)}, and that request, on line "
+            f"{entry.number} of the input, {change}. No result was changed. Undo that, give the request a new "
+            "custom_id, or name another output."
+        )
 
     def _keep_recorded(self) -> None:
         """Replace the file with the results that the ledger knows, in the input's order."""

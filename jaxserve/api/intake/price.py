@@ -19,6 +19,8 @@ _BYTES_PER_PROMPT_TOKEN = 8
 _BYTES_PER_STOP = 2048
 """In the automaton."""
 _WRITTEN_BYTES_PER_LOGPROB = 64
+_COPIES_OF_A_BEAM = 3
+"""Live, extended and ended."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +49,7 @@ def _parts(call: Call, admission: Admission, info: CoreInfo, window: int) -> dic
     output_tokens = params.n * sum(admission.max_tokens(prompt, call.settings) for prompt in call.prompts)
     stops = params.stop or ()
     grammar = sampling.grammar.lark if sampling.grammar else ""
+    bans = len(sampling.allowed_ids) + 4 * sum(map(len, sampling.bad_words))
     repeats = params.n - 1 if call.choices_repeat_prompt else 0
 
     parts: dict[tuple[str, str | None], int] = {
@@ -55,11 +58,14 @@ def _parts(call: Call, admission: Admission, info: CoreInfo, window: int) -> dic
         ("its choices", "n"): call.num_sequences * _BYTES_PER_CHOICE,
         # Two more copies for searching, and what each choice may hold back, at four bytes a letter.
         ("its stop strings", "stop"): sum(_BYTES_PER_STOP + 8 * len(stop) for stop in stops),
-        ("the logit_bias or the grammar that goes with each prompt", None): min(num_prompts, window)
-        * (len(sampling.logit_bias) + len(grammar)),
+        ("the logit_bias, the bans or the grammar that goes with each prompt", None): min(num_prompts, window)
+        * (len(sampling.logit_bias) + bans + len(grammar)),
         ("the prompt that each choice repeats", "n"): repeats
         * sum(len(prompt.text or "") + 8 * len(prompt.token_ids) for prompt in call.prompts),
     }
+    if call.settings.length_penalty is not None:
+        each = BYTES_PER_TOKEN + (0 if params.logprobs is None else bytes_per_position(params.logprobs))
+        parts["the beams that max_tokens allows", "max_tokens"] = output_tokens * _COPIES_OF_A_BEAM * each
     if sampling.embeds:
         parts["a vector for each input", None] = num_prompts * 4 * info.hidden_size
     if params.logprobs is not None:

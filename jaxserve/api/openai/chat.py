@@ -9,7 +9,7 @@ from jaxserve.api.call import Call, Json
 from jaxserve.api.context import Context
 from jaxserve.api.openai.assistant import Assistant
 from jaxserve.api.openai.constraints import blaming, read_constraint
-from jaxserve.api.openai.reply import OpenAIReply, sampling_params
+from jaxserve.api.openai.reply import OpenAIReply, length_penalty_of, sampling_params
 from jaxserve.api.openai.schema import ChatBody, TokenizeBody
 from jaxserve.api.openai.tool_binding import looser_uses
 from jaxserve.engine.admission.admission import Settings
@@ -104,6 +104,7 @@ class ChatReply(OpenAIReply):
             params.stop_token_ids = sorted(stop_ids.union(params.stop_token_ids or ()))
         budget = _thinking_budget(dialect, body, start, params.max_tokens)
         options |= {"thinking_budget": budget, "output_rules": dialect.output_rules(start, use)}
+        options["length_penalty"] = length_penalty_of(body)
         with blaming(constraint_field):
             answer = to_lark(constraint) if constraint else None
 

@@ -8,7 +8,7 @@ from jaxserve.api.call import Call, Json
 from jaxserve.api.context import Context
 from jaxserve.api.openai.constraints import blaming, read_constraint
 from jaxserve.api.openai.offsets import TextOffsets
-from jaxserve.api.openai.reply import OpenAIReply, sampling_params
+from jaxserve.api.openai.reply import OpenAIReply, length_penalty_of, sampling_params
 from jaxserve.api.openai.schema import CompletionBody
 from jaxserve.engine.admission.admission import Admission, Prompt, Settings
 from jaxserve.engine.requests.request import Request
@@ -49,6 +49,7 @@ class CompletionReply(OpenAIReply):
         super().__init__(context, body)
         admission = context.admission
         options = context.admission_options(body.model, body.priority, body.cache_salt)
+        options["length_penalty"] = length_penalty_of(body)
         constraint_field, constraint = read_constraint(body)
         own: Json = {"logprobs": body.logprobs, "structured_outputs": constraint}
         if body.logprob_token_ids and (body.logprobs is None or body.echo):

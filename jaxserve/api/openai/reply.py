@@ -22,9 +22,23 @@ def sampling_params(
     given = {name: value for name, value in fields.items() if value is not None}
     kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
     defaults: Json = {"max_tokens": usual_max_tokens} | context.admission.sampling_defaults
+    if body.use_beam_search:
+        defaults = {"max_tokens": defaults["max_tokens"]}
     if given.get("min_tokens", 0) > (defaults["max_tokens"] or math.inf):
         defaults["max_tokens"] = usual_max_tokens
-    return SamplingParams(**defaults | given | own, output_kind=kind)
+    fields = defaults | given | own
+    if (cap := context.admission.output_cap) is not None:
+        if fields.get("min_tokens", 0) > cap:
+            raise InvalidRequestError.expected("min_tokens", f"at most this server's cap of {cap}", body.min_tokens)
+        fields["max_tokens"] = cap if fields["max_tokens"] is None else min(fields["max_tokens"], cap)
+    return SamplingParams(**fields, output_kind=kind)
+
+
+def length_penalty_of(body: GenerationBody) -> float | None:
+    """None unless the body asks for a beam search."""
+    if body.length_penalty != 1 and not body.use_beam_search:
+        raise InvalidRequestError("length_penalty ranks beams, so it needs use_beam_search.", "length_penalty")
+    return body.length_penalty if body.use_beam_search else None
 
 
 class OpenAIReply(ABC):

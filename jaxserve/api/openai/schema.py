@@ -18,17 +18,19 @@ from jaxserve.sampling_params import KNOBS
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("tools", "functions", "structural_tag", "documents"), ()),
     **dict.fromkeys(("audio", "prediction", "web_search_options", "verbosity", "mm_processor_kwargs"), ()),
-    **dict.fromkeys(("bad_words", "allowed_token_ids", "logits_processors", "prompt_embeds"), ()),
+    **dict.fromkeys(("logits_processors", "prompt_embeds"), ()),
     **dict.fromkeys(("logprob_token_ids", "thinking_token_budget", "repetition_detection"), ()),
+    **dict.fromkeys(("vllm_xargs", "kv_transfer_params", "ec_transfer_params", "mm_payload", "media_io_kwargs"), ()),
+    **dict.fromkeys(("watermarking", "return_weight_versions", "return_token_offsets"), (False,)),
+    **dict.fromkeys(("return_prompt_text", "return_mm_kwargs", "routed_experts_prompt_start"), (False,)),
     "truncation_side": ("left",),
     **dict.fromkeys(("suffix", "chat_template"), ("",)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    **dict.fromkeys(("use_beam_search", "store", "echo"), (False,)),
+    **dict.fromkeys(("store", "echo"), (False,)),
     "guided_decoding_backend": ("auto", "guidance"),
     "parallel_tool_calls": (True, False),  # Where there can be no tools.
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
-    "length_penalty": (1,),
 }
 # Fields that have no bearing on what is generated.
 _BOOKKEEPING = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "cache_control"}
@@ -54,6 +56,8 @@ class TuningFields(_Knobs, kw_only=True):
     top_k: int | None = None
     seed: int | None = None
     logit_bias: dict[str, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
@@ -76,6 +80,8 @@ class GenerationBody(SamplingFields, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     best_of: int | None = None
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
     priority: int = 0
     cache_salt: str | None = None
     return_token_ids: bool = False
@@ -131,7 +137,8 @@ class DetokenizeBody(Struct, kw_only=True):
     tokens: list[int]
 
 
-CHAT_ONLY = _UNSUPPORTED | dict.fromkeys(ChatBody.__struct_fields__, ()) | {"n": (1,), "logprobs": (False,)}
+_IDLE_IN_A_CHAT = {"n": (1,), "logprobs": (False,), "use_beam_search": (False,), "length_penalty": (1,)}
+CHAT_ONLY = _UNSUPPORTED | dict.fromkeys(ChatBody.__struct_fields__, ()) | _IDLE_IN_A_CHAT
 """What the other wire formats refuse, unless they declare it."""
 
 

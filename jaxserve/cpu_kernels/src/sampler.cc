@@ -10,11 +10,12 @@ namespace {
 // These mirror sampler.ROW and the constants beside it.
 struct Options {
   int32_t slot, position, target, alternatives, top_k, adjusts, may_stop_at, draft;
-  uint32_t is_masked, lists_tokens, key_high, key_low;
+  uint32_t is_masked, lists_tokens, scoring, key_high, key_low;
   float temperature, top_p, min_p, presence, frequency, repetition;
 };
 constexpr int32_t kSample = -1, kNoScores = -1, kNoDraft = -1;
 constexpr int32_t kStops = 2, kListed = 4, kGenerated = 8;
+constexpr uint32_t kAfterMask = 1, kAfterAll = 2, kAsLogits = 4;
 constexpr float kHuge = 1e30f;
 
 // One row of numbers, padded to whole vectors.
@@ -97,7 +98,8 @@ INLINE Bits mix(Bits bits) {  // MurmurHash3's finaliser.
 }
 
 // The best score plus Gumbel noise is the least -log(1 - uniform) / weight. That is at least uniform / weight, so
-// only the few tokens that might lead the race need a logarithm.
+// only the few tokens that might lead the race need a logarithm. For a row that is scored kAfterAll, it leaves the
+// logits that it drew from.
 int32_t draw(Row row, Row weights, const Options& options) {
   float peak = row.peak();
   row.each([&](int32_t first, Floats some) {
@@ -127,12 +129,20 @@ int32_t draw(Row row, Row weights, const Options& options) {
       least = std::min(least, time);
     }
   });
+  if (options.scoring & kAfterAll) {
+    if (options.min_p == 0 && options.top_k <= 0 && options.top_p >= 1) floor = -kInfinity;
+    float lift = peak / options.temperature;
+    row.each([&](int32_t first, Floats some) {
+      store(row.data + first, some >= floor ? some + lift : Floats(-kInfinity));
+    });
+  }
   return winner;
 }
 
 // The token's logprob and rank, and then the logprobs and ids of the `count` best tokens. With a `history`, those are
 // the best of the tokens that it lists.
-void score(Row row, int32_t token, const int32_t* history, int64_t count, float* logprobs, int32_t* ranking) {
+void score(Row row, int32_t token, const int32_t* history, bool as_logits, int64_t count, float* logprobs,
+           int32_t* ranking) {
   float peak = row.peak(), own = row.data[token];
   Floats sums = 0;
   Ints better = 0;
@@ -160,9 +170,9 @@ void score(Row row, int32_t token, const int32_t* history, int64_t count, float*
   std::sort_heap(top, top + held, is_better);
   float normaliser = peak + logf(total(sums));
   ranking[0] = 1 + __builtin_reduce_add(better);
-  logprobs[0] = std::min(own - normaliser, 0.0f);
-  for (int64_t place = 0; place < held; place++)
-    logprobs[1 + place] = std::min(row.data[top[place]] - normaliser, 0.0f);
+  auto reported = [&](float logit) { return as_logits ? logit : std::min(logit - normaliser, 0.0f); };
+  logprobs[0] = reported(own);
+  for (int64_t place = 0; place < held; place++) logprobs[1 + place] = reported(row.data[top[place]]);
 }
 
 Problem sample(Call call) {
@@ -201,10 +211,12 @@ Problem sample(Call call) {
       token = options.temperature > 0 ? draw(row, weights, options) : best(row);
     }
     if (options.alternatives == kNoScores) return;
-    read_logits(own_logits, row);
-    if (samples && options.is_masked) mask(row, allowed);
+    if (!(samples && options.scoring & kAfterAll)) {
+      read_logits(own_logits, row);
+      if (samples && options.is_masked && options.scoring & kAfterMask) mask(row, allowed);
+    }
     const int32_t* listing = samples && options.lists_tokens ? histories.as<int32_t>() + offset : nullptr;
-    score(row, token, listing, std::min<int64_t>(options.alternatives, width - 1),
+    score(row, token, listing, options.scoring & kAsLogits, std::min<int64_t>(options.alternatives, width - 1),
           all_logprobs.as<float>() + number * width, all_rankings.as<int32_t>() + number * width);
   });
   return nullptr;

@@ -13,6 +13,7 @@ from msgspec import structs
 
 from jaxserve.config.engine import EngineArgs
 from jaxserve.config.generation import sampling_defaults
+from jaxserve.engine.admission.decoding import check_beam_search, spell_bad_words
 from jaxserve.engine.admission.grammars import GrammarChecker, UnusableSchemaError, vocabulary_of
 from jaxserve.engine.admission.pooling_model import PoolingModel
 from jaxserve.engine.admission.tasks import require_task
@@ -41,11 +42,13 @@ class Settings:
     """All of a request but its prompt, once it has been checked. The requests of one call share it."""
 
     params: SamplingParams
-    """Without the bias and the constraint, which `sampling` holds in a smaller form."""
+    """Without the bias and the constraints, which `sampling` holds in a smaller form."""
     sampling: Sampling
     """Its max_tokens may be more than a prompt leaves room for."""
     priority: int
     output_rules: OutputRules
+    length_penalty: float | None = None
+    """If set, the choices are found by a beam search."""
 
     @cached_property
     def stops(self) -> StopStrings | None:
@@ -75,6 +78,7 @@ class Admission:
     ) -> None:
         self._info, self._tokenizer = info, tokenizer
         self._is_by_arrival = args.scheduling_policy == "fcfs"
+        self._logprobs_mode = args.logprobs_mode
         self.max_logprobs = min(args.max_logprobs, info.vocab_size)
         self._seeds = random.Random(args.seed)
         generation = files.read_json("generation_config.json")
@@ -87,6 +91,8 @@ class Admission:
             self.grammars = GrammarChecker(vocabulary_of(spellings, info.vocab_size, self._eos_ids))
         own_defaults = generation if args.generation_config == "auto" else {}
         self.sampling_defaults = sampling_defaults(own_defaults, args.override_generation_config or {})
+        self.output_cap: int | None = (args.override_generation_config or {}).get("max_new_tokens")
+        """The most tokens that a server gives a choice."""
         if self.sampling_defaults and "generate" in self.pooling.tasks:
             logger.info("Sampling defaults: %s", self.sampling_defaults)
 
@@ -136,6 +142,7 @@ class Admission:
         adapter: Adapter | None = None,
         cache_salt: str | None = None,
         embeds: bool = False,
+        length_penalty: float | None = None,
     ) -> Settings:
         """Compiling a grammar can take seconds. `lark` is a chat's, which has any constraint of `params` within it."""
         if not embeds:
@@ -158,11 +165,19 @@ class Admission:
                 integer(name, getattr(params, name), 0, self.max_logprobs)
         if params.stop:
             self.tokenizer("stop")
+        if length_penalty is not None:
+            length_penalty = check_beam_search(params, length_penalty, self.max_logprobs)
         scope = _cache_scope(adapter, cache_salt)
         sampling = self._sampling(params, self._grammar(params, lark, thinking_budget))
-        params.logit_bias = params.structured_outputs = None
+        params.logit_bias = params.structured_outputs = params.allowed_token_ids = params.bad_words = None
         sampling = structs.replace(sampling, adapter=adapter, cache_scope=scope, embeds=embeds)
-        return Settings(params=params, sampling=sampling, priority=priority, output_rules=output_rules)
+        return Settings(
+            params=params,
+            sampling=sampling,
+            priority=priority,
+            output_rules=output_rules,
+            length_penalty=length_penalty,
+        )
 
     def prompt(
         self, given: TextPrompt | Any, settings: Settings, *, text: str | None = None, keeps_end: bool = True
@@ -217,6 +232,7 @@ class Admission:
             priority=settings.priority,
             choices=[_choice(index, seed, settings, token_ids, tokenizer) for index in range(settings.params.n)],
             tokenizer=tokenizer,
+            length_penalty=settings.length_penalty,
         )
 
     @cached_property
@@ -261,6 +277,12 @@ class Admission:
         if params.min_tokens and len(stop_ids) == self._info.vocab_size:
             raise InvalidRequestError("Every token is a stop token, so min_tokens cannot be met.", "stop_token_ids")
         knobs = {name: getattr(params, name) for name in KNOBS}
+        allowed_ids = set(self.token_ids("allowed_token_ids", params.allowed_token_ids or []))
+        bad_words = []
+        if params.bad_words:
+            bad_words = spell_bad_words(params.bad_words, self.tokenizer("bad_words"), self._info.vocab_size)
+        if allowed_ids and allowed_ids <= {tokens[0] for tokens in bad_words if len(tokens) == 1}:
+            raise InvalidRequestError("bad_words forbid every one of allowed_token_ids.", "bad_words")
         return Sampling(
             max_tokens=context if params.max_tokens is None else min(params.max_tokens, context),
             knobs={name: value for name, value in knobs.items() if value != KNOBS[name].neutral},
@@ -270,7 +292,10 @@ class Admission:
             stop_ids=stop_ids,
             logprobs=params.logprobs,
             logprob_token_ids=self.token_ids("logprob_token_ids", params.logprob_token_ids or []),
+            logprobs_mode=self._logprobs_mode,
             grammar=grammar,
+            allowed_ids=array("i", sorted(allowed_ids)).tobytes(),
+            bad_words=bad_words,
         )
 
 

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 import msgspec
 
 from jaxserve.engine.requests.request import Request
+from jaxserve.errors import InvalidRequestError
 from jaxserve.protocol.messages import Cause
 from jaxserve.protocol.prompt_parts import keys_of
 
@@ -139,6 +140,11 @@ def _split(suspects: list[Request], *, is_retrial: bool = False) -> list[_Trial]
     others = [request for request in suspects if request not in newcomers]
     groups = [[request] for request in newcomers] + [others[start::_GROUPS] for start in range(_GROUPS)]
     return [_Trial(group, is_retrial=is_retrial) for group in groups if group]
+
+
+def blamed_before() -> InvalidRequestError:
+    problem = "An identical request brought the engine's core down a moment ago. Change the prompt or its options."
+    return InvalidRequestError(problem, "prompt", code="request_blamed")
 
 
 def _fingerprint(request: Request) -> bytes:

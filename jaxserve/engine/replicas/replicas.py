@@ -12,10 +12,13 @@ from jaxserve.config import EngineArgs
 from jaxserve.config.engine import DECODE, PREFILL
 from jaxserve.engine.cores.launcher import Recipe
 from jaxserve.engine.cores.placement import place_replicas
+from jaxserve.engine.recovery.blame import blamed_before
 from jaxserve.engine.recovery.incidents import CoreState
 from jaxserve.engine.recovery.supervisor import Phase, Supervisor
 from jaxserve.engine.replicas.routing import Router
 from jaxserve.engine.replicas.suspects import Suspects
+from jaxserve.engine.requests.accounting import count_ended_request
+from jaxserve.engine.requests.beam_search import BeamSearch
 from jaxserve.engine.requests.request import Request
 from jaxserve.engine.stats import ReplicaStats, Stats
 from jaxserve.errors import EngineUnavailableError, StartupError
@@ -48,6 +51,8 @@ class Replicas:
         self._args, self._on_finished, self._suspects = args, on_finished, Suspects()
         self._held: list[Request] | None = None
         """Those that came while the replicas drain."""
+        self._searches: dict[int, BeamSearch] = {}
+        """By the serial that a search's request shares with its rounds."""
         self._turn, self._request_ended = asyncio.Lock(), asyncio.Event()
 
     def __str__(self) -> str:
@@ -91,6 +96,9 @@ class Replicas:
         held, self._held = self._held or [], None
         for request in held:
             self.supervisors[0].journal.open(request)
+        for search in list(self._searches.values()):
+            search.end("error", error)
+            self._close_search(search)
         for supervisor in self.supervisors:
             supervisor.fail_everyone(error)
         await _together(supervisor.launcher.close() for supervisor in self.supervisors)
@@ -105,7 +113,7 @@ class Replicas:
         async with self._turn:
             self._held = []
             try:
-                while any(supervisor.journal.requests for supervisor in self.supervisors):
+                while self._searches or any(supervisor.journal.requests for supervisor in self.supervisors):
                     self._request_ended.clear()
                     await self._request_ended.wait()
                 yield
@@ -117,14 +125,17 @@ class Replicas:
     def add(self, request: Request) -> None:
         if self._held is not None:
             self._held.append(request)
-            return
-        if not (candidates := self._serving() or self._not_failed()):
-            for supervisor in (candidates := self.supervisors):
-                supervisor.try_again()
-        request.needs_prefill = len(request.prompt_token_ids) > _LONGEST_PROMPT_FOR_DECODE
-        self._assign(request, candidates)
+        elif request.length_penalty is not None:
+            search = self._searches[request.serial] = BeamSearch(request)
+            self._start_round(search)
+        else:
+            self._place(request)
 
     def abort(self, request: Request) -> None:
+        if search := self._searches.get(request.serial):
+            search.end("abort")
+            self._close_search(search)
+            request = search.round
         if self._held and request in self._held:
             self._held.remove(request)
             self.supervisors[0].journal.open(request)
@@ -133,6 +144,8 @@ class Replicas:
 
     def request_finished(self, request: Request) -> None:
         self._suspects.forget(request)
+        if search := self._searches.get(request.serial):
+            asyncio.get_running_loop().call_soon(self._advance, search)  # A journal is in the middle of a change.
         self._on_finished(request)
         self._request_ended.set()
 
@@ -171,6 +184,34 @@ class Replicas:
                 ]
                 if leaving:
                     self._evacuate(leaving, source, targets)
+
+    def _place(self, request: Request) -> None:
+        if not (candidates := self._serving() or self._not_failed()):
+            for supervisor in (candidates := self.supervisors):
+                supervisor.try_again()
+        request.needs_prefill = not request.progress and len(request.prompt_token_ids) > _LONGEST_PROMPT_FOR_DECODE
+        self._assign(request, candidates)
+
+    def _start_round(self, search: BeamSearch) -> None:
+        if self.refuses(search.round):
+            search.end("error", blamed_before())
+            self._close_search(search)
+        else:
+            self._place(search.round)
+
+    def _advance(self, search: BeamSearch) -> None:
+        if search.request.is_finished:  # It was aborted meanwhile.
+            return
+        if search.advance():
+            self._start_round(search)
+        else:
+            self._close_search(search)
+
+    def _close_search(self, search: BeamSearch) -> None:
+        del self._searches[search.request.serial]
+        self.stats.finished.update(choice.finish_reason or "error" for choice in search.request.choices)
+        count_ended_request(self.stats, search.request)
+        self.request_finished(search.request)
 
     def _evacuate(self, leaving: list[Request], source: Supervisor, targets: list[Supervisor]) -> None:
         source.blame.dismiss(set(leaving))

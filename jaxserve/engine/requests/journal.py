@@ -232,11 +232,12 @@ class Journal:
                 choice.sequence_id = None
             if choice.finish_reason:
                 self.num_unfinished -= 1
-                self._stats.finished[choice.finish_reason] += 1
+                self._stats.finished[choice.finish_reason] += not request.is_round
             if request.is_finished and request in self.requests:
                 del self.requests[request]
                 news[request] = None
-                count_ended_request(self._stats, request)
+                if not request.is_round:
+                    count_ended_request(self._stats, request)
                 self._on_finished(request)
         if ids:
             self._send(Abort(ids=ids))  # Harmless for those that the core has ended itself.

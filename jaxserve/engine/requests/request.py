@@ -95,6 +95,10 @@ class Request:
     priority: int
     choices: list[Choice]
     tokenizer: Tokenizer | None
+    length_penalty: float | None = None
+    """If set, its choices are found by a beam search."""
+    is_round: bool = False
+    """Whether it is one step of such a search, which no caller sees and no metric counts as a request."""
     tenant: str = ""
     call: int | None = None
     """With `tenant`, whose share of a core's slots it counts against."""

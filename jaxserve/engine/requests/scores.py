@@ -38,6 +38,11 @@ class Scores:
         """That of the token itself."""
         return max(self._logprobs[self._ends[position - 1] if position else 0], LOWEST_LOGPROB)
 
+    def copy(self) -> "Scores":
+        other = Scores()
+        other._logprobs, other._ranking, other._ends = self._logprobs[:], self._ranking[:], self._ends[:]
+        return other
+
     def append(self, scores: TokenScores) -> None:
         self._logprobs.fromlist([scores.logprob, *scores.top_logprobs])
         self._ranking.fromlist([scores.rank, *scores.top_ids])

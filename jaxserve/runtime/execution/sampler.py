@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxserve.cpu_kernels.sampler import NativeSampler
+from jaxserve.protocol.messages import Sampling
 from jaxserve.runtime.scheduling.plan import NO_SCORES, SAMPLE, SlotLoad
 from jaxserve.sampling_params import KNOBS
 
@@ -29,13 +30,15 @@ _GREEDY_BELOW = 1e-5
 _HUGE = 1e30
 # A token's history is one integer: three flags, and above them the times that it was generated.
 _IN_PROMPT, _STOPS, _LISTED, _GENERATED = 1, 2, 4, 8
+# A row's `scoring` is flags too. With none, its scores are the logprobs of the model's own logits.
+_AFTER_MASK, _AFTER_ALL, _AS_LOGITS = 1, 2, 4
 
 ROW = np.dtype(
     [
         (name, np.int32)
         for name in ("slot", "position", "target", "alternatives", "top_k", "adjusts", "may_stop_at", "draft")
     ]
-    + [(name, np.uint32) for name in ("is_masked", "lists_tokens", "key_high", "key_low")]
+    + [(name, np.uint32) for name in ("is_masked", "lists_tokens", "scoring", "key_high", "key_low")]
     + [(name, np.float32) for name in KNOBS]
 )
 """One row's options. `position` is that of the token being chosen, and `draft` the guess that it would follow."""
@@ -77,12 +80,18 @@ def slot_options(load: SlotLoad) -> tuple[float, ...]:
         knobs["temperature"] = 0
     return (
         *(load.slot, 0, SAMPLE, NO_SCORES, sampling.top_k, sampling.adjusts_logits),
-        # A grammar's masks see to min_tokens, since they know when nothing but a stop is left.
-        *(0 if sampling.grammar else load.prompt_length + sampling.min_tokens, NO_DRAFT, False),
+        # Masks see to min_tokens, since they know when nothing but a stop is left.
+        *(0 if sampling.has_masks else load.prompt_length + sampling.min_tokens, NO_DRAFT, False),
         bool(sampling.logprob_token_ids),
+        _scoring(sampling),
         *divmod(load.noise_key, 1 << 32),
         *knobs.values(),
     )
+
+
+def _scoring(sampling: Sampling) -> int:
+    stage, kind = sampling.logprobs_mode.split("_")
+    return _AFTER_MASK * bool(sampling.grammar) | _AFTER_ALL * (stage == "processed") | _AS_LOGITS * (kind == "logits")
 
 
 def slot_adjustments(load: SlotLoad, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -167,14 +176,16 @@ def _sample_in_xla(
         adjusted = _adjust(logits, row, samples & (row["adjusts"] != 0), adjustments, leads)
     is_masked = samples & (row["is_masked"] != 0)
     masked = _mask(adjusted, masks, is_masked)
-    chosen = _draw(masked, row, samples & (row["temperature"] > 0), filters=variant != "plain")
+    chosen, processed = _draw(masked, row, samples & (row["temperature"] > 0), filters=variant != "plain")
     tokens = jnp.where(samples, chosen, jnp.maximum(row["target"], 0))
     shape = (len(logits), 1 + max_alternatives)
     scores = jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)
     if variant == "full":
         history = adjustments.history.at[row["slot"]].get(mode="clip")
         is_unlisted = (samples & (row["lists_tokens"] != 0))[:, None] & ((history & _LISTED) == 0)
-        scores = _score(_mask(logits, masks, is_masked), tokens, is_unlisted, max_alternatives)
+        raw = _mask(logits, masks, is_masked & (row["scoring"] & _AFTER_MASK != 0))
+        scored = jnp.where((samples & (row["scoring"] & _AFTER_ALL != 0))[:, None], processed, raw)
+        scores = _score(scored, tokens, is_unlisted, row["scoring"] & _AS_LOGITS != 0, max_alternatives)
     return Sampled(jnp.where(finite, tokens, -1), *scores)
 
 
@@ -234,15 +245,19 @@ def _heat(logits: Logits, row: dict[str, Array], is_random: Bool[Array, " rows"]
 
 def _draw(
     logits: Logits, row: dict[str, Array], is_random: Bool[Array, " rows"], *, filters: bool
-) -> Int[Array, " rows"]:
-    """Apply temperature, min_p, top_k and top_p, in that order, with no branch and no loop whose length is data."""
+) -> tuple[Int[Array, " rows"], Logits]:
+    """Apply temperature, min_p, top_k and top_p, in that order, with no branch and no loop whose length is data.
+
+    Also returns the logits that the token was drawn from.
+    """
     scaled, noisy = _heat(logits, row, is_random)
     allowed = scaled >= jnp.log(row["min_p"])[:, None]
     if filters:
         allowed &= _leading(scaled, jnp.ones_like(scaled), row["top_k"]) | (row["top_k"] <= 0)[:, None]
         weights = jnp.where(allowed, jnp.exp(scaled), 0)
         allowed &= _leading(scaled, weights, row["top_p"] * weights.sum(-1)) | (row["top_p"] >= 1)[:, None]
-    return _best(jnp.where(allowed, noisy, -jnp.inf))
+    drawn_from = jnp.where(allowed, logits / row["temperature"][:, None], -jnp.inf)
+    return _best(jnp.where(allowed, noisy, -jnp.inf)), jnp.where(is_random[:, None], drawn_from, logits)
 
 
 def _leading(scaled: Logits, weights: Logits, needed: Array) -> Bool[Array, "rows vocab"]:
@@ -262,14 +277,19 @@ def _leading(scaled: Logits, weights: Logits, needed: Array) -> Bool[Array, "row
 
 
 def _score(
-    logits: Logits, tokens: Int[Array, " rows"], is_unlisted: Bool[Array, "rows vocab"], max_alternatives: int
+    logits: Logits,
+    tokens: Int[Array, " rows"],
+    is_unlisted: Bool[Array, "rows vocab"],
+    as_logits: Bool[Array, " rows"],
+    max_alternatives: int,
 ) -> tuple[Array, Array]:
     own = _at(logits, tokens)
     rank = 1 + (logits > own).sum(-1, keepdims=True, dtype=jnp.int32)
     top, top_ids = _top(jnp.where(is_unlisted, -jnp.inf, logits), max_alternatives)
     # One subtraction serves both, so that a token's logprob equals its entry among the alternatives exactly.
-    logprobs = jnp.concatenate([own, top], -1) - jax.nn.logsumexp(logits, -1, keepdims=True)
-    return jnp.minimum(logprobs, 0), jnp.concatenate([rank, top_ids], -1)
+    reported = jnp.concatenate([own, top], -1)
+    logprobs = jnp.minimum(reported - jax.nn.logsumexp(logits, -1, keepdims=True), 0)
+    return jnp.where(as_logits[:, None], reported, logprobs), jnp.concatenate([rank, top_ids], -1)
 
 
 def _top(logits: Logits, k: int, block: int = 128) -> tuple[Array, Array]:

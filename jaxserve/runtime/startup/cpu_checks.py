@@ -255,6 +255,7 @@ def check_sampler(kernel: NativeSampler, *, rows: int = 48, vocab_size: int = 30
         "may_stop_at": [6],
         "is_masked": [0, 1],
         "lists_tokens": [0, 1],
+        "scoring": [0, 1, 4, 5],  # Filters may leave fewer alternatives than are compared, so tests cover the rest.
         "temperature": [0, 0.7, 2],
         "top_p": [1, 0.8],
         "min_p": [0, 0.05],

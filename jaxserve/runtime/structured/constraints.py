@@ -116,12 +116,13 @@ class StepMasks(NamedTuple):
 
 def constrained_chunks(step: Step) -> list[Chunk]:
     """Those whose row cannot be sampled until the step before has been taken in."""
-    return [chunk for chunk in step.chunks if chunk.sequence.sampling.grammar and chunk.sampling_row is not None]
+    return [chunk for chunk in step.chunks if chunk.sequence.sampling.has_masks and chunk.sampling_row is not None]
 
 
 class Constraints:
-    def __init__(self, post: Callable[[Compiled | MaskReady], None]) -> None:
+    def __init__(self, post: Callable[[Compiled | MaskReady], None], vocab_size: int) -> None:
         self._post = post
+        self._vocab_size = vocab_size
         self._compilers = ThreadPoolExecutor(_THREADS + 1, thread_name_prefix="grammar")
         self._quick_threads = ThreadPoolExecutor(_THREADS + _SPARE_THREADS, thread_name_prefix="mask")
         self._slow_threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="slow-mask")
@@ -138,7 +139,6 @@ class Constraints:
 
     def learn(self, vocabulary: Vocabulary) -> None:
         if not self._compiler:
-            self._num_words = mask_words(len(vocabulary.spellings))
             self._compiler = self._compilers.submit(GrammarCompiler, vocabulary.spellings, vocabulary.eos_ids)
 
     def compile(self, request: Add) -> None:
@@ -153,10 +153,10 @@ class Constraints:
         self._awaited.difference_update(state.id for state in states)
         return replace(request, sequences=states)
 
-    def attach(self, sequence: Sequence, start: LLMatcher) -> None:
-        constraint = _Constraint(sequence, Matcher(start, sequence.sampling, self._num_words))
+    def attach(self, sequence: Sequence, start: LLMatcher | None) -> None:
+        constraint = _Constraint(sequence, Matcher(start, sequence.sampling, self._vocab_size))
         self._constraints[sequence.id] = constraint
-        if len(sequence.tokens) > sequence.prompt_length:  # A replay may have far to catch up.
+        if start and len(sequence.tokens) > sequence.prompt_length:  # A replay may have far to catch up.
             self._make_slow(constraint)
 
     def forget(self, sequence_ids: Iterable[int] | None = None) -> None:
@@ -191,7 +191,7 @@ class Constraints:
         live = [(chunk, self._constraints[chunk.sequence.id]) for chunk in chunks if chunk.is_live]
         quick = [(chunk, constraint) for chunk, constraint in live if chunk.sequence.id not in self._slow]
         await self._make_quick_masks(quick, drafts)
-        masks = Masks([], np.zeros((num_rows, self._num_words), np.int32))
+        masks = Masks([], np.zeros((num_rows, mask_words(self._vocab_size)), np.int32))
         outcome = StepMasks(masks, drafts.copy(), late=[], failures=[])
         for chunk, constraint in live:
             self._take_mask(chunk, constraint, outcome)

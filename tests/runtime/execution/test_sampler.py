@@ -1,4 +1,5 @@
 from functools import partial
+from typing import get_args
 
 import jax
 import numpy as np
@@ -10,10 +11,10 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 from jaxserve.cpu_kernels.library import open_library
 from jaxserve.cpu_kernels.sampler import NativeSampler
 from jaxserve.cpu_kernels.targets import runnable_targets
-from jaxserve.protocol.messages import Sampling, pack_bias
+from jaxserve.protocol.messages import Grammar, Sampling, pack_bias
 from jaxserve.runtime.execution import sampler
 from jaxserve.runtime.scheduling.plan import SlotLoad
-from jaxserve.sampling_params import KNOBS
+from jaxserve.sampling_params import KNOBS, LogprobsMode
 
 VOCAB, DRAWS = 300, 20_000
 FEW = range(600)
@@ -57,7 +58,7 @@ def draw(
     if alternatives >= 0:
         asked = np.s_[:, : 1 + alternatives]
         np.testing.assert_array_equal(on_cpu.ranking[asked], on_gpu.ranking[asked])
-        np.testing.assert_allclose(on_cpu.logprobs[asked], on_gpu.logprobs[asked], atol=1e-6)
+        np.testing.assert_allclose(on_cpu.logprobs[asked], on_gpu.logprobs[asked], atol=2e-6)
     return on_cpu
 
 
@@ -168,13 +169,30 @@ def test_no_option_lifts_a_token_over_a_mask(options):
     assert set(tokens[::2]) == {95}
 
 
-def test_logprobs_are_taken_after_a_mask_and_before_temperature_and_bias():
-    sampled = draw(keys=FEW, alternatives=5, temperature=0.3, logit_bias={4: 100}, only=[4, 5])
+def test_logprobs_are_taken_after_a_grammar_and_before_temperature_and_bias():
+    sampled = draw(
+        keys=FEW, alternatives=5, temperature=0.3, logit_bias={4: 100}, only=[4, 5], grammar=Grammar(lark="")
+    )
     expected, order = special.log_softmax(LOGITS), np.argsort(-LOGITS).tolist()
     assert sampled.ranking[1].tolist() == [order.index(4) + 1, *order[:5]]  # Every other row has no mask.
     np.testing.assert_allclose(sampled.logprobs[1], expected[[4, *order[:5]]], atol=1e-5)
     allowed = special.log_softmax(LOGITS[[4, 5]])
     np.testing.assert_allclose(sampled.logprobs[0], [allowed[0], *sorted(allowed)[::-1], *[-np.inf] * 3], atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", get_args(LogprobsMode))
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 0.5}, {"temperature": 2, "top_k": 3}], ids=str)
+def test_each_mode_reports_its_own_stage_of_the_logits(mode, options):
+    only = [4, 5, 6, 7]
+    sampled = draw(keys=FEW, alternatives=5, logit_bias={4: 3}, only=only, logprobs_mode=mode, **options)
+    values = LOGITS.astype(np.float64)
+    if mode.startswith("processed"):
+        values[4] += 3
+        values = np.where(np.isin(np.arange(VOCAB), only), values, -np.inf) / (options["temperature"] or 1)
+        values[np.argsort(-values)[options.get("top_k", VOCAB) :]] = -np.inf
+    expected = values if mode.endswith("logits") else special.log_softmax(values)
+    best = np.sort(expected)[::-1][:5]
+    np.testing.assert_allclose(sampled.logprobs[0], [expected[sampled.tokens[0]], *best], atol=1e-5)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])

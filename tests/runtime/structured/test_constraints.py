@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from jaxserve.protocol.messages import (
     Abort,
     Add,
-    Alive,
     Fault,
     Grammar,
+    Ready,
     Sampling,
     SequenceFailed,
     SequenceState,
@@ -32,6 +32,7 @@ from jaxserve.runtime.scheduling.plan import Forward, StepResult
 from jaxserve.runtime.structured import constraints
 from jaxserve.runtime.structured.constraints import Constraints
 from jaxserve.runtime.structured.matching import Matcher
+from tests.imagined_cores import imagined_info
 
 VOCABULARY = Vocabulary(spellings=[b"<end>", b"a", b"b", b"c"], eos_ids=frozenset([0]))
 ABC = Grammar(lark='start: "abc"')
@@ -49,8 +50,11 @@ class Recorder(Core):
             row_buckets=Ladder((4,)),
             tolerated_padding=4,
         )
+        ready = Ready(
+            info=msgspec.structs.replace(imagined_info(), vocab_size=len(VOCABULARY.spellings)), seconds_per_work=0
+        )
         cost = StepCost(token=1, row=0, pair=0)
-        super().__init__(channel, Device(runner=self, limits=limits, cost=cost, ready=Alive(), take_compiles=int))
+        super().__init__(channel, Device(runner=self, limits=limits, cost=cost, ready=ready, take_compiles=int))
         self.events = []
 
     def forward(self, plan):
