@@ -27,7 +27,7 @@ def test_the_page_holds_each_table_as_the_code_has_it(title):
 def test_every_flag_that_the_page_names_exists():
     text = GUIDE.read_text() + TABLES.read_text()
     named = {flag.replace("-", "_") for flag in re.findall(r"(?<![\w-])--(?:no-)?([a-z][\w-]*)", text)}
-    assert named - DECLARED - set(RULES) == {"config", "headless", "help"}
+    assert named - DECLARED - set(RULES) == {"config", "headless"}
 
 
 def test_the_table_lists_each_option_once_and_none_that_is_declared():

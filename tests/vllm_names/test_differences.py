@@ -23,7 +23,7 @@ THEIRS = {
     for owner, names in tomllib.loads(Path(__file__).with_name("names.toml").read_text()).items()
 }
 GUIDE = (Path(__file__).parents[2] / "docs/guides/migrating.md").read_text()
-ROWS = {"package": "jaxserve", "CompletionRequest": "fields", "ChatCompletionRequest": "fields"}
+ROWS = {"package": "jaxserve"}
 
 
 def said_to_be_missing(owner):
@@ -50,16 +50,10 @@ def test_the_guide_lists_what_the_package_lacks_and_the_paths_that_it_has():
     assert [path for path in PATHS if f"`.{path}`" not in GUIDE] == []
 
 
-@pytest.mark.parametrize(
-    ("owner", "body"), [("CompletionRequest", CompletionBody), ("ChatCompletionRequest", ChatBody)]
-)
-def test_the_guide_lists_the_fields_that_a_request_lacks(owner, body):
-    lacking = THEIRS[owner] - set(body.__struct_fields__)
-    assert lacking - set(said_to_be_missing(owner)) == set()
-    assert (
-        set(said_to_be_missing(owner)) & set(ChatBody.__struct_fields__) & set(CompletionBody.__struct_fields__)
-        == set()
-    )
+def test_the_guide_lists_the_fields_that_a_request_lacks():
+    bodies = {"CompletionRequest": CompletionBody, "ChatCompletionRequest": ChatBody}
+    lacking = {name for owner, body in bodies.items() for name in THEIRS[owner] - set(body.__struct_fields__)}
+    assert set(said_to_be_missing("fields")) == lacking
 
 
 def test_the_guide_lists_the_routes_that_the_server_lacks(tiny_llm):
