@@ -1,4 +1,4 @@
-"""What drafts, swap, grammars and quantisation gain or cost, with `LLM`."""
+"""What drafts, grammars and quantisation gain or cost, with `LLM`."""
 
 import inspect
 import math
@@ -6,7 +6,6 @@ import textwrap
 from collections import defaultdict
 from contextlib import ExitStack
 from pydoc_data.topics import topics
-from random import Random
 from statistics import fmean, median, quantiles
 from typing import Any
 
@@ -55,18 +54,6 @@ def drafts(setup: Setup) -> Rows:
 def draft_model(setup: Setup) -> Rows:
     large = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
     return _compare_drafts(setup, large, {"model": setup.model}, "Drafts for SmolLM2-1.7B-Instruct")
-
-
-def swap(setup: Setup) -> Rows:
-    prompts = [Random(seed).choices(range(100, 10_000), k=2000) for seed in range(2)]
-    params = SamplingParams(max_tokens=1)
-    results = []
-    for space in 1, 0:
-        with LLM(setup.model, **QUIET, max_model_len=2048, num_gpu_blocks_override=128, swap_space=space) as llm:
-            turns = [[*prompts[turn % 2], turn] for turn in range(2 + setup.rounds)]
-            times = [timed(llm.generate, prompt, params, use_tqdm=False)[0] for prompt in turns]
-        results.append(f"{median(times[2:]):.2g} s")
-    return {"Time to first token for 2,000 tokens that were evicted: with swap; without": "; ".join(results)}
 
 
 def _list_people(llm: LLM, max_tokens: int, schema: dict[str, Any] | None) -> None:

@@ -20,8 +20,7 @@ from jaxserve.bench.workloads import Job, random_jobs
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIB = 1 << 20
 QUIET: dict[str, Any] = {"standby_core": False, "disable_log_stats": True}
-STANDBY_SECONDS = 5
-"""Long enough for a standby core to do its imports, which would otherwise run beside a round."""
+_UNTIL_A_STANDBY_STARTS = 1.0
 EVERY_TOKEN = {"return_token_ids": True}
 """Without these fields, half a character sends no chunk, and looks like a stall."""
 _PERSON = {
@@ -81,6 +80,17 @@ class Server:
         while await self.metric(name) < value:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
 
+    async def wait_until_idle(self) -> None:
+        """A standby gets ready beside the core that serves, and would disturb a round."""
+        while True:
+            before = self._processor_seconds()
+            await asyncio.sleep(0.3)
+            if 0 <= self._processor_seconds() - before < 0.03:
+                return
+
+    def _processor_seconds(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self.processes)
+
     async def start_streams(self, count: int, output_len: int) -> asyncio.Task[list[Stream]]:
         """Returns once the streams have about 40 tokens each, prompts included."""
         name = "vllm:generation_tokens_total"
@@ -97,14 +107,19 @@ async def serving(
     """`fields` go in every request."""
     all_flags = [*flags, *setup.flags]
     with ServerProcess(setup.model, all_flags, environment) as process:
-        if "--no-standby-core" not in all_flags:
-            await asyncio.sleep(STANDBY_SECONDS)
         async with server_target(process.url, fields=fields) as target:
-            yield Server(process, target, await core_info(target))
+            server = Server(process, target, await core_info(target))
+            await asyncio.sleep(_UNTIL_A_STANDBY_STARTS)
+            await server.wait_until_idle()
+            yield server
+
+
+def gaps(streams: Iterable[Stream]) -> list[float]:
+    return [later - earlier for stream in streams for earlier, later in pairwise(stream.chunk_times)]
 
 
 def longest_wait(streams: Iterable[Stream]) -> float:
-    return max(later - earlier for stream in streams for earlier, later in pairwise(stream.chunk_times))
+    return max(gaps(streams))
 
 
 def timed[T](function: Callable[..., T], *arguments: Any, **keywords: Any) -> tuple[float, T]:

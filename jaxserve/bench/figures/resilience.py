@@ -1,6 +1,5 @@
 """What faults, replicas and a second host cost."""
 
-import asyncio
 import os
 import random
 import secrets
@@ -21,7 +20,6 @@ from jaxserve.bench.client import open_session
 from jaxserve.bench.figures.harness import (
     EVERY_TOKEN,
     QUIET,
-    STANDBY_SECONDS,
     Rows,
     Server,
     Setup,
@@ -43,27 +41,17 @@ async def _pause_after_killing(server: Server, victim: psutil.Process) -> float:
     streams = await running
     assert all(stream.output_tokens == 128 and stream.ended_at > killed_at for stream in streams)
     await server.wait_for("jaxserve:replica_up", len(server.process.core_pids))
-    await asyncio.sleep(STANDBY_SECONDS)
+    await server.wait_until_idle()
     return longest_wait(streams)
 
 
-async def _pauses_after_five_kills(setup: Setup, *flags: str) -> str:
-    pauses = []
-    async with serving(setup, *flags, fields=EVERY_TOKEN) as server:
-        for turn in range(5):
-            cores = server.process.core_pids
-            pauses.append(await _pause_after_killing(server, psutil.Process(cores[turn % len(cores)])))
-    return f"{median(pauses):.2g} s, from {min(pauses):.2g} to {max(pauses):.2g} s"
-
-
-async def recovery(setup: Setup) -> Rows:
-    pauses = await _pauses_after_five_kills(setup)
-    return {"The pause of 8 short streams when the core is killed, with a standby ready; five kills": pauses}
-
-
 async def replica_loss(setup: Setup) -> Rows:
-    pauses = await _pauses_after_five_kills(setup, "--data-parallel-size=2")
-    return {"The pause of 8 short streams when one of two replicas is killed; five kills": pauses}
+    pauses = []
+    async with serving(setup, "--data-parallel-size=2", fields=EVERY_TOKEN) as server:
+        for turn in range(5):
+            pauses.append(await _pause_after_killing(server, psutil.Process(server.process.core_pids[turn % 2])))
+    result = f"{median(pauses):.2g} s, from {min(pauses):.2g} to {max(pauses):.2g} s"
+    return {"The pause of 8 short streams when one of two replicas is killed; five kills": result}
 
 
 async def huge_prompt(setup: Setup) -> Rows:

@@ -1,0 +1,102 @@
+"""What the weights and pages that outlive a core gain and cost."""
+
+import asyncio
+from dataclasses import replace
+from random import Random
+from statistics import median, quantiles
+
+import psutil
+
+from jaxserve import LLM, SamplingParams
+from jaxserve.bench.figures.harness import EVERY_TOKEN, QUIET, Rows, Server, Setup, gaps, longest_wait, serving, timed
+from jaxserve.bench.load import run_jobs
+from jaxserve.bench.workloads import random_jobs
+
+_KILLS = 50
+_STREAMS = 8
+_LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+async def _kill_again_and_again(setup: Setup, prompt_length: int, kills: int) -> str:
+    """Each kill comes at a random place in the same eight greedy streams, with a standby ready."""
+    pauses, recomputed, places = [], [], Random(0)
+    async with serving(setup, fields=EVERY_TOKEN) as server:
+        jobs = server.jobs(_STREAMS, prompt_length, 28)
+        expected = [stream.texts for stream in await run_jobs(server.target, jobs)]
+        for _ in range(kills):
+            await server.wait_until_idle()
+            names = "vllm:generation_tokens_total", "jaxserve:recomputed_tokens_total", "jaxserve:core_restarts_total"
+            generated, before, restarts = [await server.metric(name) for name in names]
+            core = psutil.Process(server.process.core_pids[0])
+            running = asyncio.create_task(run_jobs(server.target, jobs))
+            await server.wait_for(names[0], generated + _STREAMS * places.randint(5, 20))
+            core.kill()
+            streams = await running
+            if ["".join(s.texts) for s in streams] != list(map("".join, expected)):
+                raise SystemExit("A stream differs from its run without a kill.")
+            await server.wait_for(names[2], restarts + 1)
+            pauses.append(longest_wait(streams))
+            recomputed.append((await server.metric(names[1]) - before) / _STREAMS)
+    if not min(recomputed):
+        raise SystemExit("A kill came after the streams had ended.")
+    return f"{median(pauses):.2f} s; {max(pauses):.2f} s; {max(recomputed):.0f} tokens"
+
+
+async def recovery(setup: Setup) -> Rows:
+    title = f"{_KILLS} kills under 8 streams of (16, 28): the median pause; the worst; the most recomputed for a stream"
+    return {title: await _kill_again_and_again(setup, 16, _KILLS)}
+
+
+async def recovery_at_size(setup: Setup) -> Rows:
+    return {
+        "The same for (4,000, 28)": await _kill_again_and_again(setup, 4000, _KILLS),
+        "The same for SmolLM2-360M": await _kill_again_and_again(replace(setup, model=_LARGER_MODEL), 16, _KILLS),
+    }
+
+
+def swap(setup: Setup) -> Rows:
+    prompts = [Random(seed).choices(range(100, 10_000), k=4000) for seed in range(2)]
+    params = SamplingParams(max_tokens=1)
+    results = []
+    for space in None, 0:
+        with LLM(setup.model, **QUIET, max_model_len=4096, num_gpu_blocks_override=256, swap_space=space) as llm:
+            turns = [[*prompts[turn % 2], turn] for turn in range(2 + setup.rounds)]
+            times = [timed(llm.generate, prompt, params, use_tqdm=False)[0] for prompt in turns]
+        results.append(median(times[2:]))
+    result = f"{results[0]:.2g} s; {results[1]:.2g} s; ratio {results[1] / results[0]:.0f}"
+    return {"Time to first token for 4,000 tokens that were evicted: with the page store; without": result}
+
+
+def store_cost(setup: Setup) -> Rows:
+    """The store is still taking new memory, which is when it costs most."""
+    rows = {}
+    with LLM(setup.model, **QUIET) as storing, LLM(setup.model, **QUIET, swap_space=0) as plain:
+        for count, input_len, output_len in (16, 64, 32), (1, 1024, 1):
+            params = SamplingParams(temperature=0, max_tokens=output_len, ignore_eos=True)
+            losses = []
+            for number in range(21):  # The first warms up.
+                prompts = [job.prompt for job in random_jobs(count, input_len, output_len)]
+                order = (storing, plain) if number % 2 else (plain, storing)
+                seconds = {llm: timed(llm.generate, prompts, params, use_tqdm=False)[0] for llm in order}
+                losses.append(1 - seconds[plain] / seconds[storing])
+            low, middle, high = quantiles(losses[1:])
+            title = f"The speed that the page store's copies cost {count} of ({input_len:,}, {output_len}); 20 rounds"
+            rows[title] = f"{middle:.1%}; half of the rounds from {low:.1%} to {high:.1%}"
+    return rows
+
+
+async def _gaps_beside_long_prompts(server: Server) -> tuple[list[float], list[float]]:
+    """Those of one stream: alone, and while prompts of 2,000 tokens come one after another."""
+    calm = gaps(await run_jobs(server.target, server.jobs(1, 16, 400)))
+    running = asyncio.create_task(run_jobs(server.target, server.jobs(1, 16, 400)))
+    while not running.done():
+        await run_jobs(server.target, server.jobs(1, 2000, 2))
+    return calm, gaps(running.result())
+
+
+async def roles(setup: Setup) -> Rows:
+    async with serving(setup, "-dp=2", "--replica-roles=prefill,decode", fields=EVERY_TOKEN) as server:
+        rounds = [await _gaps_beside_long_prompts(server) for _ in range(setup.rounds)]
+    calm, busy = ([1e3 * gap for each in rounds for gap in each[side]] for side in (0, 1))
+    result = "; ".join(f"{median(side):.0f} and {quantiles(side, n=100)[-1]:.0f} ms" for side in (calm, busy))
+    return {"A stream's median and p99 gap with split roles: calm; while prompts of 2,000 tokens keep coming": result}
