@@ -45,6 +45,7 @@ services:
     ports: ["127.0.0.1:9090:9090"]
     volumes:
       - ./prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - ./alerts.yaml:/etc/prometheus/alerts.yaml:ro
       - prometheus:/prometheus
 
   grafana:
