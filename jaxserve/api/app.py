@@ -7,7 +7,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
 import jaxserve
-from jaxserve.api import page, routing
+from jaxserve.api import routing
 from jaxserve.api.errors import ApiError, json_response
 from jaxserve.api.http.access import Access, AccessMiddleware
 from jaxserve.api.http.guard import Guard, error_response
@@ -15,6 +15,7 @@ from jaxserve.api.http.metrics_port import MetricsPort
 from jaxserve.api.http.origins import OriginCheck
 from jaxserve.api.metrics import MEDIA_TYPE, build_registry
 from jaxserve.api.openai.routes import build_router
+from jaxserve.api.page import route as page
 from jaxserve.api.service import Service
 from jaxserve.config import ServerArgs
 

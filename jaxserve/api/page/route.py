@@ -1,4 +1,4 @@
-"""The page at the server's root: a chat box and live figures, in one file."""
+"""Serves the page as one document, with its style and scripts inside it."""
 
 import base64
 import hashlib
@@ -12,7 +12,7 @@ from fastapi.responses import HTMLResponse
 def build_router() -> APIRouter:
     """`GET /`. The page is the same on every server and holds no data, so it needs no key; what it fetches does."""
     router = APIRouter()
-    html = files("jaxserve.api").joinpath("page.html").read_text(encoding="utf-8")
+    html = _document()
     headers = {
         "Content-Security-Policy": _policy(html),
         "X-Content-Type-Options": "nosniff",
@@ -27,8 +27,17 @@ def build_router() -> APIRouter:
     return router
 
 
+def _document() -> str:
+    def read(name: str) -> str:
+        return files("jaxserve.api.page").joinpath(name).read_text(encoding="utf-8")
+
+    html = read("index.html")
+    html = re.sub(r'<link rel="stylesheet" href="(.+?)">', lambda tag: f"<style>{read(tag[1])}</style>", html)
+    return re.sub(r'<script src="(.+?)">', lambda tag: f"<script>{read(tag[1])}", html)
+
+
 def _policy(html: str) -> str:
-    """Only the page's own script and style run, it talks to this server alone, and no string can become markup."""
+    """Only the page's own scripts and style run, it talks to this server alone, and no string can become markup."""
 
     def allowed(tag: str) -> str:
         blocks = re.findall(f"<{tag}>(.*?)</{tag}>", html, re.DOTALL)
