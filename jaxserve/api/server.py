@@ -52,15 +52,10 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
         front = stack.enter_context(contextlib.closing(Front(engine_args)))
         service = Service(front, args)
         metrics_address = listeners[1].getsockname()[:2] if args.metrics_port is not None else None
-        server, info = _Server(build_app(service, args, metrics_address), service, args, tls), front.info
+        server = _Server(build_app(service, args, metrics_address), service, args, tls)
         for listener, address in zip(listeners, addresses, strict=True):
             listen(listener, address, server.config.backlog)
-        logger.info(
-            "%s on %s in %s, with %s attention: a context of %s tokens, a pool of %s pages and %d sequences at once.%s",
-            *(engine_args.model, info.device, info.dtype, info.attention_backend),
-            *(f"{info.max_model_len:,}", f"{info.num_pages:,}", info.max_num_seqs),
-            f" That is in each of {replicas} replicas." if (replicas := engine_args.data_parallel_size) > 1 else "",
-        )
+        _describe(front)
         if dialect := service.context.dialect:
             logger.info("The tool call parser is %s, and the reasoning parser is %s.", *dialect.parser_names)
         if metrics_address:
@@ -70,6 +65,18 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
         gc.freeze()
         server.run(listeners)
         return server.status
+
+
+def _describe(front: Front) -> None:
+    info, replicas = front.info, front.args.data_parallel_size
+    sizes = f"a context of {info.max_model_len:,} tokens, a pool of {info.num_pages:,} pages"
+    if not info.pool_bytes:
+        sizes = f"no cache, steps of {info.max_num_batched_tokens:,} tokens"
+    logger.info(
+        "%s on %s in %s, with %s attention: %s and %d sequences at once.%s",
+        *(front.args.model, info.device, info.dtype, info.attention_backend, sizes, info.max_num_seqs),
+        f" That is in each of {replicas} replicas." if replicas > 1 else "",
+    )
 
 
 def _addresses(args: ServerArgs) -> list[Address]:
