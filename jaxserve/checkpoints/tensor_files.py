@@ -44,10 +44,11 @@ def stored_tensors(files: ModelFiles, is_wanted: Callable[[str], Any] = lambda n
 def open_tensors(files: ModelFiles, family: type[Decoder], config: ModelConfig | None = None) -> dict[str, Tensor]:
     """Download the files that the family needs, and list their tensors. `config` tells where an MTP layer's are."""
     rename = partial(family.name_of, config=config) if config else family.rename
+    views = partial(family.views_of, config=config) if config else family.views
     return {
         name: tensor._replace(view=view)
         for tensor in stored_tensors(files, rename)
-        for name, view in family.views(rename(tensor.name) or "", tensor.stored_shape).items()
+        for name, view in views(rename(tensor.name) or "", tensor.stored_shape).items()
     }
 
 

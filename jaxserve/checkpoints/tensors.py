@@ -41,4 +41,4 @@ class Tensor(NamedTuple):
         """A scalar comes as one element, and 8-bit floats as their bytes."""
         part = np.atleast_1d(self.fetch((*self.view.where, ...)))
         part = part.view(np.uint8) if self.type == "F8_E4M3" else part
-        return part.T if self.view.transposed else part
+        return self.view.arrange(part)

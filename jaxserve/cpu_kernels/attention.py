@@ -53,6 +53,7 @@ class NativeAttention:
             *(batch.query_starts, batch.context_lengths, batch.slots, batch.page_table, batch.num_sequences),
             jnp.int32(step.first_slot(table)),
             _or_empty(sinks),
+            _or_empty(batch.two_way),
             in_place=3,
             scale=float(scale),
             softcap=float(softcap or 0),

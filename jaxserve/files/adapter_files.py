@@ -17,7 +17,7 @@ from jaxserve.files.model_files import ModelFiles
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])(?:\.default)?\.weight")
-_WRAPPERS = re.compile(r"^(?:(?:model|language_model|transformer|backbone)\.)*")
+_WRAPPERS = re.compile(r"^(?:(?:model|language_model|text_model|transformer|backbone)\.)*")
 _REFUSED = ("use_dora", "lora_bias", "layer_replication", "alora_invocation_tokens", "use_qalora", "target_parameters")
 _LARGEST = 6e4  # float16 has to hold every value.
 

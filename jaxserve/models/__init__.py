@@ -23,6 +23,7 @@ from jaxserve.models.families.olmo import Olmo2, Olmo3
 from jaxserve.models.families.phi3 import Phi3
 from jaxserve.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
 from jaxserve.models.families.qwen_hybrid import Qwen3Next, Qwen35, Qwen35Moe
+from jaxserve.models.families.qwen_vl import Qwen3Vl, Qwen3VlMoe, Qwen25Vl
 from jaxserve.models.families.smollm3 import SmolLm3
 
 FAMILIES: tuple[type[Decoder], ...] = (
@@ -30,6 +31,7 @@ FAMILIES: tuple[type[Decoder], ...] = (
     *(Gemma4, Gemma4Unified, Granite, Olmo2, Olmo3, SmolLm3),
     *(Mixtral, Qwen3Moe, GptOss, DeepseekV3, Glm4Moe, MiniMaxM2, GraniteMoe),
     *(Qwen3Next, Qwen35, Qwen35Moe, NemotronH),
+    *(Qwen25Vl, Qwen3Vl, Qwen3VlMoe),
 )
 
 

@@ -33,6 +33,10 @@ class DeviceDefaults:
     tolerated_padding: int
     tokens_per_weight_read: int
     parallel_compiles: int
+    tower_slices: tuple[int, ...]
+    """How many of a picture's patches a tower takes at once."""
+    tower_pair_cost: int
+    """How many times slower than a matmul the tower's attention is taken to be."""
     attention_blocking: Blocking
     recurrence: XlaRecurrence
 
@@ -47,6 +51,8 @@ CPU = DeviceDefaults(
     tolerated_padding=8,
     tokens_per_weight_read=6,
     parallel_compiles=8,
+    tower_slices=(256,),
+    tower_pair_cost=2,
     attention_blocking=CPU_BLOCKING,
     recurrence=XlaRecurrence(has_fixed_loops=False),
 )
@@ -62,6 +68,8 @@ GPU = DeviceDefaults(
     tokens_per_weight_read=256,
     # Fewer if their operands would not fit: XLA times candidate kernels as it compiles.
     parallel_compiles=4,
+    tower_slices=(1024, 4096),
+    tower_pair_cost=8,
     # It pays for every turn of a loop with kernel launches, so it takes few and large ones.
     attention_blocking=GPU_BLOCKING,
     recurrence=XlaRecurrence(has_fixed_loops=True),

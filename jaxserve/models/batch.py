@@ -23,6 +23,27 @@ class Rows(NamedTuple):
 ALL_ROWS = Rows()
 
 
+class Seen(NamedTuple):
+    """What the tower has made of the pictures in a step."""
+
+    outputs: Float[Array, "levels cells hidden"]
+    """Level 0 stands for embeddings, and level n is added after the nth layer. A cell that is unused holds anything."""
+    cells: Int[Array, " tokens"]
+    """-1 for text."""
+
+    def in_place_of(self, embedded: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
+        return jnp.where(self.cells[:, None] >= 0, self._at(0), embedded)
+
+    def added_to(self, hidden: Float[Array, "tokens hidden"], depth: Int[Array, ""]) -> Float[Array, "tokens hidden"]:
+        """`depth` layers have run."""
+        if len(self.outputs) == 1:
+            return hidden
+        return jnp.where((self.cells[:, None] >= 0) & (depth < len(self.outputs)), hidden + self._at(depth), hidden)
+
+    def _at(self, level: Int[Array, ""] | int) -> Float[Array, "tokens hidden"]:
+        return self.outputs.at[level, jnp.maximum(self.cells, 0)].get(mode="clip").astype(jnp.float32)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Batch:
@@ -30,6 +51,9 @@ class Batch:
     positions: Int[Array, " tokens"]
     """Each token's place in its sequence, and so in the cache."""
     rope_positions: Int[Array, " tokens"]
+    rope_shifts: Int[Array, "3 tokens"] | None = None
+    """For M-RoPE: how far each token lies from `rope_positions` in time, in rows and in columns."""
+    seen: Seen | None = None
     is_long: Bool[Array, " tokens"] | None = None
     """For LongRoPE: whether each token's sequence has outgrown the short context."""
     token_types: Int[Array, " tokens"] | None = None

@@ -65,7 +65,9 @@ class CacheSpec(ABC):
 @dataclass(frozen=True, kw_only=True)
 class PagedSpec(CacheSpec):
     window: int | None = None
-    """How many tokens a query sees, if not all. Specs that differ only in this share an array."""
+    """How many tokens a query sees, if not all. Specs that differ only in these two share an array."""
+    is_two_way: bool = False
+    """Whether a picture's tokens see all of it."""
 
     @abstractmethod
     def declare(self, layout: Layout, *, layers: int, pages: int, page_size: int, dtype: Any) -> jax.ShapeDtypeStruct:
@@ -100,6 +102,16 @@ class LayerCache(NamedTuple):
     """This layer's index on the arrays' first axis, counted in layers even where an entry has several."""
 
 
+class PictureMemory(NamedTuple):
+    """A tower's outputs, and the state of the one picture that it is working on."""
+
+    outputs: Float[Array, "levels cells hidden"]
+    hidden: Float[Array, "patches hidden"]
+    queries: Float[Array, "patches heads head_dim"]
+    keys: Float[Array, "2*patches kv_heads head_dim"]
+    values: Float[Array, "2*patches kv_heads head_dim"]
+
+
 class Cache(NamedTuple):
     pool: tuple[Any, ...]
     """One array for each of `CacheLayout.paged`."""
@@ -107,6 +119,7 @@ class Cache(NamedTuple):
     """One tree of arrays for each of `CacheLayout.recurrent`."""
     hidden: Float[Array, "cells hidden"] | None = None
     """The states of recent tokens, if a drafting head needs them."""
+    pictures: PictureMemory | None = None
 
 
 class Place(NamedTuple):
@@ -207,7 +220,7 @@ class CacheLayout:
 
 
 def _shape_of(spec: PagedSpec) -> PagedSpec:
-    return replace(spec, window=None)
+    return replace(spec, window=None, is_two_way=False)
 
 
 def _share_arrays(shapes: list[PagedSpec], layout: Layout | None) -> list[dict[PagedSpec, int]]:

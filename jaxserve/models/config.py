@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import msgspec
 
 from jaxserve.errors import StartupError, brief
 from jaxserve.models.layers.rope import QueryGrowth, Rope
+
+if TYPE_CHECKING:
+    from jaxserve.models.towers.config import TowerConfig
 
 type LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
 """How a layer sees earlier tokens: all of them, a window of them, or through a recurrent state of any kind."""
@@ -199,6 +202,8 @@ class ModelConfig:
     """The numbers of the layers that the checkpoint has for drafting, after the model's own."""
     cache_scales: tuple[tuple[float, float], ...] | None = None
     """For each layer, what its keys and its values are divided by in the pool."""
+    tower: "TowerConfig | None" = None
+    """Set if the model is to take pictures."""
 
     @classmethod
     def from_fields(

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +27,9 @@ from jaxserve.models.sharding import Layout
 from jaxserve.models.tensor_names import View, canonical_name, split_experts
 from jaxserve.models.weights import Schemes, Scope, find_modules
 from jaxserve.pallas_kernels.rowwise_xla import Rotation
+
+if TYPE_CHECKING:
+    from jaxserve.models.towers.tower import Tower
 
 type _Carried = tuple[Hidden, list[Any], Tapped | None]
 """From layer to layer: the hidden states, the caches' arrays in the order of `CacheLayout.index_of`, and any taps'."""
@@ -62,7 +65,7 @@ class Decoder(nnx.Module):
     @classmethod
     def name_of(cls, tensor: str, config: ModelConfig) -> str | None:
         """As `rename`, but None too for a tensor that a model with this config has no use for."""
-        name = cls.rename(tensor)
+        name = cls.rename(tensor) or (config.tower.family.name_of(tensor) if config.tower else None)
         for_drafting = tuple(f"{cls.LAYER.format(layer=layer)}." for layer in config.mtp_layers)
         return None if name and name.startswith(for_drafting) else name
 
@@ -70,6 +73,13 @@ class Decoder(nnx.Module):
     def views(cls, tensor: str, shape: tuple[int, ...]) -> dict[str, View]:
         """What a renamed tensor holds, with every matrix as [outputs, inputs] and every expert on its own."""
         return split_experts(tensor, shape) or {tensor: View()}
+
+    @classmethod
+    def views_of(cls, tensor: str, shape: tuple[int, ...], config: ModelConfig) -> dict[str, View]:
+        """As `views`, for any tensor that `name_of` has named."""
+        if config.tower and config.tower.family.name_of(tensor):
+            return config.tower.family.views(tensor, shape)
+        return cls.views(tensor, shape)
 
     @classmethod
     def mtp_head(cls) -> type["Decoder"] | None:
@@ -84,6 +94,7 @@ class Decoder(nnx.Module):
         self.final_norm = self.NORM(root / self.FINAL_NORM)
         self.head = Head(root, self.embedding if config.tied_embeddings else None)
         self.taps: Taps | None = nnx.data(None)  # An EAGLE-3 head sets these in its target.
+        self.tower: Tower | None = config.tower.family(config.tower, layout, schemes) if config.tower else None
 
         stacks = self._group_layers(root / self.LAYER)
         self.blocks = nnx.List(
@@ -108,6 +119,8 @@ class Decoder(nnx.Module):
     def begin(self, batch: Batch) -> tuple[Hidden, Batch]:
         """The first layer's input, and the batch with what all the layers need of the model."""
         hidden = self.layout.total(self.embed(batch)) * self.config.embedding_scale
+        if batch.seen:
+            hidden = batch.seen.in_place_of(hidden)
         return hidden, replace(batch, rotations=self.rotations(batch))
 
     def __call__(self, token_ids: ArrayLike) -> Float[Array, "batch length vocab"]:
@@ -146,6 +159,8 @@ class Decoder(nnx.Module):
                 own_cache = LayerCache(kernels[block.cache_spec], arrays[own], table, depth)
                 hidden, written = block(hidden, entry, own_batch, own_cache)
                 arrays = [*arrays[:own], written, *arrays[own + 1 :]]
+            if batch.seen:
+                hidden = batch.seen.added_to(hidden, number + 1)
             if self.taps and tapped is not None:
                 tapped = self.taps.record(tapped, hidden, number + 1)
             return hidden, arrays, tapped
@@ -183,6 +198,10 @@ class Decoder(nnx.Module):
     def rotations(self, batch: Batch) -> dict[LayerType | None, Rotation]:
         rowwise = self.layout.backend.rowwise
         ropes = {mixer: self.config.rope_of(mixer) for mixer in self.config.attending_types}
+        axes = self.config.tower and self.config.tower.rope_axes
+        if axes and batch.rope_shifts is not None:
+            positions = batch.rope_positions + batch.rope_shifts
+            return {mixer: rope.along_axes(positions, axes, rowwise) for mixer, rope in ropes.items() if rope}
         return {mixer: rope.at(batch.rope_positions, batch.is_long, rowwise) for mixer, rope in ropes.items() if rope}
 
     def draft_for(self, target: "Decoder") -> None:

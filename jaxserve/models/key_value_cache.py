@@ -1,6 +1,6 @@
 """The paged cache of ordinary attention: a key and a value for each token and KV head."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -52,7 +52,7 @@ class KeyValueSpec(PagedSpec):
         pool = arrays.reshape(entries, pages, -1, kv_heads.shape[1], page_size, head_dim)
         attention = PagedAttention(
             kernel=layout.backend.attention,
-            batch=addresses.sequences,
+            batch=addresses.sequences if self.is_two_way else replace(addresses.sequences, two_way=None),
             placement=addresses.placement,
             dtype=layout.dtype,
         )

@@ -6,10 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 # An embedding model is saved without a head, and its names lack the prefix.
-_TEXT_MODEL = re.compile(r"^(model\.language_model|language_model\.model|backbone)\.|^(?=(embed_tokens|layers|norm)\.)")
+_TEXT_MODEL = re.compile(
+    r"^(model\.(language|text)_model|language_model\.model|backbone)\.|^(?=(embed_tokens|layers|norm)\.)"
+)
 _TEXT_HEAD = re.compile(r"^language_model\.(?=lm_head)")
-# The parts for pictures and sound, the layers that draft tokens, and tables that are computed anyway.
-_SENSES = "visual|vision_tower|vision_embedder|embed_vision|multi_modal_projector|audio_tower|embed_audio"
+# A tower, which names its own, the parts for sound, the layers that draft tokens, and tables that are computed anyway.
+_SENSES = "visual|vision_(tower|model|embedder)|embed_vision|multi_modal_projector|connector|audio_tower|embed_audio"
 _UNUSED = re.compile(rf"^(model\.)?({_SENSES}|mtp)\.|\.rotary_emb\.inv_freq$")
 
 
@@ -18,9 +20,13 @@ class View(NamedTuple):
 
     where: tuple[int | slice, ...] = ()
     transposed: bool = False
+    shape: tuple[int, ...] | None = None
 
     def of(self, tensor: np.ndarray) -> np.ndarray:
-        part = tensor[(*self.where, ...)]
+        return self.arrange(tensor[(*self.where, ...)])
+
+    def arrange(self, part: np.ndarray) -> np.ndarray:
+        part = part.reshape(self.shape) if self.shape else part
         return part.T if self.transposed else part
 
 

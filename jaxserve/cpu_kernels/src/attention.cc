@@ -71,7 +71,7 @@ struct Operands {
   int64_t layer;
   Array query_starts, context_lengths, slots, page_table;
   int64_t num_sequences, first_slot;
-  Array sinks, outputs;
+  Array sinks, two_way, outputs;
   float scale, softcap;  // No cap is 0.
   int64_t window;
   int64_t planes, kv_heads, pool_head_dim;  // The pool may have been declared in another layer's shape.
@@ -281,7 +281,15 @@ class Attention : Operands {
 
   int64_t first_visible(int64_t position) const { return window ? std::max<int64_t>(position - window + 1, 0) : 0; }
   int64_t first_segment(const Queries& some) const { return first_visible(some.first_position) / kSegment; }
-  int64_t end_segment(const Queries& some) const { return divide_up(some.first_position + some.tokens, kSegment); }
+  int64_t end_segment(const Queries& some) const { return divide_up(end_visible(some, some.tokens - 1), kSegment); }
+
+  // Where the keys end that one of these tokens sees. A picture's tokens may see all of it.
+  int64_t end_visible(const Queries& some, int64_t token) const {
+    int64_t position = some.first_position + token;
+    if (!two_way.size()) return position + 1;
+    const int32_t* picture = two_way.as<int32_t>() + 2 * some.sequence;
+    return position >= picture[0] ? std::max<int64_t>(position + 1, picture[1]) : position + 1;
+  }
 
   // Which of the rows of `queries` and of `outputs` a row is.
   int64_t index_of(const Queries& some, int64_t row) const {
@@ -322,11 +330,11 @@ class Attention : Operands {
       auto position_of = [&](int64_t r) { return some.first_position + (row + r) / group_; };
       auto place_of = [&](int64_t position) { return std::clamp<int64_t>(position - segment.start, 0, kSegment); };
       segment.begin = place_of(first_visible(position_of(0)));
-      segment.end = place_of(position_of(Height - 1) + 1);
+      segment.end = place_of(end_visible(some, (row + Height - 1) / group_));
       alignas(kCacheLine) float scores[Height][kSegment];
       if (segment.begin < segment.end) score<Stored, Height>(segment, gathered + row * size_, size_, scores);
       for (int r = 0; r < Height; r++) {
-        int first = place_of(first_visible(position_of(r))), last = place_of(position_of(r) + 1) - 1;
+        int first = place_of(first_visible(position_of(r))), last = place_of(end_visible(some, (row + r) / group_)) - 1;
         soften(scores[r], segment.begin, segment.end, first, last, softcap, out.from(row + r));
       }
       weigh<Stored, Height, tile_vectors(Height, 4)>(segment, scores, value_size_, out.from(row));
@@ -337,7 +345,7 @@ class Attention : Operands {
                       Softmaxes out) const {
     Segment<T> segment = {.start = number * kSegment};
     int64_t begin = std::max<int64_t>(first_visible(some.first_position) - segment.start, 0) / kStrip;
-    int64_t end = divide_up(std::min<int64_t>(some.first_position + some.tokens - segment.start, kSegment), kStrip);
+    int64_t end = divide_up(std::min<int64_t>(end_visible(some, some.tokens - 1) - segment.start, kSegment), kStrip);
     for (int64_t strip = begin; strip < end; strip++) {
       segment.keys[strip] = strip_at(some, segment.start + strip * kStrip);
       segment.values[strip] = segment.keys[strip] + values_offset_;
@@ -448,6 +456,7 @@ Problem attention(Call call) {
                        call.argument(),
                        call.scalar_argument(),
                        call.scalar_argument(),
+                       call.argument(),
                        call.argument(),
                        call.result(),
                        call.real("scale"),

@@ -157,6 +157,7 @@ class _LayerEmbedding(nnx.Module):
     def __init__(self, scope: Scope, config: Gemma4Config) -> None:
         self.layout = scope.layout
         self.size = config.layer_input_size
+        self.picture_id = config.pad_token_id
         width = len(config.layers) * self.size
         self.table = Embedding(scope, "embed_tokens_per_layer", config.layer_input_vocab_size, width=width)
         parts = [Part.whole("per_layer_model_projection", width)]
@@ -165,7 +166,8 @@ class _LayerEmbedding(nnx.Module):
 
     def __call__(self, embedded: Hidden, batch: Batch) -> Float[Array, "layers tokens size"]:
         num_tokens, hidden_size = embedded.shape
-        rows = scaled(self.layout, self.layout.total(self.table(batch.token_ids)), self.size**0.5)
+        ids = jnp.where(batch.seen.cells >= 0, self.picture_id, batch.token_ids) if batch.seen else batch.token_ids
+        rows = scaled(self.layout, self.layout.total(self.table(ids)), self.size**0.5)
         projected = self.projection.fused(embedded, 0, batch.rows) * hidden_size**-0.5
         normed = self.norm(projected.reshape(num_tokens, -1, self.size))
         return ((normed + rows.reshape(normed.shape)) * 0.5**0.5).swapaxes(0, 1)

@@ -30,6 +30,8 @@ class Gemma4Config(ModelConfig):
     layer_input_size: int
     """0 if the layers have no inputs of their own."""
     layer_input_vocab_size: int
+    pad_token_id: int
+    """A picture's tokens take its row of the layers' inputs."""
 
     def heads_of(self, mixer: LayerType | None) -> Heads:
         return self.full_heads if mixer == "full_attention" else Heads(self.head_dim, self.num_kv_heads)
@@ -53,6 +55,7 @@ def read_gemma4_config(fields: Fields) -> Gemma4Config:
         borrowers_are_wide=fields.flag("use_double_wide_mlp"),
         layer_input_size=fields.count("hidden_size_per_layer_input"),
         layer_input_vocab_size=fields.size("vocab_size_per_layer_input"),
+        pad_token_id=fields.get("pad_token_id", int, 0),
     )
     if config.layer_input_size and config.layer_input_vocab_size < config.vocab_size:
         raise StartupError(

@@ -1,5 +1,7 @@
 """Self-attention, and its cache of keys and values."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
@@ -50,6 +52,8 @@ class SelfAttention(Mixer):
     ) -> None:
         config = scope.config
         spec = cache or KeyValueSpec.of(config, config.window_of(layer_type))
+        if config.tower and layer_type in config.tower.two_way:
+            spec = replace(spec, is_two_way=True)
         self.config = config
         self.rope_type = layer_type if has_rope else None
         self.cache_spec = spec
@@ -59,10 +63,10 @@ class SelfAttention(Mixer):
         self.norms_values = norms_values
 
         if len(projections) == 1:
-            parts = _parts_of_one_projection(projections[0], spec, scope.layout)
+            parts = parts_of_one_projection(projections[0], spec, scope.layout)
         else:
             names = projections[:1] if borrows_cache else projections
-            parts = _parts_of_separate_projections(names, spec, scope.layout, gated=gated)
+            parts = parts_of_separate_projections(names, spec, scope.layout, gated=gated)
         inputs = Part.whole("", input_size or config.hidden_size)
         self.qkv = Linear(scope, parts, ("heads", None), inputs=inputs, bias=config.attention_bias)
 
@@ -165,7 +169,7 @@ class _NormAcrossHeads(nnx.Module):
         return [part / root * scale for (part, scale), root in zip(pairs, roots, strict=True)]
 
 
-def _parts_of_one_projection(name: str, spec: KeyValueSpec, layout: Layout) -> list[Part]:
+def parts_of_one_projection(name: str, spec: KeyValueSpec, layout: Layout) -> list[Part]:
     """Its rows are all the queries, then all the keys, then all the values."""
     query_heads, kv_heads = spec.place_heads(layout)
     kv_size = spec.num_kv_heads * spec.head_dim
@@ -179,7 +183,7 @@ def _parts_of_one_projection(name: str, spec: KeyValueSpec, layout: Layout) -> l
     ]
 
 
-def _parts_of_separate_projections(
+def parts_of_separate_projections(
     names: tuple[str, ...], spec: KeyValueSpec, layout: Layout, *, gated: bool
 ) -> list[Part]:
     """If `gated`, each head's query is followed by its gate, and the gates are a part of their own."""

@@ -90,6 +90,13 @@ class Rope:
             cosines, sines = jnp.where(chosen, long_cosines, cosines), jnp.where(chosen, long_sines, sines)
         return Rotation(cosines, sines, self.interleaved)
 
+    def along_axes(self, positions: Int[Array, "axes tokens"], axes: tuple[int, ...], kernels: XlaRowwise) -> Rotation:
+        """For tokens that have several positions each. `axes` says which of them each frequency turns with."""
+        every = self.at(positions.ravel(), None, kernels)
+        is_own = [np.equal(axes, axis) for axis in range(len(positions))]
+        cosines, sines = (jnp.select(is_own, jnp.split(table, len(positions))) for table in (every.cos, every.sin))
+        return Rotation(cosines, sines, self.interleaved)
+
 
 @dataclass(frozen=True, kw_only=True)
 class QueryGrowth:
@@ -149,6 +156,7 @@ def _proportional(frequencies: np.ndarray, settings: _Settings) -> tuple[np.ndar
 
 _STRETCHES: dict[str, Callable[[np.ndarray, _Settings], tuple[np.ndarray, float]]] = {
     "default": lambda frequencies, _: (frequencies, 1.0),
+    "mrope": lambda frequencies, _: (frequencies, 1.0),
     "linear": lambda frequencies, settings: (frequencies / settings["factor"], 1.0),
     # Dynamic scaling changes nothing within the trained length, and past it would invalidate cached keys.
     "dynamic": lambda frequencies, _: (frequencies, 1.0),

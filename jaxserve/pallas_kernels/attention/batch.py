@@ -25,6 +25,7 @@ first token in the step.
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, Shaped
 
@@ -59,3 +60,12 @@ class RaggedBatch:
     num_sequences: Int[Array, ""]
     num_decodes: Int[Array, ""]
     """This many leading sequences have exactly one token. Later ones have one or more."""
+    two_way: Int[Array, "sequences 2"] | None = None
+    """The positions at which a picture starts and ends. Its tokens see to its end, which is within the context."""
+
+    def last_seen(self, sequence: Array, position: Array) -> Array:
+        """The last position that a token sees."""
+        if self.two_way is None:
+            return position
+        start, end = self.two_way[sequence, 0], self.two_way[sequence, 1]
+        return jnp.where(position >= start, jnp.maximum(position, end - 1), position)

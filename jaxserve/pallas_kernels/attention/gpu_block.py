@@ -34,10 +34,15 @@ class Block:
     """Where the sums of the earlier spans wait. Registers have no room for them."""
 
     def rows(self, offset: Array | int, count: int, layout: Any) -> Rows:
-        first = self.ring.split.context_row + offset
-        geometry = self.work.geometry
+        split = self.ring.split
         return Rows(
-            count=count, first=first, head=self.ring.head, layout=layout, geometry=geometry, scoring=self.scoring
+            count=count,
+            first=split.context_row + offset,
+            head=self.ring.head,
+            layout=layout,
+            geometry=self.work.geometry,
+            scoring=self.scoring,
+            picture=(split.picture_start, split.picture_end) if self.work.is_two_way else None,
         )
 
     def attend_spans(self, rows: Rows, offset: Array | int, attend_chunk: AttendChunk) -> None:

@@ -49,6 +49,9 @@ class Split[T](NamedTuple):
     """The first that it writes."""
     folds: T
     """1 in a tile's first split, and 0 in the others."""
+    picture_start: T
+    picture_end: T
+    """From `RaggedBatch.two_way`."""
 
 
 class Merge[T](NamedTuple):
@@ -66,7 +69,7 @@ class Launch:
 
     tile: Tile = field(metadata={"static": True})
     num_parts: int = field(metadata={"static": True})
-    splits: Int[Array, "splits 9"]
+    splits: Int[Array, "splits 11"]
     merges: Int[Array, "tiles 3"] | None
     """None where each tile is one split."""
     serves: Bool[Array, " tokens"]
@@ -117,6 +120,7 @@ class Work:
     geometry: Geometry = field(metadata={"static": True})
     chunk_keys: int = field(metadata={"static": True})
     spans: Spans = field(metadata={"static": True})
+    is_two_way: bool = field(metadata={"static": True})
     launches: tuple[Launch, ...]
 
 
@@ -139,7 +143,8 @@ def plan_launches(batch: RaggedBatch, geometry: Geometry, tiles: Tiles) -> Work:
         max_tiles = (tokens * group + min(sequences, tokens // (most_in_decode + 1)) * (rows - 1)) // rows
         min_tiles = _divide_up(tokens * group, rows)
         launches.append(_plan(batch, geometry, spans, tiles.prefill, long, max_tiles=max_tiles, min_tiles=min_tiles))
-    return Work(geometry=geometry, chunk_keys=tiles.keys, spans=spans, launches=tuple(launches))
+    is_two_way = batch.two_way is not None
+    return Work(geometry=geometry, chunk_keys=tiles.keys, spans=spans, is_two_way=is_two_way, launches=tuple(launches))
 
 
 def _plan(
@@ -161,7 +166,9 @@ def _plan(
     if geometry.window is not None:
         oldest = jnp.maximum(context_row // group - geometry.window + 1, 0)
         key_start = oldest - oldest % geometry.page_size
-    key_stop = jnp.where(real, jnp.minimum(_divide_up(context_row + tile.rows, group), context), key_start)
+    last_seen = batch.last_seen(sequence, _divide_up(context_row + tile.rows, group) - 1)
+    key_stop = jnp.where(real, jnp.minimum(last_seen + 1, context), key_start)
+    picture = jnp.zeros((max_tiles, 2), jnp.int32) if batch.two_way is None else batch.two_way[sequence]
     first_span = spans.holding(key_start)
     splits = Split(
         slot=batch.slots[sequence],
@@ -173,6 +180,8 @@ def _plan(
         end_span=jnp.where(real, spans.holding(key_stop - 1) + 1, first_span),
         part=jnp.arange(max_tiles, dtype=jnp.int32),
         folds=jnp.ones_like(key_start),
+        picture_start=picture[:, 0],
+        picture_end=picture[:, 1],
     )
     wanted = tile.blocks // geometry.kv_heads
     merges = None

@@ -67,6 +67,8 @@ class Rows:
     """Of their scores and sums."""
     geometry: Geometry
     scoring: Scoring
+    picture: tuple[Array, Array] | None = None
+    """The tokens from the first of these positions on see as far as the second, if not further."""
 
     def nothing_seen(self) -> Softmax[Array]:
         return Softmax(self._column(NO_SCORE), self._column(0), self.zeros(self.geometry.value_dim))
@@ -120,7 +122,12 @@ class Rows:
             offsets = plgpu.broadcasted_iota(jnp.int32, (keys,), 0, layout=self.layout.reduce(0))
             offsets = plgpu.layout_cast(lax.broadcast_in_dim(offsets, scores.shape, (1,)), self.layout)
             ages = self._widen(positions - first_key, keys) - offsets
-            return jnp.where(ages >= 0 if window is None else (ages >= 0) & (ages < window), scores, -jnp.inf)
+            is_seen = ages >= 0
+            if self.picture:
+                start, end = self.picture
+                last_seen = jnp.where(positions >= start, jnp.maximum(positions, end - 1), positions)
+                is_seen = self._widen(last_seen - first_key, keys) >= offsets
+            return jnp.where(is_seen if window is None else is_seen & (ages < window), scores, -jnp.inf)
 
         return lax.cond(has_unseen, hide, lambda: scores)
 

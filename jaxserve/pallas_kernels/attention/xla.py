@@ -183,16 +183,17 @@ def _attend_prefills(
         owner, place = _locate(tile, counts)
         row, length = batch.query_starts[owner] + place * height, batch.context_lengths[owner]
         start = length - query_counts[owner] + place * height
-        first, end = context.first_visible(start), jnp.minimum(start + height, length)
+        first, end = context.first_visible(start), jnp.minimum(batch.last_seen(owner, start + height - 1) + 1, length)
         rows = lax.dynamic_slice_in_dim(queries, row, height).swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
         row_positions = start + jnp.arange(height * group)[:, None] // group
+        last_seen = batch.last_seen(owner, row_positions)
 
         def attend_block(block: Array, softmax: _Softmax) -> _Softmax:
             peak, total, output = softmax
             positions = block * size + jnp.arange(size)
             live = (positions >= first) & (positions < end)
             keys, values = context.read(owner[None], (block * size)[None], live[None])
-            visible = (positions <= row_positions) & (positions >= context.first_visible(row_positions))
+            visible = (positions <= last_seen) & (positions >= context.first_visible(row_positions))
             scores = jnp.where(visible, context.capped(jnp.einsum("hqd,hkd->hqk", rows, keys[0])), _MASKED)
             new_peak = jnp.maximum(peak, scores.max(-1))
             weights, decay = jnp.exp(scores - new_peak[..., None]), jnp.exp(peak - new_peak)
