@@ -70,7 +70,13 @@ def run(parsed: argparse.Namespace) -> int:
     rows = {
         f"Usable, at a utilization of {args.gpu_memory_utilization:g}": budget.usable,
         f"Weights, in {stored}": budget.weights,
-        f"State for {limits.num_slots} sequences": budget.state,
+        **({"  of which the vision tower's": budget.tower_weights} if limits.tower else {}),
+        f"State for {limits.num_slots} sequences": budget.state - budget.tower_memory,
+        **(
+            {f"Pictures, of up to {limits.tower.most_tokens:,} tokens each": budget.tower_memory}
+            if limits.tower
+            else {}
+        ),
         "Working memory, estimated": budget.working,
     }
     if not blueprint.pooler:

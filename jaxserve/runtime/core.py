@@ -300,11 +300,18 @@ class Core:
 
     async def _launch(self, step: Step) -> Forward:
         num_tokens = len(step.plan.token_ids)
-        bucket = self.device.limits.token_buckets.fit(num_tokens)
+        bucket = self.device.limits.token_buckets.fit(num_tokens) if num_tokens else 0
         ids = [chunk.sequence.id for chunk in step.chunks]
-        drafting = step.drafting_ids()
-        work = self.device.cost.of(step.plan, bucket)
-        self._send(StepStarted(ids=ids, num_tokens=num_tokens, bucket=bucket, work=work, drafting_ids=drafting))
+        encoding = list(dict.fromkeys(step.tower.sequence_ids))
+        started = StepStarted(
+            ids=ids + [each for each in encoding if each not in ids],
+            num_tokens=num_tokens,
+            bucket=bucket,
+            work=self.device.cost.of(step.plan, bucket) + step.tower.work,
+            drafting_ids=step.drafting_ids(),
+            encoding_ids=encoding,
+        )
+        self._send(started)
         await self._writer.drain()  # The step may kill this process, so word of it must have left.
         self._transfer(step.transfers)
         try:

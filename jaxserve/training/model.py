@@ -44,7 +44,7 @@ def load_model(model: str, **options: Any) -> Decoder:
     """
     if unknown := sorted(options.keys() - _OPTIONS):
         raise StartupError(f"load_model has no use for {unknown[0]}. Its options are {', '.join(_OPTIONS)}.")
-    args = EngineArgs(model, **options)
+    args = EngineArgs(model, language_model_only=True, **options)  # A vision tower is saved again as it was.
     files = ModelFiles.find(args.model, revision=args.revision, download_dir=args.download_dir)
     blueprint, devices = Blueprint.read(args, files), _devices(args.tensor_parallel_size)
     blueprint.log_what_is_not_used(files)

@@ -17,8 +17,8 @@ TOWERS: tuple[type[Tower], ...] = (
 )
 
 
-def read_tower(config: dict[str, Any], text: ModelConfig, processor: dict[str, Any]) -> TowerConfig | None:
-    """None if config.json describes no tower. `processor` has the image processor's settings."""
+def read_tower(config: dict[str, Any], text: ModelConfig, processors: list[dict[str, Any]]) -> TowerConfig | None:
+    """None if config.json describes no tower. `processors` are the image processor's settings, the foremost first."""
     whole = Fields(config)
     vision = whole.get("vision_config", dict[str, Any], None)
     if vision is None:
@@ -27,5 +27,5 @@ def read_tower(config: dict[str, Any], text: ModelConfig, processor: dict[str, A
     for family in TOWERS:
         if model_type in family.MODEL_TYPES:
             text_fields = Fields(whole.get("text_config", dict[str, Any], config))
-            return family.read_config(Sources(whole, Fields(family.DEFAULTS | vision), text_fields, text, processor))
+            return family.read_config(Sources(whole, Fields(family.DEFAULTS | vision), text_fields, text, processors))
     raise StartupError(f"The vision tower of {brief(model_type)} is not implemented.")

@@ -1,6 +1,7 @@
 """A vision tower's sizes and settings."""
 
 from dataclasses import dataclass
+from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxserve.errors import StartupError
@@ -19,12 +20,12 @@ class Sources(NamedTuple):
     vision: Fields
     text: Fields
     text_config: ModelConfig
-    processor: dict[str, Any]
+    processors: list[dict[str, Any]]
 
     def processor_size(self, *paths: str) -> int | None:
         """The first of these settings, such as "size.longest_edge", that the image processor has."""
-        for path in paths:
-            value: Any = self.processor
+        for settings, path in product(self.processors, paths):
+            value: Any = settings
             for key in path.split("."):
                 value = value.get(key) if isinstance(value, dict) else None
             if isinstance(value, int) and value > 0:

@@ -1,6 +1,7 @@
 """The tower of Gemma 4. Its layers are normed as the decoder's are, and the small models clip every product."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -33,8 +34,8 @@ class Gemma4TowerConfig(TowerConfig):
 
 
 class Gemma4Tower(Tower):
-    MODEL_TYPES = ["gemma4"]
-    DEFAULTS = {
+    MODEL_TYPES = ("gemma4",)
+    DEFAULTS: ClassVar = {
         "hidden_size": 768,
         "intermediate_size": 3072,
         "num_hidden_layers": 16,
@@ -136,7 +137,9 @@ class _Gemma4Layer(TowerLayer):
         names = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
         parts = parts_of_separate_projections(names, KeyValueSpec.of(config), scope.layout, gated=False)
         self.qkv = nnx.List([linear(part, ("heads", None)) for part in parts])
-        self.output = linear(Part.whole("self_attn.o_proj", config.hidden_size), (None, "heads"), attended_inputs(scope))
+        self.output = linear(
+            Part.whole("self_attn.o_proj", config.hidden_size), (None, "heads"), attended_inputs(scope)
+        )
         inner = Part("", config.intermediate_size, scope.layout.split_evenly(config.intermediate_size, "mlp"))
         self.gate = linear(inner._replace(name="mlp.gate_proj"), ("mlp", None))
         self.up = linear(inner._replace(name="mlp.up_proj"), ("mlp", None))

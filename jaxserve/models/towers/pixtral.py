@@ -1,6 +1,7 @@
 """Pixtral's tower, with the projector of Mistral 3."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 from jaxtyping import Array
@@ -32,8 +33,8 @@ class PixtralConfig(TowerConfig):
 
 
 class PixtralTower(Tower):
-    MODEL_TYPES = ["mistral3"]
-    DEFAULTS = {
+    MODEL_TYPES = ("mistral3",)
+    DEFAULTS: ClassVar = {
         "hidden_size": 1024,
         "intermediate_size": 4096,
         "num_hidden_layers": 24,

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -74,8 +74,8 @@ class _QwenTower(Tower):
 
 
 class Qwen25Tower(_QwenTower):
-    MODEL_TYPES = ["qwen2_5_vl"]
-    DEFAULTS = {
+    MODEL_TYPES = ("qwen2_5_vl",)
+    DEFAULTS: ClassVar = {
         "depth": 32,
         "hidden_size": 3584,
         "intermediate_size": 3420,
@@ -110,8 +110,8 @@ class Qwen25Tower(_QwenTower):
 
 
 class Qwen3Tower(_QwenTower):
-    MODEL_TYPES = ["qwen3_vl", "qwen3_vl_moe"]
-    DEFAULTS = {
+    MODEL_TYPES = "qwen3_vl", "qwen3_vl_moe"
+    DEFAULTS: ClassVar = {
         "depth": 27,
         "hidden_size": 1152,
         "intermediate_size": 4304,
@@ -174,7 +174,7 @@ class Qwen3Tower(_QwenTower):
 
 
 class Qwen35Tower(Qwen3Tower):
-    MODEL_TYPES = ["qwen3_5", "qwen3_5_moe"]
+    MODEL_TYPES = "qwen3_5", "qwen3_5_moe"
     SECTIONS = 11, 11, 10
 
     @classmethod

@@ -1,7 +1,7 @@
 """SigLIP, which takes squares of one size. Gemma 3 averages its patches, and SmolVLM lays them side by side."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 from jaxtyping import Array
 
@@ -25,7 +25,7 @@ _GEMMA3_PROJECTION = "multi_modal_projector.mm_input_projection_weight"
 
 
 class _Siglip(Tower):
-    DEFAULTS = {
+    DEFAULTS: ClassVar = {
         "hidden_size": 768,
         "intermediate_size": 3072,
         "num_hidden_layers": 12,
@@ -72,7 +72,7 @@ class _Siglip(Tower):
 
 
 class Gemma3Tower(_Siglip):
-    MODEL_TYPES = ["gemma3"]
+    MODEL_TYPES = ("gemma3",)
     MODULES = "vision_tower.", "multi_modal_projector."
     LAYER = "vision_tower.encoder.layers.{layer}"
 
@@ -103,7 +103,7 @@ class Gemma3Tower(_Siglip):
 
 
 class SmolVlmTower(_Siglip):
-    MODEL_TYPES = ["idefics3", "smolvlm"]
+    MODEL_TYPES = "idefics3", "smolvlm"
     DEFAULTS = _Siglip.DEFAULTS | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
     MODULES = "vision_model.", "connector."
     LAYER = "vision_model.encoder.layers.{layer}"

@@ -43,7 +43,7 @@ _WRAPPERS = re.compile(r"^model\.|(?<=^vision_tower\.)vision_model\.")
 class Tower(nnx.Module):
     """A family subclasses this."""
 
-    MODEL_TYPES: ClassVar[list[str]]
+    MODEL_TYPES: ClassVar[tuple[str, ...]]
     """Those of the whole models that have it."""
     DEFAULTS: ClassVar[dict[str, Any]]
     """What transformers takes for a key that vision_config lacks."""

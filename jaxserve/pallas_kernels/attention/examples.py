@@ -57,6 +57,12 @@ def example_step(
     return queries, pool, jnp.int32(last_layer), batch
 
 
+def with_pictures(batch: RaggedBatch) -> RaggedBatch:
+    """The middle of each sequence's tokens in the step becomes a picture that is seen both ways."""
+    counts, ends = np.diff(batch.query_starts), np.asarray(batch.context_lengths)
+    return replace(batch, two_way=jnp.asarray(np.stack([ends - counts + counts // 5, ends - counts // 7], 1)))
+
+
 def recut(batch: RaggedBatch, pieces: list[tuple[int, int, int]]) -> tuple[np.ndarray, RaggedBatch]:
     """Another step over the same pool, and which of the old step's tokens it has.
 

@@ -15,7 +15,7 @@ from jaxserve.models.layers.linear import Matrices
 from jaxserve.runtime.execution.runner import Runner
 
 _ADAPTERS = "low_rank"
-_OF_A_DRAFTING_HEAD = "taps."
+_NOT_TRAINED = "taps.", "tower."
 
 
 class LiveWeights:
@@ -28,7 +28,7 @@ class LiveWeights:
     def stage(self, state: Any) -> None:
         """Check and copy, on the caller's thread, while the old weights still serve."""
         nodes = {".".join(map(str, path)): node for path, node in nnx.iter_graph(self._models[0])}
-        nodes = {name: node for name, node in nodes.items() if not name.startswith(_OF_A_DRAFTING_HEAD)}
+        nodes = {name: node for name, node in nodes.items() if not name.startswith(_NOT_TRAINED)}
         ours = {name: node for name, node in nodes.items() if isinstance(node, nnx.Variable) and _ADAPTERS not in name}
         expected = {name: variable.get_value() for name, variable in ours.items()}
         # A trainer's matrices are in the plain form, whatever the layout of this engine's kernel.

@@ -1,5 +1,6 @@
 """Every program that runs on the devices, with the abstract arguments that it is compiled for."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,7 @@ from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Float, Int
 
-from jaxserve.models.batch import Batch, Rows
+from jaxserve.models.batch import Batch, Rows, Seen
 from jaxserve.models.caches import Addresses, Cache
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers.linear import Matrices
@@ -27,6 +28,9 @@ from jaxserve.runtime.execution.recent_tokens import Fields, Recent, move_back, 
 from jaxserve.runtime.execution.sampler import NO_DRAFT, Adjustments, Sampled, Variant
 from jaxserve.runtime.scheduling.limits import Limits
 from jaxserve.runtime.scheduling.plan import ON_DEVICE, SAMPLE, mask_words
+from jaxserve.runtime.scheduling.tower_work import CELLS_PER_PAGE
+
+ROPE_SHIFTS = "time_shifts", "row_shifts", "column_shifts"
 
 
 class Lowering(NamedTuple):
@@ -66,7 +70,8 @@ class Shapes:
     def token_padding(self) -> dict[str, int]:
         """What fills the fields that have one entry a token."""
         return {
-            **dict.fromkeys(("token_ids", "positions", "token_adapters", "token_is_long"), 0),
+            **dict.fromkeys(("token_ids", "positions", "token_adapters", "token_is_long", *ROPE_SHIFTS), 0),
+            "token_cells": -1,
             **dict.fromkeys(("hidden_sources", "hidden_targets"), self.hidden_cells),
             "token_slots": self.limits.num_slots,
         }
@@ -74,6 +79,7 @@ class Shapes:
     def batch_fields(self, bucket: int) -> dict[str, slice]:
         """Where each array lies in the one buffer that carries a step's batch to the devices."""
         sequences, rows = min(bucket, self.limits.num_slots), min(bucket, self.limits.row_buckets.sizes[-1])
+        tower = self.limits.tower
         sizes = {
             **dict.fromkeys(("token_ids", "positions", "token_slots"), bucket),
             "token_pages": len(self.limits.windows) * bucket,
@@ -82,6 +88,9 @@ class Shapes:
             **dict.fromkeys(("hidden_sources", "hidden_targets"), bucket if self.hidden_cells else 0),
             "token_is_unsettled": bucket if self.limits.speculation else 0,
             "token_replay_places": bucket if self.has_replays else 0,
+            "token_cells": bucket if tower else 0,
+            **dict.fromkeys(ROPE_SHIFTS, bucket if tower and tower.has_mrope else 0),
+            "two_way": 2 * sequences if tower and tower.is_two_way else 0,
             "query_starts": sequences + 1,
             "context_lengths": sequences,
             "slots": sequences,
@@ -122,6 +131,7 @@ class Programs:
         self.shapes, self._has_drafts = shapes, bool(shapes.limits.speculation) and not shapes.is_draft
         self._family, self._layout, self._config = type(model), model.layout, model.config
         self._model, self._head = _Flat(model), _Flat(model.head)
+        self._tower = _Flat(model.tower) if model.tower else None
         self._head_settings = model.head.description
         self._taps_settings = model.taps.description if model.taps else None
         self._adapters = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for a in slots_of(model)]
@@ -133,6 +143,10 @@ class Programs:
         kept = self._everywhere(shapes.hidden_cells, model.kept_size, dtype=layout.dtype)
         recurrent = model.cache_layout.declare_recurrent(layout, slots=limits.num_slots + limits.num_snapshots)
         self.cache = Cache(pool, recurrent, kept if shapes.hidden_cells else None)
+        if model.tower and limits.tower:
+            tokens = math.prod(limits.tower.slicing(limits.tower.most_tokens))
+            memory = model.tower.declare_memory(tokens=tokens, cells=limits.tower.num_pages * CELLS_PER_PAGE)
+            self.cache = self.cache._replace(pictures=memory)
         self._table = self._everywhere(len(limits.windows), limits.num_slots, shapes.table_width)
         ring = limits.speculation.ring_size if limits.speculation else 1
         rejected: Any = self._everywhere(limits.num_slots) if limits.speculation else None
@@ -204,12 +218,15 @@ class Programs:
                 page_table=table.reshape(-1, table.shape[-1]),
                 num_sequences=given["num_sequences"][0],
                 num_decodes=given["num_decodes"][0],
+                two_way=given["two_way"].reshape(-1, 2) if len(given["two_way"]) else None,
             )
             placement = Placement(pages=pages, offsets=positions % page_size)
             batch = Batch(
                 token_ids=jnp.where(given["token_ids"] == ON_DEVICE, pending, given["token_ids"]),
                 positions=positions,
                 rope_positions=positions,
+                rope_shifts=jnp.stack([given[name] for name in ROPE_SHIFTS]) if len(given["row_shifts"]) else None,
+                seen=Seen(cache.pictures.outputs, given["token_cells"]) if cache.pictures else None,
                 is_long=given["token_is_long"] != 0 if self.shapes.has_two_ropes else None,
                 rows=Rows(given["query_starts"][-1], given["token_adapters"]),
                 previous_hidden=cache.hidden[given["hidden_sources"]] if self.shapes.position_offset else None,  # type: ignore[index]

@@ -13,7 +13,7 @@ import numpy as np
 from jaxserve.protocol.messages import TokenScores
 from jaxserve.runtime.execution import sampler
 from jaxserve.runtime.execution.adapter_slots import AdapterSlots
-from jaxserve.runtime.execution.programs import RowStates, Shapes
+from jaxserve.runtime.execution.programs import ROPE_SHIFTS, RowStates, Shapes
 from jaxserve.runtime.execution.sampler import NO_DRAFT, Sampled
 from jaxserve.runtime.scheduling.plan import NO_SCORES, Fetch, Masks, Plan, Sample, SlotLoad, StepResult
 
@@ -36,6 +36,7 @@ class Runner:
         self._slot_options = np.full(limits.num_slots + 1, sampler.idle_row(limits.num_slots))
         self._adapters, self._slot_adapters = adapters, np.zeros(limits.num_slots, np.int32)
         self._slot_is_long = np.zeros(limits.num_slots, np.int32)
+        self._slot_rope_shifts = np.zeros(limits.num_slots, np.int32)
         self.reset()
 
     def release(self) -> None:
@@ -104,6 +105,7 @@ class Runner:
         self._slot_options[load.slot] = sampler.slot_options(load)
         self._slot_adapters[load.slot], slot = load.adapter_slot, np.int32(load.slot)
         self._slot_is_long[load.slot] = load.sampling.is_long
+        self._slot_rope_shifts[load.slot] = load.rope_shift
         if load.snapshot is not None:
             self._copy_state(self._limits.num_slots + load.snapshot, load.slot)
         if load.cached_pages[0]:
@@ -155,6 +157,8 @@ class Runner:
             put("token_is_long", self._slot_is_long[token_slots])
         for name, values in cells.items():
             put(name, values, padding=self._shapes.hidden_cells)
+        if self._limits.tower:
+            self._pack_sights(plan, packed, fields, token_slots, ends - counts)
         if plan.unsettled:
             put("token_is_unsettled", np.array([slot in plan.unsettled for slot in plan.slots])[owners])
         if any(plan.unsettled.values()):
@@ -168,6 +172,22 @@ class Runner:
         put("num_sequences", [len(slots)])
         put("num_decodes", [len(list(takewhile((1).__eq__, plan.token_counts)))])
         return packed, token_slots, positions
+
+    def _pack_sights(
+        self, plan: Plan, packed: np.ndarray, fields: dict[str, slice], token_slots: np.ndarray, starts: np.ndarray
+    ) -> None:
+        cells = packed[fields["token_cells"]]
+        cells.fill(-1)
+        shifts = packed[fields[ROPE_SHIFTS[0]].start : fields[ROPE_SHIFTS[-1]].stop].reshape(-1, len(cells))
+        shifts[:, : len(token_slots)] = self._slot_rope_shifts[token_slots]
+        two_way = packed[fields["two_way"]].reshape(-1, 2)
+        for sight in plan.sights:
+            own = slice(starts[sight.place], starts[sight.place] + len(sight.cells))
+            cells[own] = sight.cells
+            if len(shifts):
+                shifts[:, own] = sight.rope_shifts
+            if len(two_way):
+                two_way[sight.place] = sight.picture
 
     def _pack_rows(self, plan: Plan, token_slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
         tokens = np.array(plan.row_tokens)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from jaxserve.runtime.drafting.drafts import Speculation
 from jaxserve.runtime.scheduling.buckets import Ladder
+from jaxserve.runtime.scheduling.tower_work import TowerLimits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,10 +32,13 @@ class Limits:
     speculation: Speculation | None = None
     whole_input_tokens: int | None = None
     """Set for a model without a cache: a step takes whole inputs of up to this many tokens, or a longer one alone."""
+    tower: TowerLimits | None = None
+    usual_step_tokens: int | None = None
+    """Set if the largest bucket is only for a picture that cannot be cut."""
 
     @property
     def step_tokens(self) -> int:
-        return self.whole_input_tokens or self.token_buckets.sizes[-1]
+        return self.whole_input_tokens or self.usual_step_tokens or self.token_buckets.sizes[-1]
 
     def pages_for(self, length: int) -> int:
         """The most pages that a sequence holds on its way to `length` tokens."""

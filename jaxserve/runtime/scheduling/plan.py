@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from jaxserve.protocol.messages import Adapter, Sampling, TokenScores
+from jaxserve.protocol.prompt_parts import Picture
 
 ON_DEVICE = -1
 """Stands for a token that only the device knows: the step in flight is sampling it, or a proposer will draft it."""
@@ -33,6 +34,8 @@ class SlotLoad(Struct, frozen=True, kw_only=True):
     prompt_length: int
     tokens: list[int]
     adapter_slot: int = NO_ADAPTER
+    rope_shift: int = 0
+    """For M-RoPE: what is added to the position of every token after its pictures."""
 
 
 class Copy(NamedTuple):
@@ -70,8 +73,30 @@ class CatchUp(NamedTuple):
     """The sequence's, as far as these tokens."""
 
 
+class Encoding(Struct, frozen=True, kw_only=True):
+    """Some units of the tower's work. The first of a picture's brings the picture, and the pages for its outputs."""
+
+    first_unit: int
+    end_unit: int
+    picture: Picture | None = None
+    pages: list[int] = []
+
+
+class Sight(NamedTuple):
+    """What pictures mean for one sequence's tokens in a step."""
+
+    place: int
+    """The sequence's, in the plan."""
+    cells: list[int]
+    """Where each token is among the tower's outputs, or -1 for text."""
+    rope_shifts: list[list[int]]
+    """For each of M-RoPE's axes, and each token."""
+    picture: tuple[int, int]
+    """The positions at which the last picture among these tokens starts and ends."""
+
+
 class Plan(Struct, kw_only=True):
-    """Before the forward pass come adapters, rollbacks, loads and backups, in that order."""
+    """Before the forward pass come adapters, rollbacks, loads, backups and encodings, in that order."""
 
     adapters: dict[int, Adapter] = {}
     """To be put into these adapter slots."""
@@ -82,6 +107,8 @@ class Plan(Struct, kw_only=True):
     """A slot, and the snapshot that keeps its recurrent state from before this step's drafts."""
     saves: list[tuple[int, int]] = []
     """A slot, and the snapshot to which its recurrent state is copied after the step."""
+    encodings: list[Encoding] = []
+    sights: list[Sight] = []
 
     # One entry for each sequence, decodes first.
     slots: list[int] = []

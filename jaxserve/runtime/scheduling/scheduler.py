@@ -7,7 +7,8 @@ tokens. Nothing here touches a device.
                ▲                  │
                └─────preempt──────┘
 
-`Turns` says whose turn it is, `Caches` holds the pages, `StepBudget` says what fits, and `Speculator` who gets drafts.
+`Turns` says whose turn it is, `Caches` holds the pages, `StepBudget` says what fits, `Speculator` who gets drafts, and
+`Pictures` what the vision tower does.
 """
 
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from jaxserve.runtime.cache.caches import Caches, Delay
 from jaxserve.runtime.cache.page_store import PageStore
 from jaxserve.runtime.drafting.speculator import Speculator
 from jaxserve.runtime.scheduling.limits import Limits
+from jaxserve.runtime.scheduling.pictures import Pictures, TowerStep
 from jaxserve.runtime.scheduling.plan import Plan, SlotLoad, StepResult, Transfers
 from jaxserve.runtime.scheduling.sequence import Sequence, sequences_of
 from jaxserve.runtime.scheduling.step import Chunk, Draft, Step
@@ -51,6 +53,7 @@ class Scheduler:
         self._turns = Turns(limits)
         self.running = self._turns.running
         self._speculator = Speculator(limits, self.caches)
+        self._pictures = Pictures(limits)
         self._free_slots = list(reversed(range(limits.num_slots)))
         self._arrivals = count()
         self._preparations = _Preparations()
@@ -92,13 +95,13 @@ class Scheduler:
         self._grow()
         self._admit()
         drafts = self._speculator.choose(self.running, self.max_step_tokens)
+        tower = self._pictures.encode(self.running, self.max_step_tokens)
         shares = self._spend_budget(drafts)
-        if not shares and not drafts:
+        if not (shares or drafts or tower.encodings):
             return None
-        step = self._begin_step()
+        step = self._begin_step(tower)
         for sequence, num_tokens in shares:
-            snapshot = self.caches.reserve_snapshot(sequence, sequence.num_dispatched + num_tokens)
-            step.add(sequence, num_tokens, snapshot)
+            self._add_chunk(step, sequence, num_tokens)
         step.transfers = self.take_transfers()
         self._speculator.add_to(step, drafts, self.running)
         return step
@@ -109,7 +112,7 @@ class Scheduler:
 
     def finish(self, step: Step, result: StepResult, **statistics: Any) -> list[SequenceFailed | StepFinished]:
         """Take in the result of the oldest step in flight, and return what the front must hear."""
-        report = StepFinished(ids=[], tokens=[])
+        report = StepFinished(ids=[], tokens=[], pictures_encoded=step.tower.num_finished)
         failures = []
         for place, chunk in enumerate(step.chunks):
             if not chunk.is_live:
@@ -132,6 +135,7 @@ class Scheduler:
         if self.sequences or len(self._free_slots) != self.limits.num_slots:
             raise RuntimeError(f"The scheduler is idle, yet holds {len(self.sequences)} sequences or lost a slot.")
         self.caches.check_idle()
+        self._pictures.pool.check(held=[])
 
     # Planning a step.
 
@@ -186,6 +190,7 @@ class Scheduler:
             return self._turns.whole_inputs(backlogs, self.max_step_tokens)
         for sequence in drafts | self._speculator.unsettled:
             backlogs.pop(sequence, None)
+        backlogs = self._pictures.within_reach(backlogs)
         decodes: list[Share] = []
         prefills: list[Share] = []
         for sequence, fair_share in self._turns.share_out(backlogs, self.max_step_tokens).items():
@@ -198,23 +203,34 @@ class Scheduler:
         shares = budget.spend_on_decodes(decodes)
         for sequence, draft in drafts.items():
             budget.spend_on_drafts(sequence, len(draft.guesses))
-        return shares + budget.spend_on_prefills(prefills)
+        room = budget.tokens_left
+        return shares + self._pictures.keep_whole(budget.spend_on_prefills(prefills), room)
 
-    def _begin_step(self) -> Step:
+    def _add_chunk(self, step: Step, sequence: Sequence, num_tokens: int) -> None:
+        unscored = self._pictures.rest_of_picture(sequence, num_tokens) if sequence.pictures else 0
+        step.add(sequence, num_tokens, self.caches.reserve_snapshot(sequence, sequence.num_dispatched + num_tokens))
+        if unscored:
+            step.look_ahead(sequence, unscored)
+        if sequence.pictures:
+            self._pictures.show(step.plan, sequence)
+
+    def _begin_step(self, tower: TowerStep) -> Step:
         plan = Plan(
+            encodings=tower.encodings,
             adapters=self._preparations.adapters,
             rollbacks=self._preparations.rollbacks,
             loads=list(self._preparations.loads.values()),
             token_pages=[[] for _ in self.limits.windows],
         )
         self._preparations = _Preparations()
-        return Step(plan, self.limits.page_size)
+        return Step(plan, self.limits.page_size, tower=tower)
 
     # Taking in a step's result.
 
     def _distrust_cache(self, sequence: Sequence) -> None:
         """A sequence has met NaN. That is its own doing only if it computed everything itself."""
         self.caches.retract(sequence)
+        self._pictures.retract(sequence)
         if not sequence.num_cached_pages:
             raise FloatingPointError("the model's activations or logits were NaN or infinite")
         sequence.skips_cache = True
@@ -280,6 +296,7 @@ class Scheduler:
         if sequence.is_running:
             self._turns.stop(sequence)
             self.caches.release(sequence)
+            self._pictures.release(sequence)
             self._free_slots.append(sequence.slot)
             self._preparations.forget(sequence.slot)
 

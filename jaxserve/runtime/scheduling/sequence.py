@@ -11,6 +11,7 @@ from jaxserve.protocol.prompt_parts import keys_of, token_ids_of
 from jaxserve.runtime.drafting.drafts import Drafter
 from jaxserve.runtime.scheduling.limits import Limits
 from jaxserve.runtime.scheduling.plan import NO_ADAPTER, SlotLoad
+from jaxserve.runtime.scheduling.prompt_pictures import PromptPictures
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -24,6 +25,7 @@ class Sequence:
     noise_key: int
     prompt_length: int
     prompt_keys: list[int]
+    pictures: PromptPictures | None = None
     tokens: list[int]
     """Until it first runs, this and `digests` are shared with the other choices of its request."""
     cache_scope: bytes
@@ -115,6 +117,7 @@ class Sequence:
             cached_pages=[table[: self.num_cached_pages] for table in self.tables],
             snapshot=snapshot,
             adapter_slot=self.adapter_slot,
+            rope_shift=self.pictures.last_rope_shift if self.pictures else 0,
             sampling=self.sampling,
             noise_key=self.noise_key,
             prompt_length=self.prompt_length,
@@ -142,6 +145,7 @@ def sequences_of(request: Add, limits: Limits, arrivals: Iterator[int]) -> Itera
     sampling = request.sampling
     prompt = token_ids_of(request.prompt)
     prompt_keys = keys_of(request.prompt)
+    pictures = PromptPictures.of(request.prompt, limits.tower)
     prompt_digests: list[bytes] = []
     for state in request.sequences:
         yield Sequence(
@@ -153,6 +157,7 @@ def sequences_of(request: Add, limits: Limits, arrivals: Iterator[int]) -> Itera
             noise_key=state.noise_key,
             prompt_length=len(prompt),
             prompt_keys=prompt_keys,
+            pictures=pictures,
             tokens=prompt + state.output if state.output else prompt,
             digests=[] if state.output else prompt_digests,
             # Without prefix caching, pages are still shared among the choices of one request, and with its replays.

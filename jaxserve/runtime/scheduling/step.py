@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
+from jaxserve.runtime.scheduling.pictures import TowerStep
 from jaxserve.runtime.scheduling.plan import NO_SCORES, ON_DEVICE, SAMPLE, Plan, Transfers
 from jaxserve.runtime.scheduling.sequence import Sequence
 
@@ -40,6 +41,7 @@ class Step:
     page_size: int
     chunks: list[Chunk] = field(default_factory=list)
     transfers: Transfers | None = None
+    tower: TowerStep = field(default_factory=TowerStep)
 
     def add(self, sequence: Sequence, count: int, snapshot: int | None, draft: Draft | None = None) -> None:
         """Compute the sequence's next `count` tokens in this step, and sample if that catches it up."""
@@ -76,6 +78,13 @@ class Step:
             plan.embedded_rows[sequence.slot] = len(plan.row_tokens)
             plan.add_row(end - 1 + shift, 0, NO_SCORES)
         self.chunks.append(Chunk(sequence, sequence.epoch, end, scoring_rows, sampling_row, snapshot, draft))
+
+    def look_ahead(self, sequence: Sequence, count: int) -> None:
+        """Compute more tokens of the sequence that was added last, only so that its others can attend to them."""
+        start = sequence.num_dispatched
+        self.plan.token_counts[-1] += count
+        self.plan.context_lengths[-1] += count
+        self._add_tokens(sequence, sequence.tokens[start : start + count], range(start, start + count))
 
     def add_with_draft(self, sequence: Sequence, draft: Draft, *, after: Draft | None) -> Chunk:
         """Catch the sequence up, and follow its last token with any guesses. `after` is its draft in flight."""

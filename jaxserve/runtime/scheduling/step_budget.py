@@ -47,6 +47,10 @@ class StepBudget:
         self._rows = _Rows(limits.row_buckets.sizes[-1])
         self._budgets = [self._tokens, self._rows]
 
+    @property
+    def tokens_left(self) -> int:
+        return self._tokens.left
+
     def spend_on_decodes(self, decodes: list[Share]) -> list[Share]:
         """Returns those that fit."""
         shares = decodes[: self._tokens.left]

@@ -25,6 +25,7 @@ from jaxserve.models.encoders.head import PoolingHead, unused_modules
 from jaxserve.models.families.eagle3 import Eagle3
 from jaxserve.models.families.eagle3_config import Eagle3Config, read_eagle3_config
 from jaxserve.models.sharding import Layout
+from jaxserve.models.towers import read_tower
 from jaxserve.models.weights import Scope
 from jaxserve.pallas_kernels.attention.pool_types import FP8
 
@@ -64,6 +65,8 @@ class Blueprint:
     """For an EAGLE-3 head: the model that it drafts for."""
     pooler: Pooler | None = None
     """Set if the model takes whole inputs, keeps no cache, and gives a vector for each."""
+    why_no_tower: str | None = None
+    """Set if config.json describes a vision tower that cannot be served."""
 
     @classmethod
     def read(cls, args: EngineArgs, files: ModelFiles, draft_files: ModelFiles | None = None) -> "Blueprint":
@@ -84,6 +87,7 @@ class Blueprint:
             files=files,
             pooler=pooler,
         )
+        blueprint = blueprint._with_tower(given)
         method = (args.speculative_config or {}).get("method", "")
         draft = None
         if method == "mtp":
@@ -95,14 +99,18 @@ class Blueprint:
         return replace(blueprint._knowing_the_index(), draft=draft)
 
     def log_what_is_not_used(self, files: ModelFiles) -> None:
+        if self.why_no_tower:
+            logger.warning("The model takes no pictures. %s", self.why_no_tower)
         overrides = self.args.hf_overrides or {}
         for key in overrides.keys() - _READ_ELSEWHERE:
             try:
                 others = {name: value for name, value in overrides.items() if name != key}
-                without = _read_model(files, files.read_config(others), self.args)
+                given = files.read_config(others)
+                family, config, pooler = _read_model(files, given, self.args)
             except StartupError:
                 continue
-            if without == (self.family, self.config, self.pooler):
+            config = replace(self, config=config)._with_tower(given).config
+            if (family, config, pooler) == (self.family, self.config, self.pooler):
                 logger.warning("%s in hf_overrides changes nothing in this model. Check its spelling.", brief(key))
         for option in _OF_THE_CACHE if self.pooler else ():
             if getattr(self.args, option) not in (getattr(EngineArgs, option), 0):
@@ -133,6 +141,8 @@ class Blueprint:
             config = replace(config, tied_embeddings=not is_own and "lm_head" not in (quantisation.packed or ()))
         elif not head and embedding in tensors and not tensors[embedding].name.count("model."):
             config = replace(config, tied_embeddings=True, has_head=False)
+        if config.tower and not any(map(config.tower.family.name_of, tensors)):  # Some tools strip it.
+            config = replace(config, tower=None)
         if self.pool_dtype == FP8:
             config = replace(config, cache_scales=read_cache_scales(tensors, len(config.layers)))
         return replace(self, config=config, quantisation=quantisation)
@@ -161,6 +171,18 @@ class Blueprint:
             model.head = PoolingHead(scope, model, self.pooler)
         return model
 
+    def _with_tower(self, given: dict[str, Any]) -> "Blueprint":
+        """A model whose tower cannot be served still serves text."""
+        if self.pooler or not self.args.picture_limit or "vision_config" not in given:
+            return self
+        nested = self.files.read_json("processor_config.json").get("image_processor")
+        stored = nested if isinstance(nested, dict) else self.files.read_json("preprocessor_config.json")
+        try:
+            tower = read_tower(given, self.config, [self.args.mm_processor_kwargs or {}, stored])
+        except StartupError as error:
+            return replace(self, why_no_tower=str(error))
+        return replace(self, config=replace(self.config, tower=tower))
+
     def _knowing_the_index(self) -> "Blueprint":
         if self.args.load_format == "dummy" or not (index := read_index(self.files)):
             return self
@@ -176,7 +198,7 @@ class Blueprint:
                 f"The method mtp needs a checkpoint with an MTP layer, and a {self.family.ARCHITECTURES[0]} has none. "
                 "Use ngram or draft_model in speculative_config."
             )
-        config = replace(self.config, layers=(LayerKind("full_attention", self.config.layers[-1].sparse),))
+        config = replace(self.config, layers=(LayerKind("full_attention", self.config.layers[-1].sparse),), tower=None)
         args = replace(self.args, **_PLAIN)
         return replace(self, args=args, family=family, config=config, is_mtp_head=True)._knowing_the_index()
 
@@ -206,6 +228,7 @@ class Blueprint:
         given = self.args.speculative_config or {}
         own: dict[str, Any] = {key: given.get(key) for key in ("model", "revision", "quantization")}
         args = replace(self.args, **own, **_PLAIN, hf_overrides=None, enable_expert_parallel=False)
+        args = replace(args, language_model_only=True, limit_mm_per_prompt=None, mm_processor_kwargs=None)
         return args, files or ModelFiles.find(args.model, revision=args.revision, download_dir=args.download_dir)
 
     def _within_our_pages(self, draft: ModelConfig, *, position_offset: int = 0) -> ModelConfig:

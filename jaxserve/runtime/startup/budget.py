@@ -53,6 +53,9 @@ class Budget:
     """An estimate. At start-up, the compiler's own figure takes its place."""
     compiling: int
     """For each program that is being compiled, before any of the above is taken."""
+    tower_weights: int = 0
+    tower_memory: int = 0
+    """What pictures take of `weights`, and of `state`."""
     page_bytes: int = 0
     wanted_pool: int = 0
     shapes: Shapes
@@ -76,8 +79,16 @@ class Budget:
             state += sizing.transit_bytes(shapes.limits)
         spare = sizing.spare_bytes(usable, weights + state + working)
         compiling = estimate_compile_bytes(served, shapes)
+        tower = served.target.model.tower
         without_a_pool = cls(
-            usable=usable, weights=weights, state=state, working=working, compiling=compiling, shapes=shapes
+            usable=usable,
+            weights=weights,
+            state=state,
+            working=working,
+            compiling=compiling,
+            tower_weights=sizing.bytes_per_device(weights_of(tower)) if tower else 0,
+            tower_memory=sizing.bytes_per_device(programs[0].cache.pictures),
+            shapes=shapes,
         )
         if blueprint.pooler:
             return without_a_pool
@@ -116,7 +127,18 @@ def _estimate_working_bytes(blueprint: Blueprint, shapes: Shapes) -> int:
     if blueprint.pooler:
         return 2 * _whole_input_bytes(blueprint, shapes, per_token) + GIB // 4
     logits = limits.row_buckets.sizes[-1] * config.vocab_size
-    return 2 * (tokens * per_token + logits * sizing.sampler_bytes_per_logit(devices)) + GIB // 4
+    sampler = logits * sizing.sampler_bytes_per_logit(devices)
+    return 2 * (tokens * per_token + sampler + _tower_bytes(blueprint, shapes)) + GIB // 4
+
+
+def _tower_bytes(blueprint: Blueprint, shapes: Shapes) -> int:
+    """For a slice's attention, which takes more than its MLP."""
+    tower, limits = blueprint.config.tower, shapes.limits.tower
+    if not (tower and limits):
+        return 0
+    heads = -(-tower.layers.num_heads // blueprint.args.tensor_parallel_size)
+    per_patch = heads * (8 * KEYS_PER_TURN + 24 * tower.layers.head_dim) + 10 * tower.layers.hidden_size
+    return limits.slices.sizes[-1] * tower.merge**2 * per_patch
 
 
 def _whole_input_bytes(blueprint: Blueprint, shapes: Shapes, per_token: int) -> int:
@@ -162,7 +184,7 @@ def advise(blueprint: Blueprint, files: ModelFiles, machine: Machine) -> str:
             return False
 
     def flags(change: dict[str, Any]) -> str:
-        return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in change.items())
+        return " ".join(f"--{name.replace('_', '-')} {value}".removesuffix(" True") for name, value in change.items())
 
     changes = list(_changes(blueprint, machine))
     working = [change for change in changes if fits(change)]
@@ -201,6 +223,8 @@ def _changes(blueprint: Blueprint, machine: Machine) -> Iterator[dict[str, Any]]
         yield {"kv_cache_dtype": "fp8"}
     if not blueprint.quantisation.method:
         yield {"quantization": "int8"}
+    if blueprint.config.tower:
+        yield {"language_model_only": True}
     if args.max_model_len is None:
         yield {"max_model_len": "auto"}
     elif args.max_model_len > _SHORTEST_CONTEXT:

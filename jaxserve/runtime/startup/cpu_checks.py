@@ -20,6 +20,7 @@ from jaxserve.cpu_kernels.rowwise import NativeRowwise
 from jaxserve.cpu_kernels.sampler import NativeSampler
 from jaxserve.models.backend import CPU
 from jaxserve.pallas_kernels.attention.batch import RaggedBatch
+from jaxserve.pallas_kernels.attention.examples import with_pictures
 from jaxserve.pallas_kernels.attention.kernel import AttentionKernel, PagedAttention, Placement, XlaAttention
 from jaxserve.pallas_kernels.attention.pool_types import FP8, FP8_NAN
 from jaxserve.pallas_kernels.matmul.examples import random_stack
@@ -131,6 +132,7 @@ def check_attention(
     softcap: float | None = 3.0,
     sinks: bool = True,
     value_dim: int | None = None,
+    is_two_way: bool = False,
 ) -> str | None:
     """Each kernel fills a pool of its own, which starts as NaN. With `value_dim`, it is a pool of latents."""
     batches = example_batches(steps, page_size)
@@ -142,6 +144,7 @@ def check_attention(
         pool: Any = np.full(shape, FP8_NAN if pool_dtype == FP8 else np.nan, pool_dtype)
         attend, outputs = _jit(partial(PagedAttention.__call__, **options)), []
         for number, (batch, positions, pages) in enumerate(batches):
+            batch = with_pictures(batch) if is_two_way else batch
             placement = Placement(pages=jnp.asarray(pages[None]), offsets=jnp.asarray(positions % page_size))
             step = PagedAttention(kernel=kernel, batch=batch, placement=placement, dtype=jnp.float32, window=window)
             queries = _normal(len(positions), kv_heads * group, head_dim, seed=number)
@@ -154,10 +157,14 @@ def check_attention(
     return difference(run(kernel), run(XlaAttention()), _TOLERANCE)
 
 
+def check_two_way_attention(kernel: NativeAttention, pool_dtype: Any) -> str | None:
+    return check_attention(kernel, pool_dtype, is_two_way=True)
+
+
 def check_whole_attention(
     kernel: XlaWholeAttention, lengths: Sequence[int] = (300, 1, 2, 45), *, group: int = 2, head_dim: int = 20
 ) -> str | None:
-    """Both ways with biases, and then causal in a window, with a cap and sinks."""
+    """Both ways with biases, then causal in a window, with a cap and sinks, and then with spans of keys."""
     tokens, kv_heads = sum(lengths) + 3, 2
     heads = kv_heads * group
     starts = np.cumsum([0, *lengths, 0], dtype=np.int32)
@@ -165,6 +172,7 @@ def check_whole_attention(
     cases: list[dict[str, Any]] = [
         {"reach": Reach(), "biases": _normal(heads, 2 * max(lengths) - 1)},
         {"reach": Reach(behind=110, ahead=0), "softcap": 3.0, "sinks": _normal(heads)},
+        {"reach": Reach(), "key_spans": np.stack([starts[:-1] // 2, starts[1:]], 1)},
     ]
 
     def run(kernel: XlaWholeAttention, *arrays: Any) -> list[jax.Array]:

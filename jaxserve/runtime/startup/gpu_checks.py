@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxserve.models.backend import defaults_for
 from jaxserve.models.layers.linear import Matrices
-from jaxserve.pallas_kernels.attention.examples import example_step
+from jaxserve.pallas_kernels.attention.examples import example_step, with_pictures
 from jaxserve.pallas_kernels.attention.kernel import PallasAttention, XlaAttention
 from jaxserve.pallas_kernels.matmul.examples import random_stack
 from jaxserve.pallas_kernels.matmul.gpu_tiles import dense_is_cheap
@@ -55,6 +55,7 @@ def find_problem(
     softcap: float | None = None,
     sinks: bool = False,
     value_dim: int | None = None,
+    is_two_way: bool = False,
     **shape: Any,
 ) -> str | None:
     """Why `kernel` cannot stand in for `fallback` at this shape, if there is a reason."""
@@ -64,7 +65,8 @@ def find_problem(
     def check() -> str | None:
         if reason := kernel.unsupported(**{key: shape[key] for key in shape.keys() - {"kv_heads", "group", "planes"}}):
             return reason
-        step = example_step(_CHECKED_STEP, **shape)
+        *arrays, batch = example_step(_CHECKED_STEP, **shape)
+        step = *arrays, with_pictures(batch) if is_two_way else batch
         expected = partial(fallback, **options)
         # So few tiles are split and merged. Those of a large step are not.
         variants = [kernel, replace(kernel, splits=False)] if isinstance(kernel, PallasAttention) else [kernel]

@@ -101,6 +101,8 @@ class KernelChooser:
                 "dtype": layout.dtype,
                 "pool_dtype": pool_dtype,
             }
+            if spec.is_two_way:
+                case["is_two_way"] = True
             if isinstance(spec, LatentSpec):
                 case |= {"planes": 1, "value_dim": spec.latent_dim}
             else:
@@ -151,9 +153,11 @@ class KernelChooser:
         if find_modules(self._model, LatentAttention):
             types = jnp.dtype(pool_dtype), dtype
             operations["attention"] = NativeAttention, cpu_checks.check_latent_attention, [types]
+        if self._model.tower and self._model.tower.config.two_way:
+            operations["attention"] = NativeAttention, cpu_checks.check_two_way_attention, [(jnp.dtype(pool_dtype),)]
         if self._model.cache_layout.num_recurrent_layers:
             operations["recurrence"] = NativeRecurrence, cpu_checks.check_recurrence, [()]
-        if find_modules(self._model, PoolingHead):
+        if find_modules(self._model, PoolingHead) or self._model.tower:
             operations["whole_attention"] = NativeWholeAttention, cpu_checks.check_whole_attention, [()]
         targets = self._targets()
         return {operation: self._native(operation, targets, *how) for operation, how in operations.items()}

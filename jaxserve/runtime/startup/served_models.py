@@ -9,9 +9,11 @@ from jaxserve.models.decoder import Decoder
 from jaxserve.models.flops import weights_of
 from jaxserve.runtime.drafting.proposer import proposer_for, with_draft_cost
 from jaxserve.runtime.execution.programs import Programs, Shapes
+from jaxserve.runtime.execution.tower import TowerPrograms
 from jaxserve.runtime.execution.whole_inputs import WholeInputPrograms
 from jaxserve.runtime.startup import sizing
 from jaxserve.runtime.startup.blueprint import Blueprint
+from jaxserve.runtime.startup.tower_sizing import with_tower
 from jaxserve.runtime.startup.whole_input_sizing import for_whole_inputs
 
 
@@ -23,7 +25,7 @@ class LoadedModel(NamedTuple):
         blueprint = self.blueprint
         if blueprint.pooler:
             return WholeInputPrograms(self.model, shapes, page_size=blueprint.args.block_size)
-        return Programs(self.model, shapes, blueprint.pool_dtype)
+        return (TowerPrograms if self.model.tower else Programs)(self.model, shapes, blueprint.pool_dtype)
 
 
 class ServedModels:
@@ -44,6 +46,8 @@ class ServedModels:
         shapes = sizing.initial_shapes(self.target.blueprint.args, self.target.model, memory)
         if self.target.blueprint.pooler:
             return for_whole_inputs(shapes, self.target.blueprint.args, self.target.model.layout.backend.defaults)
+        if self.target.model.tower:
+            shapes = with_tower(shapes, self.target.model, self.target.model.tower)
         if self.draft and self.proposer:
             shapes = with_draft_cost(shapes, self.target.model, self.draft.model)
             return self.proposer.target_shapes(shapes, self.draft.model)

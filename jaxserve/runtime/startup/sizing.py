@@ -86,7 +86,7 @@ def for_the_draft(shapes: Shapes) -> Shapes:
     rows = Ladder(tuple(size for size in rows.sizes if size <= most_rows))
     return replace(
         shapes,
-        limits=replace(limits, windows=(None,), row_buckets=rows, num_adapter_slots=0),
+        limits=replace(limits, windows=(None,), row_buckets=rows, num_adapter_slots=0, tower=None),
         max_alternatives=0,
         sampler_variants=tuple(variant for variant in shapes.sampler_variants if variant != "full"),
         is_draft=True,

@@ -26,6 +26,7 @@ from jaxserve.runtime.execution.executables import CompileCounter, Executables
 from jaxserve.runtime.execution.live_weights import LiveWeights
 from jaxserve.runtime.execution.programs import Programs, Shapes
 from jaxserve.runtime.execution.runner import Runner
+from jaxserve.runtime.execution.tower import TowerRunner
 from jaxserve.runtime.execution.whole_inputs import WholeInputRunner
 from jaxserve.runtime.multihost.distributed import of_every_host
 from jaxserve.runtime.startup import compiling, sizing, trial
@@ -107,6 +108,7 @@ def start(
     if is_gpu and message.is_first:
         news = Alive() if graphs == "none" else CheckingKernel(option="enforce_eager", instead=True)
         trial.try_every_bucket(runner, shapes, before_each=partial(send, news))
+        trial.try_the_tower(runner, shapes.limits, before_each=partial(send, news))
         on_progress()
     draft = blueprint.draft
     ready = Ready(
@@ -209,7 +211,9 @@ def _new_runner(member: LoadedModel, programs: Programs, executables: dict[str, 
     model = member.model
     adapters = AdapterSlots(model, executables["load_adapter"]) if model.layout.adapter_slots else None
     vocab_size = model.config.vocab_size
-    runner = WholeInputRunner if member.blueprint.pooler else Runner
+    runner: Callable[..., Runner] = WholeInputRunner if member.blueprint.pooler else Runner
+    if model.tower:
+        runner = partial(TowerRunner, config=model.tower.config, weights=weights_of(model.tower))
     return runner(executables, weights_of(model), weights_of(model.head), programs.shapes, vocab_size, adapters)
 
 
@@ -237,7 +241,8 @@ def _size_pool(
     limits = shapes.limits
     page_bytes = sizing.bytes_per_device([each.cache.pool for each in programs])
     if memory and not (args.num_gpu_blocks_override or args.kv_cache_memory_bytes):
-        names = f"forward_{limits.token_buckets.sizes[-1]}", f"sample_full_{limits.row_buckets.sizes[-1]}"
+        names = [f"forward_{limits.token_buckets.sizes[-1]}", f"sample_full_{limits.row_buckets.sizes[-1]}"]
+        names += [f"tower_advance_{limits.tower.slices.sizes[-1]}"] if limits.tower else []
         largest = compile_all({name: programs[0].lowerings()[name] for name in names}, lambda: None)
         resident = sizing.bytes_per_device((served.weights, [each.state for each in programs]))
         working = sizing.working_bytes(list(largest.values())) + sizing.transit_bytes(limits)
@@ -280,6 +285,7 @@ def _describe(
         has_head=model.config.has_head,
         has_equal_bits=model.layout.backend.has_equal_bits(is_recurrent=model.cache_layout.num_recurrent_layers > 0),
         short_context=model.config.rope.short_context if model.config.rope else None,
+        max_picture_tokens=min(limits.tower.most_tokens, shapes.max_model_len) if limits.tower else 0,
         identity=identity,
         **asdict(Flops.of(model)),
     )

@@ -4,12 +4,14 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from jaxserve.protocol.messages import Add, Sampling, SequenceState
-from jaxserve.protocol.prompt_parts import Tokens
+from jaxserve.protocol.prompt_parts import Picture, Tokens
 from jaxserve.runtime.core import PlanRunner, StepCost
 from jaxserve.runtime.execution.programs import Shapes
 from jaxserve.runtime.scheduling.limits import Limits
-from jaxserve.runtime.scheduling.plan import Plan
+from jaxserve.runtime.scheduling.plan import Encoding, Plan
 from jaxserve.runtime.scheduling.scheduler import Scheduler
 
 GPU_RUNS = 3
@@ -35,6 +37,21 @@ def try_every_bucket(runner: PlanRunner, shapes: Shapes, before_each: Callable[[
         plan = _plan(shapes.limits, lengths, sampling)
         for _ in range(GPU_RUNS):
             _run(runner, plan)
+
+
+def try_the_tower(runner: PlanRunner, limits: Limits, before_each: Callable[[], None]) -> None:
+    """On a blank picture for each size of slice."""
+    tower = limits.tower
+    if not tower:
+        return
+    for size in tower.slices.sizes:
+        rows, columns = (tower.side, tower.side) if tower.side else (1, size)
+        pixels = np.zeros((rows * tower.token_pixels, columns * tower.token_pixels, 3), np.uint8)
+        picture = Picture.of(pixels, [0] * rows * columns, scale=[1, 1, 1], shift=[0, 0, 0])
+        units = tower.num_units(rows * columns)
+        encoding = Encoding(first_unit=0, end_unit=units, picture=picture, pages=[*range(tower.num_pages)])
+        before_each()
+        _run(runner, Plan(encodings=[encoding], token_pages=[[] for _ in limits.windows]))
 
 
 def _steps(shapes: Shapes) -> Iterator[tuple[list[int], Sampling]]:
