@@ -11,6 +11,7 @@ from jaxserve.models import FAMILIES, read_config
 from jaxserve.models.config import Fields
 from jaxserve.models.config_keys import IDLE_VALUES
 from tests.models.tiny_families import CONFIGS, WITH_SIGHT
+from tests.tiny_vision import FAMILIES as SEEING
 
 # They serve training, transformers' own machinery or the tokenizer, or `Rope` reads them by itself.
 HARMLESS = re.compile(
@@ -37,7 +38,8 @@ def test_every_setting_that_transformers_has_is_read_refused_or_harmless(family)
 
 
 def test_every_family_is_in_the_grid():
-    assert {read_config(config_of(family))[0] for family in CONFIGS} == set(FAMILIES)
+    seeing = [make_config().text_config.to_dict() for make_config, _ in SEEING.values()]
+    assert {read_config(config)[0] for config in [*map(config_of, CONFIGS), *seeing]} == set(FAMILIES)
 
 
 @pytest.mark.parametrize(

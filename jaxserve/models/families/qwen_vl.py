@@ -26,6 +26,7 @@ class Qwen3VlMoe(Qwen3Moe):
         "num_experts": 60,
         "num_experts_per_tok": 4,
         "norm_topk_prob": True,
+        "tie_word_embeddings": True,
     }
 
     @classmethod

@@ -152,7 +152,7 @@ class Tower(nnx.Module):
     def _hand_on(self, memory: PictureMemory, part: Slice, hidden: Hidden, layer: Entry) -> PictureMemory:
         """Keep what `layer` needs of this slice. After the last layer, no row is real."""
         last = len(self.config.layers.layers) - 1
-        rows = Rows(part.patches.num_real * (layer <= last))  # type: ignore[operator]
+        rows = Rows(jnp.where(layer <= last, part.num_real * part.merge**2, 0))
         queries, keys, values = self.layers.project(hidden, jnp.minimum(layer, last), rows, self.rotation(part))
         in_own_half = part.first_patch + layer % 2 * len(memory.hidden)
         return memory._replace(
