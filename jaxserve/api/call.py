@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from jaxserve.api.errors import ApiError
 from jaxserve.engine.admission.admission import Prompt, Settings
+from jaxserve.engine.admission.pictures.cache import PlacedPicture
 from jaxserve.engine.requests.request import Request
 from jaxserve.outputs import CompletionOutput
 
@@ -30,6 +31,10 @@ class Call:
     @property
     def num_sequences(self) -> int:
         return len(self.prompts) * self.settings.params.n
+
+    @property
+    def pictures(self) -> list[PlacedPicture]:
+        return [picture for prompt in self.prompts for picture in prompt.pictures]
 
     @cached_property
     def num_prompt_tokens(self) -> int:

@@ -6,14 +6,23 @@ from typing import Any
 from jaxserve.api.errors import ApiError
 from jaxserve.config import ServerArgs
 from jaxserve.engine.admission.admission import Admission
+from jaxserve.engine.admission.pictures.prompt import PicturePrompt, Supplies
 from jaxserve.errors import InvalidRequestError, brief
 from jaxserve.files.adapter_files import is_unchanged
 from jaxserve.protocol.messages import Adapter, CoreInfo
+from jaxserve.text.content import PicturePart
 from jaxserve.text.dialect import Dialect, require
 from jaxserve.text.prompt import TextPrompt
 
 MOST_NOTICES = 256
 _LEAST_COUNTED = 256 * 1024
+
+
+class HasPicturesError(Exception):
+    """The body must be read again, by a reader for pictures, once these URLs have been fetched."""
+
+    def __init__(self, urls: dict[str, PicturePart]) -> None:
+        self.urls = urls
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +44,8 @@ class Context:
     tenant: str = ""
     request_id: str = ""
     notices: list[str] = field(default_factory=list)
+    supplies: Supplies | None = None
+    """Only a reader for pictures has them."""
 
     @property
     def chat_dialect(self) -> Dialect:
@@ -58,7 +69,16 @@ class Context:
             raise InvalidRequestError(f"The files of the adapter {brief(model)} have changed. Load it again.", "model")
         return {"adapter": adapter, "priority": priority, "cache_salt": self.tenant + (cache_salt or "")}
 
-    def tokens_to_count(self, prompt: TextPrompt) -> list[int]:
+    def with_pictures(self, prompt: TextPrompt, settings: Any) -> TextPrompt | PicturePrompt:
+        """`settings` are the request's mm_processor_kwargs."""
+        self.admission.check_picture_settings(settings)
+        if not (prompt.pictures and self.admission.pictures):
+            return prompt
+        if self.supplies is None:
+            raise HasPicturesError(self.admission.pictures.urls(prompt.pictures))
+        return self.admission.pictures.write_in(prompt, prompt.pictures, self.supplies, settings)
+
+    def tokens_to_count(self, prompt: TextPrompt | PicturePrompt) -> list[int]:
         """For the routes that run nothing, and so take a text that is longer than the context."""
         limit = max(2 * self.info.max_model_len, _LEAST_COUNTED)
         token_ids, _ = prompt.encode_enough(self.admission.tokenizer(prompt.param), limit)

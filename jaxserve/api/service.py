@@ -36,7 +36,12 @@ class Service:
         dialect = None
         if not front.args.skip_tokenizer_init and "generate" in front.admission.pooling.tasks:
             names = args.tool_call_parser, args.reasoning_parser
-            dialect = Dialect.of(front.admission.tokenizer("messages"), front.args.chat_template, *names)
+            dialect = Dialect.of(
+                front.admission.tokenizer("messages"),
+                front.args.chat_template,
+                *names,
+                pictures=front.admission.picture_tokens,
+            )
         self.context = Context(
             admission=front.admission,
             dialect=dialect,
@@ -54,6 +59,7 @@ class Service:
             max_num_seqs=front.max_num_seqs,
             max_model_len=front.info.max_model_len,
             num_tenants=len(set(self.api_keys)),
+            takes_pictures=front.admission.pictures is not None,
         )
         self.pacer = Pacer()
         self._already_logged: set[str] = set()

@@ -29,6 +29,7 @@ class SharedFields(TuningFields, kw_only=True):
     priority: int = 0
     cache_salt: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] | None = None
     thinking_token_budget: int | None = None
 

@@ -15,7 +15,6 @@ from jaxserve.config import EngineArgs
 from jaxserve.engine import weights
 from jaxserve.engine.admission.adapters import AdapterChecker
 from jaxserve.engine.admission.admission import Admission
-from jaxserve.engine.admission.grammars import GrammarChecker
 from jaxserve.engine.recovery.blame import blamed_before
 from jaxserve.engine.recovery.supervisor import Supervisor
 from jaxserve.engine.replicas.replicas import Replicas
@@ -44,7 +43,7 @@ class Front:
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._open: dict[str, Request] = {}
         self._closed: EngineUnavailableError | None = None
-        self._grammars: GrammarChecker | None = None
+        self._closers: list[Callable[[], None]] = []
         self._loop = asyncio.new_event_loop()
         self._files: Future[ModelFiles] = Future()
         self._info: Future[CoreInfo] = Future()
@@ -67,8 +66,10 @@ class Front:
             self.info = self._info.result()
             self.check_adapter = AdapterChecker(args, self.supervisor.launcher.adaptable)
             self.admission = Admission(args, files, self.info, tokenizer, spellings)
+            if pictures := self.admission.pictures:
+                self._closers.append(pictures.close)
             if grammars := self.admission.grammars:
-                self._grammars = grammars
+                self._closers.append(grammars.close)
                 for supervisor in self.replicas.supervisors:
                     supervisor.vocabulary = grammars.vocabulary
         except BaseException:
@@ -202,8 +203,8 @@ class Front:
         await asyncio.gather(*tasks, return_exceptions=True)
         await asyncio.sleep(0)  # Requests submitted before the close are now in a journal.
         await self.replicas.close(self._closed)
-        if self._grammars:
-            self._grammars.close()
+        for close in self._closers:
+            close()
         await asyncio.sleep(0)
 
     async def _supervise(self) -> None:

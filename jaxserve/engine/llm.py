@@ -36,12 +36,16 @@ from jaxserve.outputs import (
     ScoringRequestOutput,
 )
 from jaxserve.protocol.messages import Adapter
+from jaxserve.protocol.prompt_parts import Picture
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 from jaxserve.telemetry.progress import progress_bar
 from jaxserve.text.dialect import Dialect, require
 from jaxserve.text.tools import read_tools
 
 logger = logging.getLogger(__name__)
+
+_MOST_PIXEL_BYTES = 1 << 30
+"""Of the requests that a batch has running. The rest of its pictures are decoded only as those end."""
 
 type _Params = SamplingParams | Sequence[SamplingParams] | None
 type _Adapters = LoRARequest | Sequence[LoRARequest | None] | None
@@ -60,7 +64,8 @@ class LLM:
         self._dialect: Dialect | None = None
         args = self._front.args
         if not args.skip_tokenizer_init and "generate" in self._front.admission.pooling.tasks:
-            self._dialect = Dialect.of(self._front.admission.tokenizer("messages"), args.chat_template)
+            tokenizer, pictures = self._front.admission.tokenizer("messages"), self._front.admission.picture_tokens
+            self._dialect = Dialect.of(tokenizer, args.chat_template, pictures=pictures)
 
     def generate(
         self,
@@ -167,25 +172,26 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them. Errors are treated as in `generate`.
 
         `tools` are shown to the model, and its text comes back as it wrote it.
         """
-        admission = self._front.admission
-        dialect = (
-            self._dialect if chat_template is None else Dialect(chat_template, admission.tokenizer("chat_template"))
-        )
+        admission, dialect = self._front.admission, self._dialect
+        if chat_template is not None:
+            dialect = Dialect(chat_template, admission.tokenizer("chat_template"), pictures=admission.picture_tokens)
         offered = read_tools(tools or ())
 
         def render(conversation: Any) -> Any:
-            return require(dialect, has_tokenizer=not self._front.args.skip_tokenizer_init).render(
+            prompt = require(dialect, has_tokenizer=not self._front.args.skip_tokenizer_init).render(
                 conversation,
                 offered,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 variables=chat_template_kwargs,
             )
+            return {"prompt": prompt, "mm_processor_kwargs": mm_processor_kwargs}
 
         is_batch = isinstance(messages, list | tuple) and any(isinstance(item, list | tuple) for item in messages)
         outputs = self._generate(
@@ -326,18 +332,19 @@ class LLM:
         running: dict[Request, int] = {}
         outputs: dict[int, RequestOutput] = {}
         vectors = [b""] * len(inputs)
-        num_tokens = 0
+        num_tokens = pixel_bytes = 0
         started_at = time.monotonic()
         try:
             with progress_bar(title, len(inputs), is_hidden=not shows_progress) as advance:
                 while to_start or running:
                     num_done = len(outputs)
-                    while to_start and len(running) < window:
+                    while to_start and len(running) < window and pixel_bytes < _MOST_PIXEL_BYTES:
                         place = to_start.pop()
                         try:
                             request = admit(place, ids[place])
                             running[request] = place
                             self._front.submit([request], mailbox)
+                            pixel_bytes += _pixel_bytes(request)
                         except EngineUnavailableError:
                             raise
                         except Exception as error:
@@ -348,6 +355,7 @@ class LLM:
                             if isinstance(output.error, EngineUnavailableError):
                                 raise output.error
                             place = running.pop(request)
+                            pixel_bytes -= _pixel_bytes(request)
                             outputs[place], vectors[place] = output, request.embedding
                             num_tokens += len(request.prompt_token_ids) if request.embedding else request.progress
                     speed = num_tokens / (time.monotonic() - started_at)
@@ -360,6 +368,10 @@ class LLM:
                 "%d of %d prompts failed; see each output's error. One: %s", len(errors), len(inputs), errors[0]
             )
         return [outputs[place] for place in range(len(inputs))], vectors
+
+
+def _pixel_bytes(request: Request) -> int:
+    return sum(len(part.pixels) for part in request.parts if isinstance(part, Picture))
 
 
 def as_batch(prompts: Any) -> tuple[list[Any], bool]:

@@ -28,6 +28,8 @@ _SMALL_FILES = [
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "additional_chat_templates/tool_use.jinja",
     "vocab.json",
     "merges.txt",

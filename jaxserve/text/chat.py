@@ -6,7 +6,7 @@ import re
 import secrets
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -16,9 +16,9 @@ import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from jaxserve.errors import InvalidRequestError, StartupError, brief
+from jaxserve.text.content import PictureMarks, PicturePart, parts_of
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 _CONTINUE_HERE = f"{secrets.randbits(100):031d}"
 SIGN = "jaxserve_probe"
 """What `ChatTemplate.shows` looks for."""
@@ -36,11 +36,28 @@ class ChatTemplate:
 
     def shows(self, conversation: list[dict[str, Any]], **variables: Any) -> bool:
         """Whether it takes this conversation, and puts the SIGN from it in the prompt."""
+        return self._shows(self._with_parts(conversation), variables)
+
+    def _shows(self, conversation: list[dict[str, Any]], variables: dict[str, Any]) -> bool:
         try:
             given = {"messages": conversation, "add_generation_prompt": True, **variables}
             return SIGN in self._template.render(self._variables | given)
         except Exception:
             return False
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates for models that see show nothing of a content that is a plain string."""
+        plain, listed = ([{"role": "user", "content": each}] for each in (SIGN, [{"type": "text", "text": SIGN}]))
+        return not self._shows(plain, {}) and self._shows(listed, {})
+
+    def _with_parts(self, conversation: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        if not self._needs_parts:
+            return conversation
+        return [
+            m | {"content": [{"type": "text", "text": m["content"]}]} if isinstance(m.get("content"), str) else m
+            for m in conversation
+        ]
 
     def fill(self, variables: Mapping[str, Any]) -> str:
         """For what is no chat, such as a reranker's query and document. The caller has checked the values."""
@@ -57,6 +74,7 @@ class ChatTemplate:
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
         arrange: Callable[[list[dict[str, Any]]], dict[str, Any]] | None = None,
+        pictures: PictureMarks | None = None,
     ) -> str:
         """`arrange` turns the checked conversation into the variable `messages`, and any others that go with it."""
         if not isinstance(messages, list | tuple) or not messages:
@@ -65,7 +83,8 @@ class ChatTemplate:
             raise InvalidRequestError(
                 "continue_final_message needs add_generation_prompt off.", "continue_final_message"
             )
-        conversation = [self._normalise(message, f"messages[{place}]") for place, message in enumerate(messages)]
+        pictures = pictures or PictureMarks()
+        conversation = [self._normalise(each, f"messages[{place}]", pictures) for place, each in enumerate(messages)]
         if continue_final_message:
             conversation[-1]["content"] += f"{_CONTINUE_HERE} "
         try:
@@ -75,13 +94,18 @@ class ChatTemplate:
         own["add_generation_prompt"] = add_generation_prompt
         if taken := [name for name in variables or () if name in own]:
             raise InvalidRequestError(f"chat_template_kwargs cannot set {taken[0]}.", "chat_template_kwargs")
-        try:
-            prompt = self._template.render({**self._variables, **(variables or {}), **own})
-        except Exception as error:
-            raise InvalidRequestError(f"The chat template rejects these messages: {error}", "messages") from error
+
+        def fill(arranged: list[dict[str, Any]]) -> str:
+            given = {**self._variables, **(variables or {}), **own, "messages": self._with_parts(arranged)}
+            try:
+                return self._template.render(given)
+            except Exception as error:
+                raise InvalidRequestError(f"The chat template rejects these messages: {error}", "messages") from error
+
+        prompt = pictures.render(own["messages"], fill)
         return _cut_after_final_message(prompt) if continue_final_message else prompt
 
-    def _normalise(self, message: Any, name: str) -> dict[str, Any]:
+    def _normalise(self, message: Any, name: str, pictures: PictureMarks) -> dict[str, Any]:
         if not isinstance(message, Mapping):
             raise InvalidRequestError.expected(name, "an object with a role and content", message)
         role, content = message.get("role"), message.get("content")
@@ -90,7 +114,7 @@ class ChatTemplate:
         plain = {key: value for key, value in message.items() if value is not None and value != []}
         plain["role"] = "system" if role == "developer" and not self._knows_developer else role
         may_be_empty = role in ("assistant", "tool", "function")
-        plain["content"] = "" if content is None and may_be_empty else text_of(content, f"{name}.content")
+        plain["content"] = "" if content is None and may_be_empty else pictures.marked_text(content, f"{name}.content")
         if isinstance(reasoning := plain.get("reasoning") or plain.get("reasoning_content"), str):
             plain["reasoning"] = plain["reasoning_content"] = reasoning
         if calls := plain.get("tool_calls"):
@@ -130,20 +154,12 @@ def read_template(value: str) -> str:
 
 
 def text_of(content: Any, name: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list | tuple):
-        raise InvalidRequestError.expected(name, "text or a list of text parts", content)
-    texts = []
-    for part in content:
-        kind = part.get("type", "text") if isinstance(part, Mapping) else "text"
-        if kind not in _TEXT_PARTS:
-            raise InvalidRequestError(f"{name} has a part of type {brief(kind)}, and this model reads only text.", name)
-        text = part.get("refusal" if kind == "refusal" else "text") if isinstance(part, Mapping) else part
-        if not isinstance(text, str):
-            raise InvalidRequestError.expected(name, "made of parts that each have a text", part)
-        texts.append(text)
-    return "\n".join(texts)
+    """For content that cannot hold a picture."""
+    parts = parts_of(content, name)
+    for part in parts:
+        if isinstance(part, PicturePart):
+            raise InvalidRequestError(f"{name} has a part of type {brief(part.kind)}, and takes only text.", name)
+    return str(parts[0])
 
 
 def _with_parsed_arguments(calls: Any, name: str) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ the template's own  <|im_start|>         it is encoded as the one token
 import json
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -55,19 +55,24 @@ def reveal(text: str) -> str:
 class ControlTokens:
     """The special tokens, and those other tags that a chat's format gives a meaning."""
 
-    def __init__(self, tokenizer: Tokenizer, template: str, markers: Iterable[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, template: str, markers: Iterable[str], reserved: Container[str] = ()
+    ) -> None:
+        """`reserved` tokens are special, whatever the tokenizer says."""
         self._tokenizer = tokenizer
         added = tokenizer.backend.get_added_tokens_decoder()
         in_use = template + " ".join(markers)
         self._spellings = {
             token_id: token.content
             for token_id, token in added.items()
-            if token.special or (re.fullmatch(r"<.+>|\[.+\]", token.content) and token.content in in_use)
+            if token.special
+            or token.content in reserved
+            or (re.fullmatch(r"<.+>|\[.+\]", token.content) and token.content in in_use)
         }
         self.special = frozenset(
             spelling
             for token_id, spelling in self._spellings.items()
-            if added[token_id].special or _IN_BARS.fullmatch(spelling)
+            if added[token_id].special or spelling in reserved or _IN_BARS.fullmatch(spelling)
         )
         self.all = Spellings(self._spellings.values())
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxserve.errors import InvalidRequestError
 from jaxserve.text.chat import ChatTemplate, read_template
+from jaxserve.text.content import NO_PICTURES, PictureMarks, PictureTokens
 from jaxserve.text.control_tokens import ControlTokens, Spellings
 from jaxserve.text.formats import detection
 from jaxserve.text.formats.base import Conversation, Expected, Start
@@ -36,10 +37,13 @@ class Dialect:
         reasoning_parser: str | None = None,
         *,
         tool_source: str | None = None,
+        pictures: PictureTokens = NO_PICTURES,
     ) -> None:
         """`tool_source` is another template, for chats with tools."""
-        self.source, self._tokenizer = source, tokenizer
-        self._copy = partial(Dialect, source, tokenizer, call_parser, reasoning_parser, tool_source=tool_source)
+        self.source, self._tokenizer, self._pictures = source, tokenizer, pictures
+        self._copy = partial(
+            Dialect, source, tokenizer, call_parser, reasoning_parser, tool_source=tool_source, pictures=pictures
+        )
         self._template = ChatTemplate(source, tokenizer.special_tokens)
         self._tool_template = ChatTemplate(tool_source, tokenizer.special_tokens) if tool_source else self._template
         added = tokenizer.backend.get_added_tokens_decoder()
@@ -49,7 +53,7 @@ class Dialect:
         self._calls = detection.call_format(self.parser_names[0], both, has_token)
         self._reasoning = detection.reasoning_format(self.parser_names[1], both)
         self._prompts = {each: ToolPrompt(each, self._calls) for each in (self._template, self._tool_template)}
-        self._control = ControlTokens(tokenizer, both, self._calls.markers + self._reasoning.markers)
+        self._control = ControlTokens(tokenizer, both, self._calls.markers + self._reasoning.markers, pictures.reserved)
         # An application writes tags such as <think> on purpose, in its instructions and in the assistant's turns.
         think_tags = self._reasoning.markers if isinstance(self._reasoning, ThinkTags) else ()
         self._turn_tokens = Spellings(self._control.special.difference(think_tags))
@@ -65,12 +69,20 @@ class Dialect:
         return self._control.all.pattern.search(text) is not None
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, chat_template: str | None, *parser_names: str | None) -> "Dialect | None":
+    def of(
+        cls,
+        tokenizer: Tokenizer,
+        chat_template: str | None,
+        *parser_names: str | None,
+        pictures: PictureTokens = NO_PICTURES,
+    ) -> "Dialect | None":
         """None if the model has no chat template, and the engine's option gives none."""
         if chat_template is not None:
-            return cls(read_template(chat_template), tokenizer, *parser_names)
+            return cls(read_template(chat_template), tokenizer, *parser_names, pictures=pictures)
         source = tokenizer.chat_template or tokenizer.tool_template
-        return cls(source, tokenizer, *parser_names, tool_source=tokenizer.tool_template) if source else None
+        if not source:
+            return None
+        return cls(source, tokenizer, *parser_names, tool_source=tokenizer.tool_template, pictures=pictures)
 
     def render(
         self,
@@ -90,8 +102,11 @@ class Dialect:
             hidden = [(self._control.all.hide if m["role"] in _OUTSIDE_ROLES else hide)(m) for m in conversation]
             return self._prompts[template].arrange(hidden, tools)
 
-        source = template.render(messages, variables=hide(variables), arrange=arrange, **options)
-        return TextPrompt(source=source, add_special_tokens=add_special_tokens, control_tokens=self._control)
+        marks = PictureMarks(self._pictures)
+        source = template.render(messages, variables=hide(variables), arrange=arrange, pictures=marks, **options)
+        return TextPrompt(
+            source=source, add_special_tokens=add_special_tokens, control_tokens=self._control, pictures=marks.shown
+        )
 
     def effort_variables(self, effort: str) -> dict[str, Any]:
         """How to tell the template of OpenAI's `reasoning_effort`."""

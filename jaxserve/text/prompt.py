@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from jaxserve.text.content import PicturePart
 from jaxserve.text.control_tokens import ControlTokens, reveal
 from jaxserve.text.tokenizer import Tokenizer
 
@@ -21,6 +22,8 @@ class TextPrompt:
     add_special_tokens: bool = True
     control_tokens: ControlTokens | None = None
     """Those that a chat's messages spell, and that are hidden in `source`."""
+    pictures: tuple[PicturePart, ...] = ()
+    """Those of a chat. `source` has a token for each, which admission expands."""
 
     @property
     def text(self) -> str:

@@ -149,9 +149,12 @@ def _prepare(files: ModelFiles) -> _Prepared:
     loaded = _load_with_transformers(files)
     backend = loaded.backend_tokenizer.to_str()
     templates = loaded.chat_template if isinstance(loaded.chat_template, dict) else {"default": loaded.chat_template}
+    of_the_processor = (
+        files.read_json("chat_template.json").get("chat_template") if not any(templates.values()) else None
+    )
     prepared = _Prepared(
         backend=backend,
-        chat_template=templates.get("default"),
+        chat_template=of_the_processor if isinstance(of_the_processor, str) else templates.get("default"),
         tool_template=templates.get("tool_use"),
         special_tokens={name: str(token) for name, token in loaded.special_tokens_map.items()},
         eos_token_id=loaded.eos_token_id,

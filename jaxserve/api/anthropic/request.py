@@ -11,6 +11,7 @@ from jaxserve.api.openai.schema import CHAT_ONLY, ChatBody, Effort
 from jaxserve.api.translation import SharedFields, add_message, joined, unseal
 from jaxserve.errors import InvalidRequestError
 from jaxserve.text.chat import text_of
+from jaxserve.text.content import parts_of
 
 NAMES = {
     r"messages\[.*": "messages",
@@ -109,19 +110,21 @@ def _conversation(body: MessagesBody, toolbox: Toolbox) -> list[Json]:
         add_message(conversation, "system", content=system)
     for place, message in enumerate(body.messages):
         name, content = f"messages[{place}].content", message.content or ""
-        for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
-            _add_block(conversation, message.role, block, name, toolbox)
+        for index, block in enumerate([{"type": "text", "text": content}] if isinstance(content, str) else content):
+            _add_block(conversation, message.role, block, name, index, toolbox)
     return joined(conversation)
 
 
-def _add_block(conversation: list[Json], role: str, block: Json, name: str, toolbox: Toolbox) -> None:
+def _add_block(conversation: list[Json], role: str, block: Json, name: str, index: int, toolbox: Toolbox) -> None:
     match role, block:
         case "assistant", {"type": "tool_use", "id": str(call_id), "name": str(function), "input": dict(given)}:
             call = {"id": call_id, "type": "function", "function": {"name": function, "arguments": given}}
             add_message(conversation, role, tool_calls=call)
         case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
             content = toolbox.with_references_spelt_out(block.get("content") or "")
-            result = ("Error: " if block.get("is_error") else "") + text_of(content, name)
+            result = parts_of(content, f"{name}[{index}].content")
+            if block.get("is_error"):
+                result[:1] = [f"Error: {result[0]}"] if isinstance(result[0], str) else ["Error: ", result[0]]
             conversation.append({"role": "tool", "tool_call_id": call_id, "content": result})
         case "assistant", {"type": "thinking", "thinking": str(thinking)}:
             add_message(conversation, role, reasoning=thinking or unseal(block.get("signature")) or "")
@@ -130,4 +133,5 @@ def _add_block(conversation: list[Json], role: str, block: Json, name: str, tool
         case _, {"type": "tool_use" | "tool_result" | "thinking" as kind}:
             raise InvalidRequestError(f"{name} has a {kind} block that lacks a field, or is not for a {role}.", name)
         case _:
-            add_message(conversation, role, content=text_of(toolbox.with_references_spelt_out([block]), name))
+            [part] = parts_of(toolbox.with_references_spelt_out([block]), name, index)
+            add_message(conversation, role, content=part)

@@ -18,15 +18,18 @@ MIB = 1 << 20
 _LEAST_MEMORY = 256 * MIB
 _WAITING_CONTEXTS = 1024
 _BYTES_PER_CONTEXT_TOKEN = 20
+_WAITING_PICTURES = 64
+_BYTES_PER_PICTURE = 16 * MIB
 _WORTH_RETURNING = 16 * MIB
 _SMALL_CALLS = 256
 """A call is small if this many like it would fit."""
 
 
-def default_memory(max_num_seqs: int, max_model_len: int) -> int:
-    """Room for a whole context in every slot, and in a thousand more requests that wait."""
+def default_memory(max_num_seqs: int, max_model_len: int, *, takes_pictures: bool) -> int:
+    """Room for a whole context in every slot, and in a thousand more requests that wait. Pictures get more."""
     wanted = (max_num_seqs + _WAITING_CONTEXTS) * max_model_len * _BYTES_PER_CONTEXT_TOKEN
-    return min(max(wanted, _LEAST_MEMORY), host_memory() // 4)
+    for_pictures = (max_num_seqs + _WAITING_PICTURES) * _BYTES_PER_PICTURE if takes_pictures else 0
+    return min(max(wanted, _LEAST_MEMORY) + for_pictures, host_memory() // 4)
 
 
 class _Pool:
@@ -59,8 +62,10 @@ class _Pool:
 
 
 class Budget:
-    def __init__(self, args: ServerArgs, *, max_num_seqs: int, max_model_len: int, num_tenants: int) -> None:
-        memory = default_memory(max_num_seqs, max_model_len)
+    def __init__(
+        self, args: ServerArgs, *, max_num_seqs: int, max_model_len: int, num_tenants: int, takes_pictures: bool = False
+    ) -> None:
+        memory = default_memory(max_num_seqs, max_model_len, takes_pictures=takes_pictures)
         if args.request_memory is not None:
             memory = int(args.request_memory * 1024 * MIB)
         queue = args.max_queued_requests

@@ -37,6 +37,9 @@ def price_of(call: Call | None, kept: int, *, admission: Admission, info: CoreIn
     parts: dict[tuple[str, str | None], int] = {("what its body holds", None): BYTES_PER_CALL + kept}
     if call:
         parts |= _parts(call, admission, info, window)
+        for picture in call.pictures:  # Those that the front has cached are not among what was measured.
+            parts["what its body holds", None] -= picture.num_bytes if picture.tiles else 0
+            parts["its pictures", None] = parts.get(("its pictures", None), 0) + picture.num_bytes
     cause, param = max(parts, key=parts.__getitem__)
     num_sequences = call.num_sequences if call else 0
     return Price(memory=sum(parts.values()), num_sequences=num_sequences, cause=cause, param=param)

@@ -9,7 +9,7 @@ import resource
 import signal
 import socket
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from logging.handlers import BufferingHandler
 
@@ -19,7 +19,8 @@ from jaxserve.api.context import MOST_NOTICES, Context
 from jaxserve.api.intake import reading
 from jaxserve.api.intake.body import MAX_BODY_BYTES
 from jaxserve.engine.admission import grammar_worker
-from jaxserve.protocol.framing import frame, receive
+from jaxserve.engine.admission.pictures.prompt import Supplies
+from jaxserve.protocol.framing import frame, header, receive
 from jaxserve.text.grammars.compiler import GrammarCompiler
 
 _MOST_GROWTH = 12 << 20
@@ -54,7 +55,6 @@ class Reader:
         process = psutil.Process()
         log = BufferingHandler(capacity=sys.maxsize)
         logging.getLogger("jaxserve").addHandler(log)  # The front logs for it, and says each thing once.
-        pack = partial(reading.pack, self._context)
         first_size = _size_of(process)
         with contextlib.suppress(ValueError, OSError):  # It is lower already, or this system has none.
             most = first_size + self._limits.memory_bytes
@@ -64,13 +64,21 @@ class Reader:
                 task: reading.Task = pickle.loads(receive(channel))
                 self._known_problems, self._new_problems = task.grammar_problems, {}
                 signal.setitimer(signal.ITIMER_PROF, self._limits.cpu_seconds)
-                outcome, packed = reading.read(self._context, task, receive(channel), pack)
+                outcome, packed = self._read(task, channel)
                 signal.setitimer(signal.ITIMER_PROF, 0)
                 outcome.notices += [record.getMessage() for record in log.buffer[:MOST_NOTICES]]
                 log.flush()
                 outcome.grammar_problems = self._new_problems
                 outcome.is_last = _size_of(process) > first_size + _MOST_GROWTH
-                channel.sendall(frame(pickle.dumps(outcome)) + frame(packed or b""))
+                channel.sendall(frame(pickle.dumps(outcome)) + header(len(packed)) + packed)
+
+    def _read(self, task: reading.Task, channel: socket.socket) -> tuple[reading.Outcome, bytes]:
+        context, body = self._context, receive(channel)
+        if task.urls is not None:
+            fetched = {url: bytes(receive(channel)) for url in task.urls}
+            context = replace(context, supplies=Supplies(fetched=fetched, cached=task.cached_pictures))
+        outcome, packed = reading.read(context, task, body, partial(reading.pack, context))
+        return outcome, packed or b""
 
     def _problem_with(self, lark: str) -> str:
         assert self._compiler

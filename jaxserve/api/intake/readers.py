@@ -2,6 +2,9 @@
 
 There are three lanes, with rising limits. A body starts in the first that takes its size, and moves on if it passes a
 limit there. So nothing waits for long behind a body that costs far more. Within a lane, API keys take turns.
+
+A body that turns out to have pictures is read again in a fourth lane, once the front has fetched their URLs. So no
+reader waits for the network, and no text waits for a picture.
 """
 
 import asyncio
@@ -17,21 +20,25 @@ import time
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import BinaryIO
 
 from jaxserve.api.call import Reply
-from jaxserve.api.context import Context
+from jaxserve.api.context import Context, HasPicturesError
 from jaxserve.api.errors import ApiError
 from jaxserve.api.intake import reading
 from jaxserve.api.intake.body import MAX_BODY_BYTES
 from jaxserve.api.intake.budget import MIB, Claim
+from jaxserve.api.intake.price import BYTES_PER_CALL
 from jaxserve.api.intake.reader_process import Limits
 from jaxserve.api.intake.upload import Body
 from jaxserve.config.machine import host_memory, usable_processors
+from jaxserve.engine.admission.pictures import limits as picture_limits
 from jaxserve.engine.cores.process import import_path, scratch_file
 from jaxserve.errors import EngineUnavailableError
 from jaxserve.protocol.framing import HEADER_BYTES, frame, header, size_in
+from jaxserve.text.content import PicturePart
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +66,12 @@ def limits_by_lane(max_model_len: int) -> list[Limits]:
     ]
 
 
+def _picture_limits(for_text: Limits) -> Limits:
+    """It does not give way, since a photograph would then take many seconds beside a busy core."""
+    memory = for_text.memory_bytes + picture_limits.MEMORY_BYTES
+    return replace(for_text, cpu_seconds=picture_limits.CPU_SECONDS, memory_bytes=memory, gives_way=False)
+
+
 class _ReaderDiedError(Exception):
     def __init__(self, status: int | None) -> None:
         self.status = status
@@ -83,6 +96,9 @@ class _Reader:
             await loop.sock_sendall(self._channel, frame(pickle.dumps(task)) + header(body.size))
             for part in body.parts:
                 await loop.sock_sendall(self._channel, part)
+            for pieces in (body.fetched or {}).values():
+                for piece in header(sum(map(len, pieces))), *pieces:
+                    await loop.sock_sendall(self._channel, piece)
         outcome = pickle.loads(await self.receive(size_in(await self.receive(HEADER_BYTES))))
         return outcome, size_in(await self.receive(HEADER_BYTES))
 
@@ -195,6 +211,9 @@ class Readers:
         affordable = host_memory() // 8 // larger[-1].memory_bytes
         size = max(min(usable_processors() // 2, affordable, _MOST_READERS), 1)
         self._lanes = [_Lane(small, max(2 * size, 4)), *(_Lane(limits, size) for limits in larger)]
+        for_pictures = _picture_limits(larger[-1])
+        affordable = host_memory() // 4 // for_pictures.memory_bytes
+        self._picture_lane = _Lane(for_pictures, max(min(size, affordable), 1))
         self._grammar_problems: dict[bytes, str] = {}
         self._fork_server: _ForkServer | None = None
         self._is_closed = False
@@ -212,28 +231,49 @@ class Readers:
             adapters=self._context.adapters.copy(),
             grammar_problems=self._grammar_problems,
         )
+        try:
+            return await self._read_text(task, body, claim)
+        except HasPicturesError as found:
+            return await self._read_pictures(task, body, claim, found.urls)
+        finally:
+            body.parts.clear()
+            body.fetched = None
+
+    async def _read_text(self, task: reading.Task, body: Body, claim: Claim) -> Reply | bytes:
         data = b"".join(body.parts) if body.size <= _TRIVIAL_BYTES else None
         if data is not None and reading.is_trivial(self._context, data):
             return self._read_here(task, data, claim)
         lanes = [lane for lane in self._lanes if body.size <= lane.limits.body_bytes]
-        lanes.append(lanes[-1])  # For a death that was not the body's doing, such as a kill from outside.
+        return await self._try_lanes(lanes, task, body, claim)
+
+    async def _read_pictures(
+        self, task: reading.Task, body: Body, claim: Claim, urls: dict[str, PicturePart]
+    ) -> Reply | bytes:
+        def pay(size: int) -> None:
+            claim.hold_memory(BYTES_PER_CALL + body.size + size, "its pictures")
+
+        assert self._context.admission.pictures
+        body.fetched = await self._context.admission.pictures.fetch(urls, pay)
+        return await self._try_lanes([self._picture_lane], replace(task, urls=list(body.fetched)), body, claim)
+
+    async def _try_lanes(self, lanes: list[_Lane], task: reading.Task, body: Body, claim: Claim) -> Reply | bytes:
         status = None
-        try:
-            for lane in lanes:
-                try:
-                    async with lane.turn(claim.tenant):
-                        return await self._read_in(lane, task, body, claim)
-                except _ReaderDiedError as death:
-                    status = death.status
-                if lane.limits.is_last_resort:
-                    _raise_if_over_a_limit(status, lane.limits)
-        finally:
-            body.parts.clear()
+        for lane in *lanes, lanes[-1]:  # Twice, for a death that was not the body's doing, such as a kill from outside.
+            read_in = self._read_pictures_in if lane is self._picture_lane else self._read_in
+            try:
+                async with lane.turn(claim.tenant):
+                    return await read_in(lane, task, body, claim)
+            except _ReaderDiedError as death:
+                status = death.status
+            if lane is self._picture_lane and status in picture_limits.CRASHES:
+                raise ApiError(400, "One of these pictures crashed the decoder.", code="invalid_image")
+            if lane.limits.is_last_resort:
+                _raise_if_over_a_limit(status, lane.limits, "pictures" if lane is self._picture_lane else "values")
         raise EngineUnavailableError(f"The process that reads requests does not work. Its exit status was {status}.")
 
     def end_idle_readers(self) -> None:
         """One stays for the next small call."""
-        for lane in self._lanes:
+        for lane in *self._lanes, self._picture_lane:
             num_kept = 1 if lane is self._lanes[0] else 0
             while len(lane.idle) > num_kept and lane.idle[0].idle_since < time.monotonic() - _IDLE_SECONDS:
                 lane.idle.pop(0).kill()
@@ -243,7 +283,7 @@ class Readers:
         self._is_closed = True
         if self._fork_server:
             self._fork_server.close()
-        for lane in self._lanes:
+        for lane in *self._lanes, self._picture_lane:
             while lane.idle:
                 lane.idle.pop().kill()
 
@@ -251,6 +291,15 @@ class Readers:
         outcome, reply = reading.read(self._context, task, body, lambda reply: (reply, _MOST_GROWTH * len(body)))
         self._accept(outcome, claim)
         assert reply is not None
+        return reply
+
+    async def _read_pictures_in(self, lane: _Lane, task: reading.Task, body: Body, claim: Claim) -> Reply | bytes:
+        assert self._context.admission.pictures
+        cache = self._context.admission.pictures.cache
+        cached = cache.snapshot()
+        reply = await self._read_in(lane, replace(task, cached_pictures=frozenset(cached)), body, claim)
+        if not isinstance(reply, bytes):
+            cache.exchange(reply.call.pictures, cached)
         return reply
 
     async def _read_in(self, lane: _Lane, task: reading.Task, body: Body, claim: Claim) -> Reply | bytes:
@@ -274,7 +323,7 @@ class Readers:
         return reading.unpack(self._context, packed)
 
     def _accept(self, outcome: reading.Outcome, claim: Claim) -> None:
-        """Raises if the body was refused, or cannot be paid for. Doing it again changes nothing."""
+        """Raises if the body was refused, has pictures, or cannot be paid for. Doing it again changes nothing."""
         for notice in outcome.notices:
             self._say_once(notice)
         self._grammar_problems |= outcome.grammar_problems
@@ -285,6 +334,8 @@ class Readers:
             logger.error("A request failed in the server.\n%s", outcome.traceback)
         if outcome.error:
             raise outcome.error
+        if outcome.urls is not None:
+            raise HasPicturesError(outcome.urls)
         assert outcome.price
         claim.pay(outcome.price)
 
@@ -319,12 +370,12 @@ class Readers:
         return self._fork_server
 
 
-def _raise_if_over_a_limit(status: int | None, limits: Limits) -> None:
+def _raise_if_over_a_limit(status: int | None, limits: Limits, things: str) -> None:
     if status == -signal.SIGPROF:
         cost = f"{limits.cpu_seconds:.0f} s of processor time"
     elif status == -signal.SIGABRT:
         cost = f"{limits.memory_bytes // MIB:,} MiB of memory"
     else:
         return
-    problem = f"Reading this body takes more than the limit of {cost}. Send less text, or fewer values, at a time."
+    problem = f"Reading this body takes more than the limit of {cost}. Send less text, or fewer {things}, at a time."
     raise ApiError(400, problem, code="call_too_large")

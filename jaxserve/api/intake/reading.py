@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from jaxserve.api.call import Reply
-from jaxserve.api.context import Context
+from jaxserve.api.context import Context, HasPicturesError
 from jaxserve.api.errors import ApiError
 from jaxserve.api.intake.body import parse_object
 from jaxserve.api.intake.price import Price, price_of
@@ -21,6 +21,7 @@ from jaxserve.api.post_routes import POST_ROUTES, paths_for
 from jaxserve.engine.admission.tasks import require_task
 from jaxserve.errors import EngineUnavailableError, InvalidRequestError
 from jaxserve.protocol.messages import Adapter
+from jaxserve.text.content import PicturePart
 
 MOST_VALUES_KEPT = 400_000
 """The front unpacks these in one go. Token ids and text count for next to nothing, so they are mostly schemas."""
@@ -40,13 +41,17 @@ class Task:
     adapters: dict[str, Adapter]
     grammar_problems: dict[bytes, str]
     """For the grammars that any reader has tried lately, by digest."""
+    urls: list[str] | None = None
+    """For a reader of pictures: those that were fetched. Their files follow the body."""
+    cached_pictures: frozenset[bytes] = frozenset()
 
 
 @dataclass(kw_only=True)
 class Outcome:
-    """Either an error, or the price of the packed reply that follows."""
+    """An error, or the URLs of a body that has pictures, or else the price of the packed reply that follows."""
 
     error: ApiError | None = None
+    urls: dict[str, PicturePart] | None = None
     price: Price | None = None
     traceback: str | None = None
     """Of an error that is the server's fault."""
@@ -85,6 +90,8 @@ def read[T](
         call = None if isinstance(answer, dict) else answer.call
         kept, size = keep(msgspec.json.encode(answer) if isinstance(answer, dict) else answer)
         price = price_of(call, size, admission=context.admission, info=context.info, window=context.window)
+    except HasPicturesError as found:
+        return Outcome(urls=found.urls, notices=notices), None
     except (ApiError, InvalidRequestError, EngineUnavailableError) as error:
         _raise_if_out_of_memory(error)
         return Outcome(error=ApiError.of(error), notices=notices), None

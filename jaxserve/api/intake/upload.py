@@ -26,6 +26,8 @@ class Body:
     def __init__(self) -> None:
         self.parts: list[bytes] = []
         self.size = 0
+        self.fetched: dict[str, list[bytes]] | None = None
+        """Once it is known to have pictures: the files at their URLs."""
 
     def add(self, part: bytes) -> None:
         self.size += len(part)

@@ -13,11 +13,12 @@ from jaxserve.api.openai.reply import OpenAIReply, length_penalty_of, sampling_p
 from jaxserve.api.openai.schema import ChatBody, TokenizeBody
 from jaxserve.api.openai.tool_binding import looser_uses
 from jaxserve.engine.admission.admission import Settings
+from jaxserve.engine.admission.pictures.prompt import PicturePrompt
 from jaxserve.errors import InvalidRequestError
 from jaxserve.outputs import CompletionOutput, Logprob
 from jaxserve.protocol.messages import ThinkingBudget
 from jaxserve.sampling_params import integer
-from jaxserve.text.chat import text_of
+from jaxserve.text.content import parts_of
 from jaxserve.text.dialect import Dialect
 from jaxserve.text.formats.base import Start
 from jaxserve.text.grammars.constraints import to_lark
@@ -25,10 +26,10 @@ from jaxserve.text.prompt import TextPrompt
 from jaxserve.text.tools import Tool, ToolUse, read_choice, read_tools
 
 
-def render(context: Context, body: ChatBody | TokenizeBody, tools: Mapping[str, Tool]) -> TextPrompt:
+def render(context: Context, body: ChatBody | TokenizeBody, tools: Mapping[str, Tool]) -> TextPrompt | PicturePrompt:
     dialect, asked = context.chat_dialect, body.add_generation_prompt
     for_effort = dialect.effort_variables(body.reasoning_effort) if body.reasoning_effort else {}
-    return dialect.render(
+    prompt = dialect.render(
         body.messages,
         tools,
         add_special_tokens=bool(body.add_special_tokens),
@@ -36,6 +37,7 @@ def render(context: Context, body: ChatBody | TokenizeBody, tools: Mapping[str, 
         continue_final_message=body.continue_final_message,
         variables=(context.args.default_chat_template_kwargs or {}) | for_effort | (body.chat_template_kwargs or {}),
     )
+    return context.with_pictures(prompt, body.mm_processor_kwargs)
 
 
 def _thinking_budget(dialect: Dialect, body: ChatBody, start: Start, max_tokens: int | None) -> ThinkingBudget | None:
@@ -49,7 +51,7 @@ def _thinking_budget(dialect: Dialect, body: ChatBody, start: Start, max_tokens:
     return ThinkingBudget(tokens=tokens, closer=dialect.reasoning_closer(param))
 
 
-def render_turn(context: Context, body: ChatBody) -> tuple[TextPrompt, ToolUse | None]:
+def render_turn(context: Context, body: ChatBody) -> tuple[TextPrompt | PicturePrompt, ToolUse | None]:
     tools = read_tools(body.tools)
     use = read_choice(tools, body.tool_choice or None, is_parallel=body.parallel_tool_calls)
     if use and not (use.is_required or context.args.enable_auto_tool_choice):
@@ -97,7 +99,10 @@ class ChatReply(OpenAIReply):
         params = sampling_params(context, body, usual_max_tokens=None, **own)
         prompt, use = render_turn(context, body)
         dialect = context.chat_dialect
-        continued = text_of(body.messages[-1].get("content") or "", "messages") if body.continue_final_message else None
+        continued = None
+        if body.continue_final_message:
+            parts = parts_of(body.messages[-1].get("content") or "", "messages")
+            continued = "".join(part for part in parts if isinstance(part, str))
         start = dialect.start(prompt.text, continued)
         if use and not params.ignore_eos:
             stop_ids = set(dialect.stop_ids()) - admission.eos_ids

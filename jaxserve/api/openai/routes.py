@@ -17,6 +17,7 @@ def build_router(service: Service) -> APIRouter:
             "root": service.front.args.model,
             "max_model_len": pooling.max_length or service.front.info.max_model_len,
             "routes": paths_for(*pooling.tasks),
+            "max_pictures": service.front.args.picture_limit if context.admission.pictures else 0,
         }
         if adapter := service.adapters.get(name):
             about |= {"root": adapter.folder, "parent": service.model_names[0]}

@@ -15,6 +15,10 @@ def tokenize(context: Context, body: TokenizeBody) -> Json:
         raise InvalidRequestError("Send either prompt or messages.", "prompt")
     if body.prompt is not None and body.tools:
         raise InvalidRequestError("tools are rendered with messages, and this request has a prompt.", "tools")
+    if body.prompt is not None and body.mm_processor_kwargs:
+        raise InvalidRequestError(
+            "Only messages can hold pictures, and this request has a prompt.", "mm_processor_kwargs"
+        )
     if body.prompt is None:
         prompt = chat.render(context, body, read_tools(body.tools))
     else:

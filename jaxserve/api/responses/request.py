@@ -10,6 +10,7 @@ from jaxserve.api.responses.tools import TOOL_SEARCH, Toolbox, function_name
 from jaxserve.api.translation import SharedFields, add_message, joined, unseal
 from jaxserve.errors import InvalidRequestError
 from jaxserve.text.chat import text_of
+from jaxserve.text.content import parts_of
 
 NAMES = {
     "messages.*": "input",
@@ -98,7 +99,8 @@ def _conversation(body: ResponsesBody, toolbox: Toolbox) -> list[Json]:
         match {"type": "message"} | item:
             case {"type": "message", "role": "user" | "assistant" | "system" | "developer" as role}:
                 role = "system" if role == "developer" else role
-                add_message(conversation, role, content=text_of(item.get("content"), f"{name}.content"))
+                for part in parts_of(item.get("content"), f"{name}.content"):
+                    add_message(conversation, role, content=part)
             case {"type": "function_call", "call_id": str(), "name": str(function), "arguments": str(given)}:
                 _add_call(conversation, item, function, given)
             case {"type": "custom_tool_call", "call_id": str(), "name": str(function), "input": str(given)}:
@@ -113,7 +115,7 @@ def _conversation(body: ResponsesBody, toolbox: Toolbox) -> list[Json]:
                 "call_id": str(call_id),
                 "output": output,
             }:
-                result = text_of(output, f"{name}.output")
+                result = parts_of(output, f"{name}.output")
                 conversation.append({"role": "tool", "tool_call_id": call_id, "content": result})
             case {"type": "reasoning"}:
                 if reasoning := _reasoning_of(item, name):

@@ -15,6 +15,10 @@ from jaxserve.config.engine import EngineArgs
 from jaxserve.config.generation import sampling_defaults
 from jaxserve.engine.admission.decoding import check_beam_search, spell_bad_words
 from jaxserve.engine.admission.grammars import GrammarChecker, UnusableSchemaError, vocabulary_of
+from jaxserve.engine.admission.pictures.cache import PlacedPicture
+from jaxserve.engine.admission.pictures.prompt import PicturePrompt, parts_with
+from jaxserve.engine.admission.pictures.setup import set_up_pictures
+from jaxserve.engine.admission.pictures.sources import given_pictures
 from jaxserve.engine.admission.pooling_model import PoolingModel
 from jaxserve.engine.admission.tasks import require_task
 from jaxserve.engine.admission.truncation import longest_prompt, truncated
@@ -22,8 +26,8 @@ from jaxserve.engine.requests.request import Choice, Request
 from jaxserve.errors import InvalidRequestError, StartupError, brief
 from jaxserve.files.model_files import ModelFiles
 from jaxserve.protocol.messages import Adapter, CoreInfo, Grammar, Sampling, ThinkingBudget, pack_bias
-from jaxserve.protocol.prompt_parts import Tokens
 from jaxserve.sampling_params import KNOBS, SamplingParams, integer
+from jaxserve.text.content import PicturePart
 from jaxserve.text.grammars.constraints import refusal, to_lark
 from jaxserve.text.grammars.json_schemas import Schema
 from jaxserve.text.output import PLAIN_TEXT, OutputRules
@@ -34,7 +38,11 @@ from jaxserve.text.tokenizer import Tokenizer, well_formed
 logger = logging.getLogger(__name__)
 
 type PromptInput = str | Sequence[int] | Mapping[str, Any]
-"""Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`. The last two may add a `cache_salt`."""
+"""Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`.
+
+The last two may add a `cache_salt`, pictures as `"multi_modal_data": {"image": [...]}`, and `mm_processor_kwargs`.
+"""
+_BESIDE_A_PROMPT = {"cache_salt", "multi_modal_data", "mm_processor_kwargs"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +71,7 @@ class Prompt(NamedTuple):
     second_segment: int | None = None
     """This and the next are as in Sampling."""
     pooled_from: int = 0
+    pictures: tuple[PlacedPicture, ...] = ()
 
 
 class Admission:
@@ -85,6 +94,7 @@ class Admission:
         config = files.read_config(args.hf_overrides)
         sources = [args.hf_overrides or {}, generation, config, config.get("text_config") or {}]
         self.pooling = PoolingModel(args, files, config, info, tokenizer)
+        self.picture_tokens, self.pictures = set_up_pictures(args, files, config, info, tokenizer)
         self._eos_ids = _eos_ids(sources, tokenizer, info.vocab_size)
         self.grammars: GrammarChecker | None = None
         if spellings and self._eos_ids:
@@ -124,8 +134,38 @@ class Admission:
             more["cache_salt"] = prompt.get("cache_salt")
         settings = self.settings(params, priority, **more)
         text, given = _unwrap(prompt)
-        checked = self.prompt(given, settings, text=text)
+        pictures = given.pictures if isinstance(given, TextPrompt) else ()
+        processor_settings = None
+        if isinstance(prompt, Mapping):
+            pictures += given_pictures(prompt.get("multi_modal_data"))
+            processor_settings = prompt.get("mm_processor_kwargs")
+        self.check_picture_settings(processor_settings)
+        if pictures:
+            checked = self._prompt_with_pictures(given, settings, text, pictures, processor_settings)
+        else:
+            checked = self.prompt(given, settings, text=text)
         return self.request(request_id, checked, settings, self.next_seed() if params.seed is None else params.seed)
+
+    def check_picture_settings(self, settings: Any) -> None:
+        """A request's mm_processor_kwargs."""
+        if self.pictures:
+            self.pictures.family_for(settings)
+        elif settings:
+            problem = f"mm_processor_kwargs is for pictures, and {self.picture_tokens.why_none}. Leave it out."
+            raise InvalidRequestError(problem, "mm_processor_kwargs", code="unsupported_parameter")
+
+    def _prompt_with_pictures(
+        self, given: Any, settings: Settings, text: str | None, parts: tuple[PicturePart, ...], processor_settings: Any
+    ) -> Prompt:
+        """For a Python caller. The server has a reader do this."""
+        self.picture_tokens.require(parts[0])
+        assert self.pictures
+        given = given if isinstance(given, TextPrompt) else self.token_ids("prompt", given)
+        cached = self.pictures.cache.snapshot()
+        supplies = self.pictures.supplies_for(parts, cached)
+        checked = self.prompt(self.pictures.write_in(given, parts, supplies, processor_settings), settings, text=text)
+        self.pictures.cache.exchange(checked.pictures, cached)
+        return checked
 
     def next_seed(self) -> int:
         """For a request that brings none."""
@@ -180,7 +220,12 @@ class Admission:
         )
 
     def prompt(
-        self, given: TextPrompt | Any, settings: Settings, *, text: str | None = None, keeps_end: bool = True
+        self,
+        given: TextPrompt | PicturePrompt | Any,
+        settings: Settings,
+        *,
+        text: str | None = None,
+        keeps_end: bool = True,
     ) -> Prompt:
         """`given` is text or token ids. `text` is kept beside the tokens, unless they are cut."""
         params, context = settings.params, self._info.max_model_len
@@ -189,18 +234,21 @@ class Admission:
             keep = longest_prompt(context, params.max_tokens)
         is_cut_to_fit = keep is not None and keep <= context
         param = "prompt"
-        if isinstance(given, TextPrompt):
-            param, num_letters = given.param, len(given.source)
+        shown = given if isinstance(given, PicturePrompt) else None
+        if isinstance(given, TextPrompt | PicturePrompt):
+            param, written = given.param, given
             wanted = min(keep or context, context)
-            given, is_whole = given.encode_enough(self.tokenizer(param), wanted, from_end=keeps_end)
+            given, is_whole = written.encode_enough(self.tokenizer(param), wanted, from_end=keeps_end)
             if not (is_whole or is_cut_to_fit):
-                raise self._too_long(f"{num_letters:,} characters", param)
+                raise self._too_long(f"{len(written.text):,} characters", param)
         if isinstance(given, list) and len(given) > context and not is_cut_to_fit:
-            raise self._too_long(f"{len(given):,} tokens", param)
+            in_pictures = f", {shown.num_placeholders:,} of them for its pictures," if shown else ""
+            raise self._too_long(f"{len(given):,} tokens{in_pictures}", param)
         token_ids = self.token_ids(param, given)
         if keep is not None and len(token_ids) > keep:
             frame = self._tokenizer.frame if self._tokenizer else ([], [])
-            text, token_ids = None, truncated(token_ids, keep, frame, keeps_end=keeps_end)
+            extents = shown.extents(token_ids, self.tokenizer(param)) if shown else ()
+            text, token_ids = None, truncated(token_ids, keep, frame, keeps_end=keeps_end, pictures=extents)
         if not token_ids:
             raise InvalidRequestError(f"{param} comes to no tokens, and the model needs at least one.", param)
         room = context - len(token_ids)
@@ -209,7 +257,8 @@ class Admission:
         if params.min_tokens > room:
             what = f"at most the {room} that fit the context"
             raise InvalidRequestError.expected("min_tokens", what, params.min_tokens)
-        return Prompt(text, array("i", token_ids))
+        pictures = shown.decode(token_ids, settings.sampling.cache_scope) if shown else ()
+        return Prompt(text, array("i", token_ids), pictures=pictures)
 
     def max_tokens(self, prompt: Prompt, settings: Settings) -> int:
         return min(settings.sampling.max_tokens, self._info.max_model_len - len(prompt.token_ids))
@@ -220,7 +269,7 @@ class Admission:
         return Request(
             id=request_id,
             prompt=prompt.text,
-            parts=[Tokens(token_ids)],
+            parts=parts_with(token_ids, prompt.pictures),
             prompt_token_ids=token_ids,
             params=settings.params,
             sampling=structs.replace(
@@ -302,7 +351,7 @@ class Admission:
 def _unwrap(prompt: Any) -> tuple[str | None, Any]:
     """A prompt's text, if it has any, and the TextPrompt or token ids to run."""
     if isinstance(prompt, Mapping):
-        if not (keys := prompt.keys() - {"cache_salt"}) or not keys <= {"prompt", "prompt_token_ids"}:
+        if not (keys := prompt.keys() - _BESIDE_A_PROMPT) or not keys <= {"prompt", "prompt_token_ids"}:
             raise InvalidRequestError.expected("prompt", "keyed by 'prompt' or 'prompt_token_ids'", list(prompt))
         text = prompt.get("prompt")
         if "prompt_token_ids" in prompt:
