@@ -130,7 +130,8 @@ class Front:
         try:
             if not Path(folder).expanduser().is_dir():
                 raise StartupError(f"{brief(folder)} is not a folder on the server.")
-            (files := ModelFiles.find(folder)).read_config(self.args.hf_overrides)
+            files = ModelFiles.find(folder)
+            self.admission.pooling.check_replacement(files, files.read_config(self.args.hf_overrides))
         except (StartupError, OSError, RuntimeError) as error:
             raise InvalidRequestError(str(error), "path") from error
         self.run(lambda: weights.reload(self.replicas, files, self.info))

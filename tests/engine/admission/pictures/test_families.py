@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import (
     get_aspect_ratio_preserving_size,
 )
 from transformers.models.idefics3 import image_processing_pil_idefics3 as idefics3
-from transformers.models.pixtral.image_processing_pil_pixtral import get_resize_output_image_size
+from transformers.models.pixtral import image_processing_pil_pixtral as pixtral
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from jaxserve import InvalidRequestError, StartupError
@@ -33,12 +34,16 @@ def processor_of(family, folder, monkeypatch):
     options = dict(files["processor"])
     name = options.pop("processor_class").removesuffix("Processor")
     module = MODULES.get(name, name.lower())
+    monkeypatch.setitem(sys.modules, "transformers.models.pixtral.image_processing_pixtral", pixtral)
     kind = getattr(importlib.import_module(f"transformers.models.{module}.processing_{module}"), f"{name}Processor")
     attributes = ["image_processor", "tokenizer"]
     monkeypatch.setattr(kind, "check_argument_for_proper_class", lambda *_: None)
     options |= dict.fromkeys(set(kind.get_attributes()) - set(attributes))
     images = getattr(hf, files["preprocessor"]["image_processor_type"] + "Pil").from_pretrained(folder)
-    return kind(image_processor=images, tokenizer=hf.AutoTokenizer.from_pretrained(folder), **options)
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+    if family == "gemma4":  # It insists on these.
+        tokenizer.audio_token = tokenizer.boa_token = tokenizer.eoa_token = "<|audio|>"
+    return kind(image_processor=images, tokenizer=tokenizer, **options)
 
 
 def assert_same_pixels(family, tiles, expected, images):
@@ -111,7 +116,7 @@ def test_at_the_published_settings_any_size_comes_out_as_in_transformers(width, 
     assert size_in(families.Qwen3()) == smart_resize(height, width, 32, 65536, 16777216)
     assert size_in(families.Qwen25(max_pixels=1003520)) == smart_resize(height, width, 28, 3136, 1003520)
     assert size_in(families.Gemma4()) == get_aspect_ratio_preserving_size(height, width, 16, 280 * 9, 3)
-    assert size_in(families.Mistral3()) == get_resize_output_image_size(shape_only, 1540, 28, "channels_first")
+    assert size_in(families.Mistral3()) == pixtral.get_resize_output_image_size(shape_only, 1540, 28, "channels_first")
     assert families.SmolVLM().plan(width, height).resizes[0][::-1] == idefics3.get_resize_output_image_size(
         shape_only, 2048
     )

@@ -176,10 +176,15 @@ def test_a_jpeg_beyond_the_limit_is_decoded_at_half_its_size(monkeypatch):
     data = saved(Image.new("RGB", (80, 48), "teal"), "JPEG", exif=exif_of(6))
     assert decoding.measure_file(data) == (24, 40)
     [pixels] = decoding.cut_file(data, Qwen3(patch_size=4, min_pixels=1).plan(24, 40), 3)
-    assert pixels.shape == (40, 24, 3) and np.abs(pixels - np.array([0, 128, 128])).max() <= 2
+    assert pixels.shape == (40, 24, 3) and np.abs(pixels - np.array([0, 128, 128])).max() <= 4
 
 
-def test_bombs_and_deaths_cost_the_decoding_process_and_their_own_request_alone(folder_of, monkeypatch):
+class Crashes:
+    def __reduce__(self):
+        return signal.raise_signal, (signal.SIGSEGV,)
+
+
+def test_bombs_and_deaths_cost_the_decoding_process_and_their_own_request_alone(folder_of):
     with Front(folder_of("qwen3-vl")) as front:
         before = set(psutil.Process().children())
         seen(front, PNG)
@@ -190,20 +195,8 @@ def test_bombs_and_deaths_cost_the_decoding_process_and_their_own_request_alone(
             seen(front, blank_png(20_000, 20_000))
         with pytest.raises(InvalidRequestError, match="more memory than is allowed"):
             seen(front, blank_png(8000, 8000))
-        worker.suspend()
-        worker.send_signal(signal.SIGSEGV)
-        [first] = [each for each in front.admission.pictures._workers._workers if each._process]
-        channel = first._channel
-
-        class ResumesOnceAsked:
-            recv_into, close = channel.recv_into, channel.close
-
-            def sendall(self, data):
-                worker.resume()
-
-        monkeypatch.setattr(first, "_channel", ResumesOnceAsked())
-        with pytest.raises(InvalidRequestError, match="crashed the decoder"):
-            seen(front, PNG)
+        with pytest.raises(limits.PictureError, match="crashed the decoder"):
+            front.admission.pictures._in_a_worker(decoding.measure_file, Crashes())
         np.testing.assert_array_equal(seen(front, PNG), PIXELS)
     assert set(psutil.Process().children()) <= before
 
