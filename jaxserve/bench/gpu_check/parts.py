@@ -33,6 +33,7 @@ PARTS = {
     "options": Part(_own("engine_check"), "options", 120, starts_engines=True),
     "time": Part(_own("kernel_check"), "time", 50),
     "matmul-time": Part(_own("matmul_check"), "time", 50),
+    "tower": Part(_own("tower_check"), "time", 40),
     "cp-async": Part(_own("kernel_check"), "cp_async", 40),
     "matmul-cp-async": Part(_own("matmul_check"), "cp_async", 30),
     "tune": Part(_own("kernel_check"), "tune", 100, is_search=True),

@@ -40,18 +40,23 @@ def try_every_bucket(runner: PlanRunner, shapes: Shapes, before_each: Callable[[
 
 
 def try_the_tower(runner: PlanRunner, limits: Limits, before_each: Callable[[], None]) -> None:
-    """On a blank picture for each size of slice."""
+    """With each size of slice."""
     tower = limits.tower
-    if not tower:
-        return
-    for size in tower.slices.sizes:
-        rows, columns = (tower.side, tower.side) if tower.side else (1, size)
-        pixels = np.zeros((rows * tower.token_pixels, columns * tower.token_pixels, 3), np.uint8)
-        picture = Picture.of(pixels, [0] * rows * columns, scale=[1, 1, 1], shift=[0, 0, 0])
-        units = tower.num_units(rows * columns)
-        encoding = Encoding(first_unit=0, end_unit=units, picture=picture, pages=[*range(tower.num_pages)])
+    for size in tower.slices.sizes if tower else ():
         before_each()
-        _run(runner, Plan(encodings=[encoding], token_pages=[[] for _ in limits.windows]))
+        side = tower and tower.side
+        _run(runner, blank_picture(limits, side or 1, side or size))
+
+
+def blank_picture(limits: Limits, rows: int, columns: int) -> Plan:
+    """A step in which the tower encodes all of a picture of so many tokens."""
+    tower = limits.tower
+    assert tower
+    pixels = np.zeros((rows * tower.token_pixels, columns * tower.token_pixels, 3), np.uint8)
+    picture = Picture.of(pixels, [0] * rows * columns, scale=[1, 1, 1], shift=[-1, -1, -1])
+    units = tower.num_units(rows * columns)
+    encoding = Encoding(first_unit=0, end_unit=units, picture=picture, pages=[*range(tower.num_pages)])
+    return Plan(encodings=[encoding], token_pages=[[] for _ in limits.windows])
 
 
 def _steps(shapes: Shapes) -> Iterator[tuple[list[int], Sampling]]:
