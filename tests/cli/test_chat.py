@@ -29,6 +29,7 @@ class Scripted(BaseHTTPRequestHandler):
     def do_POST(self):
         self.server.bodies.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
         text = body["messages"][-1]["content"]
+        text = text if isinstance(text, str) else text[-1]["text"]
         if text == "refuse":
             return self.answer(400, json.dumps({"error": {"message": "Too long.\x1b[2J"}}).encode())
         deltas = [{"reasoning": "Hm."}] * (text == "think") + [{"content": letter} for letter in text.upper()]
@@ -84,6 +85,15 @@ def test_piped_lines_are_a_conversation_and_only_answers_are_printed(scripted, c
     assert {body["model"] for body in scripted.bodies} == {"mine"}
 
 
+def test_a_picture_goes_with_the_next_message_and_stays_in_the_conversation(scripted, tmp_path, monkeypatch):
+    (path := tmp_path / "a b.jpg").write_bytes(b"hi")
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"one\ntwo\n/image '{path}' \n/image {path}\nthree\n"))
+    assert main(["chat", "--url", scripted.url, "--image", f"{scripted.url}/a.png"]) == 0
+    first, _, second, _, third = (message["content"] for message in scripted.bodies[-1]["messages"])
+    assert (first[0]["image_url"], first[1]["text"], second) == ({"url": f"{scripted.url}/a.png"}, "one", "two")
+    assert [each["image_url"]["url"] for each in third[:-1]] == ["data:image/jpeg;base64,aGk="] * 2
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -94,6 +104,7 @@ def test_piped_lines_are_a_conversation_and_only_answers_are_printed(scripted, c
         (["--url", "ftp://127.0.0.1:{closed}"], "--url must be like"),
         (["--url", "127.0.0.1:port"], "--url must be like"),
         (["-q", "refuse"], r"answered 400: Too long.\x1b[2J"),
+        (["--image", "missing.png"], "'missing.png' cannot be read: No such file"),
         (["-q", "fail"], "The core fell."),
         (["-q", "cut"], "hung up before"),
     ],

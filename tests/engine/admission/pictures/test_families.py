@@ -40,7 +40,7 @@ def processor_of(family, folder, monkeypatch):
     monkeypatch.setattr(kind, "check_argument_for_proper_class", lambda *_: None)
     options |= dict.fromkeys(set(kind.get_attributes()) - set(attributes))
     images = getattr(hf, files["preprocessor"]["image_processor_type"] + "Pil").from_pretrained(folder)
-    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder, pad_token="<|eos|>")
     if family == "gemma4":  # It insists on these.
         tokenizer.audio_token = tokenizer.boa_token = tokenizer.eoa_token = "<|audio|>"
     return kind(image_processor=images, tokenizer=tokenizer, **options)
