@@ -20,7 +20,7 @@ _COPIES_OF_THE_TARGETS = (".embed_tokens.", ".shared_head.head.")
 def read_mtp_layers(fields: Fields) -> range:
     """For `ModelConfig.mtp_layers`."""
     first = fields.size("num_hidden_layers")
-    count = fields.count("num_nextn_predict_layers")
+    count = max(fields.count("num_nextn_predict_layers"), fields.count("num_mtp_layers"))  # As published; as saved.
     if count > _MOST_MTP_LAYERS:
         raise StartupError(f"In config.json, num_nextn_predict_layers is {count:,}. The limit is {_MOST_MTP_LAYERS}.")
     return range(first, first + count)

@@ -19,6 +19,11 @@ HARMLESS = re.compile(
     r"pretraining_tp|^summary_|reorder_and_upcast_attn|rope_parameters|original_max_position_embeddings"
 )
 ADD_TENSORS = {"add_cross_attention"}
+# Nemotron-H's first weights, transformers' choice of kernels and precision, and its MTP layers, which are not loaded.
+OF_NEMOTRON = re.compile(
+    r"time_step_(min|max|floor)|rescale_prenorm|use_mamba_kernels|chunk_size|_overlap|ssm_cache_dtype|residual_in_fp32|"
+    r"^expand$|mamba_proj_bias|^mtp_|num_nextn|num_logits_to_keep"
+)
 
 
 def config_of(family):
@@ -34,6 +39,8 @@ def test_every_setting_that_transformers_has_is_read_refused_or_harmless(family)
     common = {field.name for field in dataclasses.fields(hf.PreTrainedConfig)}
     unread = {field.name for field in dataclasses.fields(theirs)} - common - fields.read - IDLE_VALUES.keys()
     in_use = {name for name in unread - ADD_TENSORS if getattr(theirs, name) is not None}
+    if family == "nemotron-h":
+        in_use = {name for name in in_use if not OF_NEMOTRON.search(name)}
     assert {name for name in in_use if not HARMLESS.search(name)} == set()
 
 
@@ -56,6 +63,7 @@ def test_every_family_is_in_the_grid():
         ("glm4.5", {"scoring_func": "softmax"}, "scoring_func"),
         ("glm4.5", {"n_group": 5}, "n_group"),
         ("gpt-oss", {"swiglu_limit": 10.0}, "swiglu_limit"),
+        ("gpt-oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"rope_parameters": {"sliding_attention": {"beta": 2}}}, "sliding_attention.beta"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),

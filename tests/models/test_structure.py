@@ -23,6 +23,7 @@ def test_a_key_that_config_json_leaves_out_means_what_it_does_to_transformers(fa
     model_type = family.MODEL_TYPES[0]
     full = hf.AutoConfig.for_model(model_type, **MENDED_DEFAULTS.get(model_type, {})).to_dict()
     is_size = ("vocab_size", "hidden_size", "intermediate_size", "_layers", "_heads", "_head_dim", "n_", "num_experts")
+    is_size += ("layers_block_type", "moe_latent_size")
     sizes = {key: value for key, value in full.items() if key.endswith(is_size) or key.startswith(is_size)}
     bare = {key: value for key, value in sizes.items() if key not in family.DEFAULTS}
     assert read_config(bare | {"model_type": full["model_type"]}) == read_config(full)

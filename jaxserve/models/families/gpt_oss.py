@@ -34,6 +34,7 @@ class GptOss(Decoder):
     @classmethod
     def read_config(cls, fields: Fields) -> ModelConfig:
         fields.require("swiglu_limit", 7.0)
+        fields.require("swiglu_alpha", 1.702)
         experts = ExpertsConfig.in_place_of_the_mlp(fields)
         return ModelConfig.from_fields(
             fields if fields.values.get("rope_parameters") else fields | {"rope_parameters": _YARN},

@@ -25,7 +25,7 @@ _MINISTRAL3_YARN = {
 
 class Mistral(Decoder):
     ARCHITECTURES = ["MistralForCausalLM", "MinistralForCausalLM", "Mistral3ForConditionalGeneration"]
-    MODEL_TYPES = ["mistral", "ministral"]
+    MODEL_TYPES = ["mistral", "ministral", "mistral3"]
     DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
 
     @classmethod
@@ -35,7 +35,7 @@ class Mistral(Decoder):
 
 class Ministral3(Decoder):
     ARCHITECTURES = ["Ministral3ForCausalLM", "Mistral3ForConditionalGeneration"]
-    MODEL_TYPES = ["ministral3"]
+    MODEL_TYPES = ["ministral3", "mistral3"]
     DEFAULTS = {"max_position_embeddings": 262144, "num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5}
 
     @classmethod
