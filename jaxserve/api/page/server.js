@@ -62,6 +62,7 @@ byId("unlock").onsubmit = async (event) => {
   byId("key").focus();
   byId("key").select();
   setText("key-problem", "");
+  setText("problem", "");
   try {
     await listModels(key);
   } catch (error) {
