@@ -26,6 +26,7 @@ from jaxserve.config import ServerArgs
 from jaxserve.protocol.messages import Adapter
 from tests.engines import TINY, flags, read_here, wait_until
 from tests.programs import program_that_ci_has
+from tests.tiny_vision import save_tiny_vision
 
 KEY = "secret"
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script><b>&amp;</b>"
@@ -347,6 +348,21 @@ def test_pictures_are_pasted_dropped_or_picked_and_a_large_one_is_shrunk(tab, ur
     tab.reload()
     expect(tab.locator(".question")).to_have_text("What is this?")
     expect(tab.locator(".note")).to_contain_text("too large to keep")
+
+
+@pytest.mark.exhaustive
+def test_a_model_that_sees_answers_a_pasted_picture_and_encodes_it_once_for_two_turns(tab, tmp_path):
+    save_tiny_vision("qwen3-vl", tmp_path)
+    with ServerProcess(str(tmp_path), flags(TINY)) as server:
+        visit(tab, server.url)
+        hand_over(tab, "paste", png(40, 30))
+        expect(tab.locator("#tray img")).to_be_visible()
+        for question in "", "And now?":
+            sent = say(tab, question, **saying("noise"))
+        assert [part["type"] for part in sent[0]] == ["image_url"] and sent[1:] == ["noise", "And now?"]
+        expect(tab.locator(".answer")).to_have_text(["noise"] * 2)
+        metrics = server.metrics()
+    assert (metrics["vllm:mm_cache_queries_total"], metrics["vllm:mm_cache_hits_total"]) == (2, 1)
 
 
 def test_the_figures_follow_the_server(page):
