@@ -102,3 +102,16 @@ def test_the_watchdogs_limit_follows_measured_steps_and_ignores_the_fronts_own_p
     now += 3600
     assert dog.tick() < 1
     assert watchdog.Watchdog(7).step_limit == 7
+
+
+@given(st.integers(1, 40), st.data())
+def test_a_stored_page_that_crashes_its_reader_gets_nobody_blamed(count, data):
+    requests = [FakeRequest([number], 1) for number in range(count)]
+    reader, blame = data.draw(st.sampled_from(requests)), Blame()
+    assert blame.after_crash(requests, Cause.CRASH) is None
+    num_crashes = 0
+    while trial := blame.next_trial():
+        if reader in trial and blame.may_read_store:
+            num_crashes += 1
+            assert blame.after_crash(trial, Cause.CRASH) is None
+    assert num_crashes == 1
