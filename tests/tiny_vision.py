@@ -73,6 +73,13 @@ def _gemma4_with_sight(*, is_large):
     return hf.Gemma4Config(text_config=text, vision_config=sight, **ids)
 
 
+def _gemma4_unified():
+    text = _gemma4(hf.Gemma4UnifiedTextConfig, **_GEMMA4_LARGE, vocab_size=VOCAB_SIZE)
+    sight = {"patch_size": 4, "mm_embed_dim": 40, "output_proj_dims": 40, "mm_posemb_size": 70}
+    ids = {"image_token_id": 300, "boi_token_id": 301, "eoi_token_id": 302}
+    return hf.Gemma4UnifiedConfig(text_config=text, vision_config=sight, **ids)
+
+
 def _mistral3():
     sight = _SIGLIP | {"model_type": "pixtral", "image_size": 64, "hidden_act": "silu"}
     text = hf.MistralConfig(**_TEXT, sliding_window=None)
@@ -137,11 +144,13 @@ FAMILIES = {
     "mistral3": (_mistral3, _MISTRAL3_FILES),
     "smolvlm": (_smolvlm, _SMOLVLM_FILES),
 }
+TOWERS = FAMILIES | {"gemma4-unified": (_gemma4_unified, _GEMMA4_FILES)}
+"""With one whose own processor needs torchvision. It resizes as Gemma 4's does."""
 
 
 def save_tiny_vision(family, folder, *, seed=0):
     """Returns transformers' model."""
-    make_config, files = FAMILIES[family]
+    make_config, files = TOWERS[family]
 
     def make_model(config):
         options = {"attn_implementation": "eager", "experts_implementation": "eager"}

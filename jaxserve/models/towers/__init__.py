@@ -6,6 +6,7 @@ from jaxserve.errors import StartupError, brief
 from jaxserve.models.config import Fields, ModelConfig
 from jaxserve.models.towers.config import Sources, TowerConfig
 from jaxserve.models.towers.gemma4 import Gemma4Tower
+from jaxserve.models.towers.gemma4_unified import Gemma4UnifiedTower
 from jaxserve.models.towers.pixtral import PixtralTower
 from jaxserve.models.towers.qwen import Qwen3Tower, Qwen25Tower, Qwen35Tower
 from jaxserve.models.towers.siglip import Gemma3Tower, SmolVlmTower
@@ -13,7 +14,7 @@ from jaxserve.models.towers.tower import Tower
 
 TOWERS: tuple[type[Tower], ...] = (
     *(Qwen25Tower, Qwen3Tower, Qwen35Tower),
-    *(Gemma3Tower, Gemma4Tower, PixtralTower, SmolVlmTower),
+    *(Gemma3Tower, Gemma4Tower, Gemma4UnifiedTower, PixtralTower, SmolVlmTower),
 )
 
 

@@ -73,7 +73,8 @@ class Tower(nnx.Module):
         self.config = config
         self.layout = replace(layout, adapter_slots=0)
         root = Scope(config=config.layers, layout=self.layout, schemes=only_if_stored_so)
-        self.layers = self.make_layers(replace(root / self.LAYER, layers=tuple(range(len(config.layers.layers)))))
+        numbers = tuple(range(len(config.layers.layers)))
+        self.layers = self.make_layers(replace(root / self.LAYER, layers=numbers)) if numbers else None
         self.make_ends(root)
 
     def make_layers(self, scope: Scope) -> TowerLayer:
@@ -119,6 +120,7 @@ class Tower(nnx.Module):
         return self._hand_on(memory, part, self.embed(pixels, part), 0)
 
     def advance(self, memory: PictureMemory, part: Slice, layer: Int[Array, ""]) -> PictureMemory:
+        assert self.layers
         sizes = self.config.layers
         sees_all = jnp.asarray(np.isin(np.arange(len(sizes.layers)), self.config.full_layers))[layer]
         starts, key_spans = part.runs(sees_all)
@@ -151,12 +153,14 @@ class Tower(nnx.Module):
 
     def _hand_on(self, memory: PictureMemory, part: Slice, hidden: Hidden, layer: Entry) -> PictureMemory:
         """Keep what `layer` needs of this slice. After the last layer, no row is real."""
+        memory = memory._replace(hidden=_with_rows(memory.hidden, hidden, part.first_patch))
+        if not self.layers:
+            return memory
         last = len(self.config.layers.layers) - 1
         rows = Rows(jnp.where(layer <= last, part.num_real * part.merge**2, 0))
         queries, keys, values = self.layers.project(hidden, jnp.minimum(layer, last), rows, self.rotation(part))
         in_own_half = part.first_patch + layer % 2 * len(memory.hidden)
         return memory._replace(
-            hidden=_with_rows(memory.hidden, hidden, part.first_patch),
             queries=_with_rows(memory.queries, queries, part.first_patch),
             keys=_with_rows(memory.keys, keys, in_own_half),
             values=_with_rows(memory.values, values, in_own_half),

@@ -5,6 +5,8 @@ the tower, which works on one picture at a time and for a bounded part of each s
 tokens there are dispatched, and they stay cached under the picture's digest until another needs the room.
 """
 
+import itertools
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -44,6 +46,8 @@ class Pictures:
         self.pool = PagePool(limits.tower.num_pages if limits.tower else 0)
         self._held: dict[Sequence, dict[Placed, list[int]]] = {}
         self._job: _Job | None = None
+        self._tokens_per_weight_read = limits.tokens_per_weight_read
+        self._clock = itertools.count(1)
 
     def encode(self, running: list[Sequence], max_tokens: int) -> TowerStep:
         """Get hold of the pictures that lie within a step's reach, for each sequence in its turn."""
@@ -51,16 +55,18 @@ class Pictures:
         if not self._tower:
             return step
         wanting = [each for each in running if each.pictures and each.num_dispatched < each.pictures.end]
-        share = _SHARE_BESIDE_STREAMS if wanting and any(each.is_streaming for each in running) else 1
-        most_work = share * max_tokens * self._tower.text_token_work
+        if not wanting:
+            return step
+        most_work = self._allowance(running, max_tokens) * self._tower.text_token_work
         self._carry_on(step, most_work)
-        for sequence in wanting:
+        for sequence in _in_turn(wanting, running):
             held = self._held.setdefault(sequence, {})
             for placed in _ahead_of(sequence, max_tokens):
                 if placed not in held and not self._hold_cached(sequence, placed) and not self._job:
                     if len(placed.page_keys) > self.pool.num_available:
                         return step  # Later sequences would only keep it waiting longer.
                     self._job = _Job(sequence, placed, [self.pool.allocate() for _ in placed.page_keys])
+                    sequence.last_tower_turn = next(self._clock)
                     self._carry_on(step, most_work)
                 if placed not in held:
                     break
@@ -140,6 +146,14 @@ class Pictures:
             self.pool.release(self._job.pages)
             self._job = None
 
+    def _allowance(self, running: list[Sequence], max_tokens: int) -> float:
+        """How long the tower may take, in tokens of text. Among tenants, that is as long as the lightest's own step."""
+        demands: Counter[str] = Counter()
+        for sequence in running:
+            demands[sequence.tenant] += sequence.backlog
+        allowance = max_tokens * (_SHARE_BESIDE_STREAMS if any(each.is_streaming for each in running) else 1)
+        return min(allowance, self._tokens_per_weight_read + min(demands.values())) if len(demands) > 1 else allowance
+
     def _hold_cached(self, sequence: Sequence, placed: Placed) -> bool:
         keys = placed.page_keys
         if any(self.pool.find(key) is None for key in keys):
@@ -172,6 +186,14 @@ class Pictures:
             self._held[job.sequence][job.placed] = job.pages
             self._job = None
             step.num_finished += 1
+
+
+def _in_turn(wanting: list[Sequence], running: list[Sequence]) -> list[Sequence]:
+    """By priority, then the tenant that has waited longest for the tower, and then as they are."""
+    last_turns: dict[str, int] = {}
+    for sequence in running:
+        last_turns[sequence.tenant] = max(last_turns.get(sequence.tenant, 0), sequence.last_tower_turn)
+    return sorted(wanting, key=lambda sequence: (sequence.priority, last_turns[sequence.tenant]))
 
 
 def _ahead_of(sequence: Sequence, count: int) -> list[Placed]:

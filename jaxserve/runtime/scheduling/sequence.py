@@ -41,6 +41,8 @@ class Sequence:
     digests: list[bytes] = field(default_factory=list)
     last_turn: int = 0
     """When it last had part of a step that its tenant could not have all of."""
+    last_tower_turn: int = 0
+    """When the tower last began on one of its pictures."""
     may_sample_up_to: int = sys.maxsize
     """While it has more tokens than this, it waits for its grammar's mask, and its last token is not computed."""
     drafter: Drafter | None = None

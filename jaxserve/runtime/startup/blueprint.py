@@ -175,9 +175,9 @@ class Blueprint:
         """A model whose tower cannot be served still serves text."""
         if self.pooler or not self.args.picture_limit or "vision_config" not in given:
             return self
-        nested = self.files.read_json("processor_config.json").get("image_processor")
-        stored = nested if isinstance(nested, dict) else self.files.read_json("preprocessor_config.json")
         try:
+            nested = self.files.read_json("processor_config.json").get("image_processor")
+            stored = nested if isinstance(nested, dict) else self.files.read_json("preprocessor_config.json")
             tower = read_tower(given, self.config, [self.args.mm_processor_kwargs or {}, stored])
         except StartupError as error:
             return replace(self, why_no_tower=str(error))

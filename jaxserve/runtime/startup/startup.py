@@ -242,7 +242,8 @@ def _size_pool(
     page_bytes = sizing.bytes_per_device([each.cache.pool for each in programs])
     if memory and not (args.num_gpu_blocks_override or args.kv_cache_memory_bytes):
         names = [f"forward_{limits.token_buckets.sizes[-1]}", f"sample_full_{limits.row_buckets.sizes[-1]}"]
-        names += [f"tower_advance_{limits.tower.slices.sizes[-1]}"] if limits.tower else []
+        if limits.tower:  # Its second stage is a layer, if it has any.
+            names.append(f"tower_{limits.tower.stages[1].program}_{limits.tower.slices.sizes[-1]}")
         largest = compile_all({name: programs[0].lowerings()[name] for name in names}, lambda: None)
         resident = sizing.bytes_per_device((served.weights, [each.state for each in programs]))
         working = sizing.working_bytes(list(largest.values())) + sizing.transit_bytes(limits)

@@ -44,7 +44,7 @@ def with_tower(shapes: Shapes, model: Decoder, tower: Tower) -> Shapes:
 def _stages(tower: Tower) -> tuple[Stage, ...]:
     config, sizes = tower.config, tower.config.layers
     patches = config.merge**2
-    layer_work = patches * _flops_of(tower.layers)
+    layer_work = patches * _flops_of(tower.layers or tower)
     pair_work = 4 * sizes.num_heads * sizes.head_dim * patches**2 * tower.layout.backend.defaults.tower_pair_cost
     # These two are rough, and small beside the layers.
     begin_work = layer_work // 2

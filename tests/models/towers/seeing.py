@@ -5,11 +5,13 @@ from itertools import count
 
 import numpy as np
 import torch
+import transformers as hf
+from msgspec.structs import replace
 from PIL import Image
 from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-from jaxserve.protocol.messages import Add, Sampling, SequenceState
+from jaxserve.protocol.messages import Add, Sampling, SequenceState, pack_bias
 from jaxserve.protocol.prompt_parts import Picture, Tokens, token_ids_of
 from jaxserve.runtime.scheduling.scheduler import Scheduler
 from tests.engines import random_prompts
@@ -56,6 +58,7 @@ class BareCore:
             outcomes[number] = Outcome()
             state = SequenceState(id=number, noise_key=0, prompt_logprobs=0 if scores_prompts else None)
             options = Sampling(max_tokens=max_tokens, knobs={"temperature": 0}, logprobs=0, **sampling)
+            options = replace(options, logit_bias=pack_bias({IMAGE_ID: -100}))  # transformers would want a picture.
             self.scheduler.add(Add(prompt, options, [state]))
         in_flight = None
         while (step := self.scheduler.plan()) or in_flight:
@@ -88,8 +91,6 @@ class BareCore:
 def expected_logprobs(model, prompt, output):
     """transformers', of every token but the first."""
     ids = torch.tensor([token_ids_of(prompt) + output])
-    # What the model generates is text, even if it is a placeholder.
-    assert IMAGE_ID not in output
     pictures = [part for part in prompt if isinstance(part, Picture)]
     inputs = _picture_inputs(model.config, pictures, (ids == IMAGE_ID).long()) if pictures else {}
     logprobs = model(input_ids=ids, **inputs).logits[0, :-1].log_softmax(-1)
@@ -114,6 +115,14 @@ def _picture_inputs(config, pictures, is_picture):
     if config.model_type == "gemma4":
         made = Gemma4ImageProcessorPil()(**options, max_soft_tokens=70)
         return {name: made[name] for name in ("pixel_values", "image_position_ids")} | {"mm_token_type_ids": is_picture}
+    if config.model_type == "gemma4_unified":
+        made = Gemma4ImageProcessorPil()(**options | {"patch_size": 12}, pooling_kernel_size=1, max_soft_tokens=70)
+        # These are the masks that `generate` makes. Left to itself, `forward` makes others.
+        blank = torch.zeros(*is_picture.shape, 1)
+        masks = hf.Gemma4UnifiedForConditionalGeneration.create_masks_for_generate(
+            config, blank, None, None, torch.arange(blank.shape[1])[None], mm_token_type_ids=is_picture
+        )
+        return {name: made[name] for name in ("pixel_values", "image_position_ids")} | {"attention_mask": masks}
     sizes = np.array([array.shape[:2] for array in arrays])
     pixels = torch.zeros(len(arrays), 3, *sizes.max(0))
     for padded, array in zip(pixels, arrays, strict=True):

@@ -8,10 +8,10 @@ from jaxserve.models import backend
 from jaxserve.protocol.prompt_parts import Tokens
 from tests.models.encoders.bare_core import start
 from tests.models.towers.seeing import BareCore, assert_as_in_transformers, picture, text
-from tests.tiny_vision import FAMILIES, save_tiny_vision
+from tests.tiny_vision import TOWERS, save_tiny_vision
 
 OPTIONS = {"dtype": "float32", "max_num_batched_tokens": 24, "max_num_seqs": 4}
-IN_CI = {(family, 1, "auto") for family in FAMILIES} - {("qwen3-vl", 1, "auto")}
+IN_CI = {(family, 1, "auto") for family in TOWERS} - {("qwen3-vl", 1, "auto")}
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,7 @@ def small_slices(quick_cores, monkeypatch):
         pytest.param(
             family, devices, kernels, marks=[pytest.mark.exhaustive] * ((family, devices, kernels) not in IN_CI)
         )
-        for family in FAMILIES
+        for family in TOWERS
         for devices, kernels in [(1, "auto"), (2, "auto"), (2, "xla")]
     ],
 )

@@ -39,6 +39,7 @@ class Variant:
     window: int | None = None
     softcap: int | None = None
     sinks: int = 0
+    two_way: int = 0
     float16: int = 0
     fp8: int = 0
     wgmma: int = 1
@@ -65,6 +66,7 @@ def lower(sm, variant):
         page_table=array(256, 8192),
         num_sequences=array(),
         num_decodes=array(),
+        two_way=array(sequences, 2) if variant.two_way else None,
     )
     kinds = {"fp8": variant.fp8, "latent": bool(variant.value_dim), "wgmma": variant.wgmma}
     tiles = default_tiles(compute_capability=sm, head_dim=variant.head_dim, **kinds)

@@ -11,6 +11,18 @@ from tests.gpu_support import reset_interpreter
 from tests.pallas_kernels.attention.attention_cases import build_case
 from tests.pallas_kernels.attention.test_attention_gpu import CP_ASYNC, SPLIT, TMA, UNOPTIMISED, WGMMA, attend
 from tests.pallas_kernels.attention.test_attention_gpu import pytestmark as pytestmark
+from tests.processes import needs_cuda_plugin, report_of
+
+
+@needs_cuda_plugin
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("sm", [80, 86, 90, 100, 120])
+def test_it_spills_no_registers_with_gemmas_heads(sm):
+    variants = [f"head_dim={size},group=2,window=1024,two_way=1" for size in (128, 256)]
+    for report in report_of("tests.pallas_kernels.attention.compile_attention_gpu", sm, *variants).values():
+        assert report["spilled_bytes"]
+        assert not any(report["spilled_bytes"])
+        assert not report["warnings"]
 
 
 @pytest.mark.parametrize(

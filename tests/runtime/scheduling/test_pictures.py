@@ -144,6 +144,17 @@ def test_a_stream_gets_a_token_in_every_step_while_a_large_picture_is_encoded_in
         assert step.tower.work <= STEP * TOKEN_WORK / 2
 
 
+def test_a_tenant_with_many_pictures_keeps_neither_the_tower_nor_the_steps_from_another():
+    rig = Rig(limits_for())
+    rig.add([Tokens([1])], max_tokens=100, tenant="light")
+    rig.add([picture(2, shade) for shade in range(4)], tenant="heavy")
+    rig.step()
+    rig.add([picture(2, 9)], tenant="light")
+    rig.finish()
+    assert rig.encoded.index(picture(2, 9)) == 1
+    assert max(step.tower.work for step in rig.steps) <= 5 * TOKEN_WORK
+
+
 def test_a_picture_is_encoded_once_until_others_have_taken_its_room():
     rig = Rig(limits_for())
     first, second, third = (picture(5, shade) for shade in range(3))
