@@ -46,8 +46,8 @@ def _stages(tower: Tower) -> tuple[Stage, ...]:
     patches = config.merge**2
     layer_work = patches * _flops_of(tower.layers or tower)
     pair_work = 4 * sizes.num_heads * sizes.head_dim * patches**2 * tower.layout.backend.defaults.tower_pair_cost
-    # These two are rough, and small beside the layers.
-    begin_work = layer_work // 2
+    # These two are rough, and small beside all the layers.
+    begin_work = 2 * layer_work  # The first writes to memory are slow.
     merge_work = 2 * patches * sizes.hidden_size * (patches * sizes.hidden_size + config.output_size)
     stages = [Stage("begin", 0, begin_work)]
     for layer in range(len(sizes.layers)):
