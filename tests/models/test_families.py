@@ -74,10 +74,10 @@ def test_a_family_serves_an_adapter_beside_its_base(family, tmp_path):
 
 
 def linear_modules_of_layers(model):
+    """Except the output of a Mamba layer, which peft refuses to adapt."""
     is_linear = torch.nn.Linear | hf.pytorch_utils.Conv1D
-    return [
-        name for name, module in model.named_modules() if isinstance(module, is_linear) and re.search(r"\.\d", name)
-    ]
+    names = [name for name, module in model.named_modules() if isinstance(module, is_linear)]
+    return [name for name in names if re.search(r"\.\d", name) and not name.endswith(".mixer.out_proj")]
 
 
 @pytest.mark.exhaustive

@@ -1,5 +1,6 @@
-"""The configs and tensor names of published models. published/README.md says where each came from."""
+"""The configs and tensors of published models. published/README.md says where each came from."""
 
+import itertools
 import json
 import re
 
@@ -8,6 +9,9 @@ import numpy as np
 import pytest
 
 from jaxserve import EngineArgs
+from jaxserve.checkpoints import tensor_files
+from jaxserve.checkpoints.accounting import account_for_every_tensor
+from jaxserve.checkpoints.tensors import Tensor
 from jaxserve.files.model_files import ModelFiles
 from jaxserve.models.backend import CPU, Backend
 from jaxserve.models.layers.linear import Matrices
@@ -17,54 +21,69 @@ from jaxserve.runtime.startup.blueprint import Blueprint
 from tests.runtime.compiled_steps import PUBLISHED, folder_for
 
 NAMES = sorted({path.stem for path in PUBLISHED.glob("*.json")} - {"glm-4-9b-chatglm"})
+LISTS = {path.stem: path.read_text().splitlines() for path in sorted(PUBLISHED.glob("tensors/*.txt"))}
+WITH_SHAPES = [name for name, lines in LISTS.items() if " " in lines[0]]
+WITH_MTP = "deepseek-v3", "glm-4.5-fp8", "qwen3-next-80b", "qwen3.5-27b", "qwen3.5-35b-a3b"
+LONGEST = "deepseek-v3", "glm-4.5-fp8", "kimi-k2", "minimax-m2.5-fp8", "qwen3-235b-a22b-fp8", "qwen3-next-80b"
 
 
-def read(name, tmp_path):
+def read(name, tmp_path, **options):
     folder = folder_for(name, tmp_path)
-    return Blueprint.read(EngineArgs(model=folder), ModelFiles(folder))
+    return Blueprint.read(EngineArgs(model=folder, **options), ModelFiles(folder))
+
+
+def build(blueprint):
+    return blueprint.build(make_mesh(jax.devices()[:1]), Backend.of(CPU))
+
+
+def numbers_in(spans):
+    for span in spans.split(","):
+        first, _, last = span.partition("-")
+        yield from range(int(first), int(last or first) + 1)
 
 
 def published_tensors(name):
-    """Each line has a name, in which {0-2,5} stands for layers, and may have a shape."""
-    for line in (PUBLISHED / f"tensors/{name}.txt").read_text().splitlines():
-        pattern, _, sizes = line.partition(" ")
+    for line in LISTS[name]:
+        pattern, _, about = line.partition(" ")
+        kind, _, sizes = about.partition(" ")
         shape = tuple(map(int, sizes.split("x"))) if sizes else ()
-        before, layers, after = re.fullmatch(r"([^{]*)(?:\{(.*)\})?(.*)", pattern).groups()
-        if not layers:
-            yield pattern, shape
-        for span in layers.split(",") if layers else ():
-            first, _, last = span.partition("-")
-            yield from ((f"{before}{layer}{after}", shape) for layer in range(int(first), int(last or first) + 1))
+        template = re.sub(r"\{.*?\}", "{}", pattern)
+        for numbers in itertools.product(*map(numbers_in, re.findall(r"\{(.*?)\}", pattern))):
+            yield Tensor(template.format(*numbers), kind, shape, fetch=None)
 
 
-def wanted_tensors(model):
-    wanted = {}
+def wanted_names(model):
     for module in *find_modules(model, Vector), *find_modules(model, Matrices):
-        is_vector = isinstance(module, Vector)
         scope = module.source.scope
-        for part in module.source.parts:
-            for entry in np.ndindex(scope.stack_shape):
-                name = scope.resolve(part.name, entry) + ("" if is_vector else ".weight")
-                wanted[name] = (part.size, *module.row_shape) if is_vector else (part.size, module.num_inputs)
-    return wanted
+        for part, entry in itertools.product(module.source.parts, np.ndindex(scope.stack_shape)):
+            yield scope.resolve(part.name, entry) + ("" if isinstance(module, Vector) else ".weight")
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_published_config_is_accepted(name, tmp_path):
-    assert json.loads((PUBLISHED / f"{name}.json").read_text())["architectures"][0] in (
-        read(name, tmp_path).family.ARCHITECTURES
-    )
+def test_a_published_config_is_accepted_with_any_tower_that_it_has(name, tmp_path):
+    given, blueprint = json.loads((PUBLISHED / f"{name}.json").read_text()), read(name, tmp_path)
+    assert given["architectures"][0] in blueprint.family.ARCHITECTURES
+    assert bool(blueprint.config.tower) == ("vision_config" in given), blueprint.why_no_tower
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in PUBLISHED.glob("tensors/*.txt")))
-def test_a_model_wants_exactly_the_tensors_that_were_published(name, tmp_path):
-    blueprint = read(name, tmp_path)
-    model = blueprint.build(make_mesh(jax.devices()[:1]), Backend.of(CPU))
-    wanted = wanted_tensors(model)
-    found = set()
-    for tensor, shape in published_tensors(name):
-        ours = model.name_of(tensor, model.config)
-        for viewed, view in model.views(ours, shape).items() if ours else ():
-            found.add(viewed)
-            assert not shape or view.of(np.broadcast_to(False, shape)).shape == wanted[viewed]
-    assert found == wanted.keys()
+@pytest.mark.parametrize("name", [name for name in LISTS if name not in WITH_SHAPES])
+def test_a_model_wants_exactly_the_names_that_were_published(name, tmp_path):
+    model = build(read(name, tmp_path))
+    ours = filter(None, (model.name_of(tensor.name, model.config) for tensor in published_tensors(name)))
+    assert {viewed for tensor in ours for viewed in model.views_of(tensor, (), model.config)} == {*wanted_names(model)}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name in LONGEST)) for name in WITH_SHAPES]
+)
+def test_the_loader_accepts_the_names_types_and_shapes_that_were_published(name, tmp_path, monkeypatch):
+    def stored_tensors(files, is_wanted):
+        return (tensor for tensor in published_tensors(name) if is_wanted(tensor.name))
+
+    monkeypatch.setattr(tensor_files, "stored_tensors", stored_tensors)
+    drafts = {"method": "mtp"} if name in WITH_MTP else None
+    for blueprint in read(name, tmp_path, speculative_config=drafts).with_draft:
+        tensors = blueprint.open_tensors()
+        model = build(blueprint.knowing(tensors))
+        account_for_every_tensor(model, tensors)
+        assert model.config.tower == blueprint.config.tower
