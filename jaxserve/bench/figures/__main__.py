@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxserve
-from jaxserve.bench.figures import embedding, features, large_inputs, outliving, resilience, speed
+from jaxserve.bench.figures import embedding, features, large_inputs, outliving, pictures, resilience, speed
 from jaxserve.bench.figures.harness import Rows, Setup
 
 PAGE = Path(jaxserve.__file__).parents[1] / "docs/reference/performance.md"
@@ -20,7 +20,7 @@ HEADER = "| Name | Measure | Result |\n|---|---|---|\n"
 
 FIGURES = {
     name: function
-    for module in (speed, outliving, resilience, features, large_inputs, embedding)
+    for module in (speed, outliving, resilience, features, large_inputs, embedding, pictures)
     for name, function in inspect.getmembers(module, inspect.isfunction)
     if function.__module__ == module.__name__ and not name.startswith("_")
 }
