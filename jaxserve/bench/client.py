@@ -6,6 +6,7 @@ import resource
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -35,11 +36,13 @@ def open_session(
     headers: Mapping[str, str] | None = None,
     verifies_tls: bool = True,
     silence_seconds: float = 600,
+    traces: list[aiohttp.TraceConfig] | None = None,
 ) -> aiohttp.ClientSession:
     session = aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2, ssl=verifies_tls),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=silence_seconds),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        trace_configs=traces,
     )
     session.headers.update(headers or {})
     return session
@@ -78,7 +81,11 @@ class Address:
 
     def open(self) -> aiohttp.ClientSession:
         key = self.api_key and self.api_key.strip()
-        return open_session(key, headers=self.headers, verifies_tls=self.verifies_tls, silence_seconds=_QUEUE_SECONDS)
+        trace = aiohttp.TraceConfig()
+        trace.on_connection_reuseconn.append(_note_reuse)
+        return open_session(
+            key, headers=self.headers, verifies_tls=self.verifies_tls, silence_seconds=_QUEUE_SECONDS, traces=[trace]
+        )
 
     def hide(self, text: str) -> str:
         """A server may quote the key that it refuses."""
@@ -92,6 +99,25 @@ class Address:
         if isinstance(error, LookupError | TypeError | AttributeError):
             return f"The reply is not in OpenAI's form ({type(error).__name__}: {self.hide(str(error))[:100]})."
         return self.hide(str(error) or type(error).__name__)[:400]
+
+
+async def _note_reuse(_: aiohttp.ClientSession, context: SimpleNamespace, __: Any) -> None:
+    if attempt := context.trace_request_ctx:
+        attempt.is_on_used_connection = True
+
+
+async def request(session: aiohttp.ClientSession, method: str, url: str, **options: Any) -> aiohttp.ClientResponse:
+    """A server may close a connection between requests, as llama.cpp does after each stream, and that is no failure.
+
+    So a session from `Address.open` sends a request again if a used connection drops it unanswered.
+    """
+    while True:
+        attempt: Any = SimpleNamespace(is_on_used_connection=False)
+        try:
+            return await session.request(method, url, trace_request_ctx=attempt, **options)
+        except (aiohttp.ServerDisconnectedError, OSError) as error:
+            if isinstance(error, TimeoutError) or not attempt.is_on_used_connection:
+                raise
 
 
 async def model_card(session: aiohttp.ClientSession, address: Address, model: str | None) -> Json:
@@ -168,7 +194,7 @@ async def send(
         return route.take(stream, event)
 
     try:
-        async with session.post(url, json=body, headers=headers) as response:
+        async with await request(session, "POST", url, json=body, headers=headers) as response:
             stream.status = response.status
             await _check_status(response)
             if route.generates:

@@ -134,7 +134,7 @@ async def connect(
 
         async def metrics() -> Metrics | None:
             try:
-                async with session.get(f"{address.base}/metrics") as response:
+                async with await client.request(session, "GET", f"{address.base}/metrics") as response:
                     text = await response.text(errors="replace")
                 return Metrics(text) if "vllm:" in text else None
             except client.FAILURES:

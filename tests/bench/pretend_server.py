@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import socket
 import sys
 import threading
 from contextlib import contextmanager
@@ -9,6 +10,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Like llama.cpp's, it lets a client expect to use a connection again, and then hangs up."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        self.handle_one_request()
+        self.rfile.readline()
+
     def do_GET(self):
         if self.is_let_in():
             self.reply(
@@ -20,7 +30,10 @@ class Handler(BaseHTTPRequestHandler):
         if not self.is_let_in():
             return
         self.server.calls.append({"path": self.path, "headers": self.headers, **body})
-        self.reply(*self.server.answer(body))
+        if reply := self.server.answer(body):
+            self.reply(*reply)
+        else:
+            self.connection.shutdown(socket.SHUT_RDWR)
 
     def is_let_in(self):
         given = self.headers.get("Authorization", "")
@@ -31,6 +44,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def reply(self, status, text):
         self.send_response(status)
+        self.send_header("Content-Length", str(len(text.encode())))
         self.end_headers()
         self.wfile.write(text.encode())
 

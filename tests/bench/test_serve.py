@@ -223,6 +223,12 @@ def test_a_reply_of_another_shape_fails_its_request_alone(pretend, text):
     assert (saved["completed"], saved["failed"]) == (1, 1)
 
 
+def test_a_request_that_a_new_connection_drops_fails_and_is_not_sent_again(pretend):
+    pretend.answer = lambda body: None if len(pretend.calls) == 2 else answer(body)
+    saved = serve(pretend, "--num-prompts 3 --max-concurrency 1", 1)
+    assert (saved["errors"], len(pretend.calls)) == (["Server disconnected", "", ""], 4)
+
+
 def test_results_are_appended_to_a_file_that_vllm_began(pretend):
     Path("all.json").write_text('{"completed": 9}')
     for count in "1", "2":

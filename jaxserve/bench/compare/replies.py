@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
+from jaxserve.bench import client
 from jaxserve.bench.client import FAILURES, Address, model_card, read_json
 from jaxserve.bench.routes import CHAT, COMPLETIONS, Json
 from jaxserve.bench.workloads import Job, as_messages
@@ -82,7 +83,7 @@ async def ask(
     async def send(session: aiohttp.ClientSession, address: Address, model: str, request: Request) -> Reply:
         url, status = address.base + (CHAT if request.is_chat else COMPLETIONS).path, 0
         try:
-            async with places, session.post(url, json=request.body(model)) as response:
+            async with places, await client.request(session, "POST", url, json=request.body(model)) as response:
                 status = response.status
                 return read_reply(await read_json(response))
         except FAILURES as error:

@@ -63,10 +63,10 @@ async def bench_serve(given: Given, address: Address) -> Report:
                 run = await timed_run(counted, jobs, concurrency=pace.concurrency, arrivals=pace.arrivals)
 
         result = traffic(pace) | results.figures(run, wanted, probes)
-        print("\n".join(results.printed(result, wanted)), flush=True)
         if file:
             file.write(result | (results.each_request(run.streams) if file.is_detailed else {}))
             print(f"Saved {file.path}", file=sys.stderr)
+        print("\n".join(results.printed(result, wanted)), flush=True)
         report = run.report(Goal.of(wanted.limits))
         report.peaks = None if skips_peaks else await peaks_of(target)
     if report.device_use or report.errors:
