@@ -18,14 +18,9 @@ DEPLOYMENTS = {
 
 
 @needs_cuda_plugin
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("name", "bucket"),
-    [
-        ("xlm-roberta", 8192),
-        pytest.param("mpnet", 8192, marks=pytest.mark.exhaustive),
-        pytest.param("modernbert", 8192, marks=pytest.mark.exhaustive),
-        pytest.param("qwen3", 32768, marks=pytest.mark.exhaustive),
-    ],
+    ("name", "bucket"), [("xlm-roberta", 8192), ("mpnet", 8192), ("modernbert", 8192), ("qwen3", 32768)]
 )
 def test_the_largest_step_compiles_within_the_memory_that_was_planned(name, bucket, tmp_path):
     config, sm, gpu, *flags = DEPLOYMENTS[name]
