@@ -71,7 +71,9 @@ class Tower(nnx.Module):
             return schemes(module, keep_unquantised=True)
 
         self.config = config
-        self.layout = replace(layout, adapter_slots=0)
+        # Some towers' activations outgrow float16.
+        dtype = jnp.bfloat16 if layout.dtype == jnp.float16 else layout.dtype
+        self.layout = replace(layout, dtype=dtype, adapter_slots=0)
         root = Scope(config=config.layers, layout=self.layout, schemes=only_if_stored_so)
         numbers = tuple(range(len(config.layers.layers)))
         self.layers = self.make_layers(replace(root / self.LAYER, layers=numbers)) if numbers else None

@@ -15,8 +15,8 @@ from jaxserve.runtime.startup.blueprint import Blueprint
 from jaxserve.training import load_model, save_checkpoint
 from tests.adapters import save_adapter
 from tests.models.encoders.bare_core import start
-from tests.models.towers.seeing import BareCore, assert_as_in_transformers, picture, text
-from tests.tiny_vision import save_tiny_vision
+from tests.models.towers.seeing import BareCore, assert_as_in_transformers, expected_logprobs, picture, text
+from tests.tiny_vision import TOWERS, save_tiny_vision
 
 pytestmark = pytest.mark.usefixtures("quick_cores")
 exhaustive = pytest.mark.exhaustive
@@ -122,6 +122,37 @@ def test_a_published_checkpoints_tensors_are_those_that_transformers_now_saves(f
     expected = read()
     rewrite(tmp_path, lambda tensors: dict(as_published(*each) for each in tensors.items()))
     assert read() == expected
+
+
+def test_the_flat_config_that_qwen_2_5_vl_was_published_with_means_the_same(tmp_path):
+    TOWERS["qwen2.5-vl"][0]().save_pretrained(tmp_path)
+    patch_config(tmp_path, architectures=["Qwen2_5_VLForConditionalGeneration"])
+
+    def read():
+        return Blueprint.read(EngineArgs(str(tmp_path)), ModelFiles.find(str(tmp_path))).config
+
+    expected = read()
+    text_config = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    rope = text_config.pop("rope_parameters")
+    scaling = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+    flat = text_config | {"model_type": "qwen2_5_vl", "rope_theta": rope["rope_theta"], "rope_scaling": scaling}
+    patch_config(tmp_path, text_config=None, **flat)
+    assert read() == expected
+    assert expected.tower.rope_axes == (0, 1, 1, 2)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=exhaustive)])
+def test_in_16_bits_a_tower_is_near_transformers_and_gives_the_same_bits_in_any_step(dtype, tmp_path):
+    model = save_tiny_vision("qwen2.5-vl", tmp_path)
+    device = start(tmp_path, **OPTIONS | {"dtype": dtype})
+    prompt = [text(9), picture(device, 9, 11), text(5)]
+    [alone] = BareCore(device).run([prompt], scores_prompts=True)
+    errors = expected_logprobs(model, prompt, alone.tokens) - (alone.prompt_logprobs + alone.logprobs)
+    assert abs(errors).mean() < 0.05
+    core = BareCore(device)
+    core.scheduler.max_step_tokens = 7
+    _, in_a_crowd = core.run([[picture(device, 4, 3, seed=1)], prompt], scores_prompts=True)
+    assert in_a_crowd == alone or not device.ready.info.has_equal_bits
 
 
 def test_a_tower_comes_through_convert(tmp_path):
