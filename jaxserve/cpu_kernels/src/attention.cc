@@ -445,26 +445,12 @@ class Attention : Operands {
 
 Problem attention(Call call) {
   // The pool is changed in place: XLA gives it the same memory as the second result.
-  Operands operands = {call.argument(),
-                       call.argument(),
-                       call.argument(),
-                       call.argument(),
-                       call.scalar_argument(),
-                       call.argument(),
-                       call.argument(),
-                       call.argument(),
-                       call.argument(),
-                       call.scalar_argument(),
-                       call.scalar_argument(),
-                       call.argument(),
-                       call.argument(),
-                       call.result(),
-                       call.real("scale"),
-                       call.real("softcap"),
-                       call.integer("window"),
-                       call.integer("planes"),
-                       call.integer("kv_heads"),
-                       call.integer("pool_head_dim")};
+  Operands operands = {
+      call.argument(),        call.argument(),        call.argument(),          call.argument(),
+      call.scalar_argument(), call.argument(),        call.argument(),          call.argument(),
+      call.argument(),        call.scalar_argument(), call.scalar_argument(),   call.argument(),
+      call.argument(),        call.result(),          call.real("scale"),       call.real("softcap"),
+      call.integer("window"), call.integer("planes"), call.integer("kv_heads"), call.integer("pool_head_dim")};
   if (operands.pool.type() == XLA_FFI_DataType_U8) return Attention<Float8>(operands).run();
   return with_float_type(operands.pool.type(), [&]<class T>() { return Attention<T>(operands).run(); });
 }

@@ -137,10 +137,6 @@ class Product : Operands {
     return words_ + (plane * rows + row) * stride_ + block.first_step * F::kParts;
   }
 
-  float* output_of(const Rows& run, int64_t panel) const {
-    return outputs.as<float>() + run.first * width_ + panel * kPanel;
-  }
-
   float* scale_of(int plane, int64_t row, int64_t block) const {
     return row_scales_ + (plane * blocks_ + block) * rows + row;
   }
@@ -225,7 +221,8 @@ class Product : Operands {
   }
 
   // The rows share the work of decoding a block, and meanwhile the next block comes from memory.
-  void add_up_for_many_rows(const Rows& run, int64_t panel, Sums<2> sums) const {
+  // This also writes the results.
+  void add_up_for_many_rows(const Rows& run, int64_t panel, Sums<2> sums, const Outputs& results) const {
     int64_t passes = run.count / kTileRows * Tile<2>::passes_for(kTileRows) + (run.count % kTileRows > 0);
     for_each_block([&](int64_t number, const Block& block) {
       for (int plane = 0; plane < planes_; plane++) {
@@ -240,8 +237,8 @@ class Product : Operands {
           tile.steps *= F::kParts;
         }
         Prefetcher later = {next, panels_ / 2 * panel_bytes_, divide_up(kTurnBytes, passes)};
-        const float* outputs_soon = number == blocks_ - 1 ? output_of(run, panel % panels_) : nullptr;
-        multiply_decoded<Math>(tile, run.count, later, {outputs_soon, panels_ / 2 * kPanel, width_});
+        bool is_last = number == blocks_ - 1 && plane == planes_ - 1;
+        multiply_decoded<Math>(tile, run.count, later, is_last ? &results : nullptr);
       }
     });
   }
@@ -258,7 +255,15 @@ class Product : Operands {
   }
 
   template <int Panels>
-  void add_up(const Rows& run, int64_t panel, Sums<Panels> sums) const {
+  void multiply_panels(const Rows& run, int64_t first_panel) const {
+    int64_t panel = run.matrix * panels_ + first_panel, first_output = first_panel * kPanel;
+    Outputs results = {.first = outputs.as<float>() + run.first * width_ + first_output,
+                       .gap = panels_ / Panels * kPanel,
+                       .stride = width_,
+                       .left = width_ - first_output,
+                       .biases = biases.size() ? biases.as<float>() + first_output : nullptr,
+                       .activate = activate};
+    alignas(kCacheLine) float sums[kTaskRows][Panels * kPanel];
     memset(sums, 0, run.count * sizeof *sums);
     if constexpr (Panels == 4) {
       add_up_for_few_rows<1, 4>(run, panel, sums);
@@ -267,37 +272,11 @@ class Product : Operands {
       multiply_on_tiles(weights, panels_ / 2 * panel_bytes_, group_steps_, words_ + run.first * stride_, stride_,
                         run.count, sums);
     } else if (run.count > kTileRows) {
-      add_up_for_many_rows(run, panel, sums);
+      return add_up_for_many_rows(run, panel, sums, results);
     } else {
       for_each_tile(run.count, [&]<int Height>(int64_t) { add_up_for_few_rows<Height, 2>(run, panel, sums); });
     }
-  }
-
-  template <int Panels>
-  void add_biases(int64_t count, int64_t first_panel, Sums<Panels> sums) const {
-    for (int column = 0; column < Panels * kPanel; column += kLanes) {
-      int64_t output = (first_panel + column / kPanel * (panels_ / Panels)) * kPanel + column % kPanel;
-      if (output >= width_) continue;
-      Floats bias = load_up_to(biases.as<float>() + output, width_ - output);
-      for (int64_t row = 0; row < count; row++) store(sums[row] + column, load<Floats>(sums[row] + column) + bias);
-    }
-  }
-
-  template <int Panels>
-  void multiply_panels(const Rows& run, int64_t first_panel) const {
-    alignas(kCacheLine) float sums[kTaskRows][Panels * kPanel];
-    add_up<Panels>(run, run.matrix * panels_ + first_panel, sums);
-    if (biases.size()) add_biases<Panels>(run.count, first_panel, sums);
-    if (activate) activate(sums[0], run.count * Panels * kPanel);
-    for (int number = 0; number < Panels; number++) {
-      int64_t panel = first_panel + number * (panels_ / Panels), left = width_ - panel * kPanel;
-      float* target = output_of(run, panel);
-      for (int64_t row = 0; row < run.count; row++, target += width_) {
-        UNROLL for (int at = 0; at < kPanel; at += kLanes) {
-          if (at < left) store_up_to(target + at, load<Floats>(sums[row] + number * kPanel + at), left - at);
-        }
-      }
-    }
+    results.write(sums, 0, run.count);
   }
 
   const char* const scales_ = scales.as<char>();

@@ -1,6 +1,7 @@
 // The inner loops of a product: a few rows by a few vectors of outputs, over one block of inputs.
 #pragma once
 
+#include "activations.h"
 #include "matmul_formats.h"
 
 constexpr int kTurnWords = 4;  // Of an inner loop. Every group is padded to a multiple of this.
@@ -107,21 +108,49 @@ INLINE void multiply_rows(const Tile<Panels>& tile, int64_t row, Prefetcher& pre
   }
 }
 
-// Where a task's results are about to go, if they are. Its rows lie far apart, so no processor would foresee that.
+// Where a task's sums go, and what is done to them on the way.
 struct Outputs {
-  const float* first;
-  int64_t gap, stride;
+  float* first;
+  int64_t gap, stride;  // From one panel to the next, and from one row to the next.
+  int64_t left;         // How many outputs a row has from the first panel on.
+  const float* biases;  // From there on too. These two may be null.
+  ActivateInPlace activate;
+
+  // Rows lie far apart, so no processor would foresee them.
+  INLINE void prefetch(int64_t row) const {
+    __builtin_prefetch(first + row * stride, 1, 2);
+    __builtin_prefetch(first + row * stride + gap, 1, 2);
+  }
+
+  template <int Width>
+  [[gnu::noinline]] void write(float (*sums)[Width], int64_t begin, int64_t end) const {
+    auto for_each_vector = [&](auto visit) __attribute__((always_inline)) {
+      UNROLL for (int column = 0; column < Width; column += kLanes) {
+        int64_t at = column / kPanel * gap + column % kPanel, count = left - at;
+        for (int64_t row = begin; count > 0 && row < end; row++) visit(sums[row] + column, row, at, count);
+      }
+    };
+    if (biases) {
+      for_each_vector([from = biases](float* sum, int64_t, int64_t at, int64_t count) {
+        store(sum, load<Floats>(sum) + load_up_to(from + at, count));
+      });
+    }
+    if (activate) activate(sums[begin], (end - begin) * Width);
+    for_each_vector([to = first, stride = stride](float* sum, int64_t row, int64_t at, int64_t count) {
+      store_up_to(to + row * stride + at, load<Floats>(sum), count);
+    });
+  }
 };
 
+// The last block has `outputs`. Each tile's are then on their way to memory while the next is multiplied.
 template <class Math>
-[[gnu::noinline]] void multiply_decoded(const Tile<2>& tile, int64_t rows, Prefetcher prefetcher, Outputs soon) {
+[[gnu::noinline]] void multiply_decoded(const Tile<2>& tile, int64_t rows, Prefetcher prefetcher,
+                                        const Outputs* outputs) {
   // GroupedMath keeps two registers for each sum.
   constexpr int kRows = std::is_same_v<Math, GroupedMath> ? std::min(kTileRows, 6) : kTileRows;
   for_each_tile<kRows>(rows, [&]<int Height>(int64_t row) {
-    for (int r = 0; soon.first && r < Height; r++) {
-      __builtin_prefetch(soon.first + (row + r) * soon.stride, 1, 2);
-      __builtin_prefetch(soon.first + (row + r) * soon.stride + soon.gap, 1, 2);
-    }
+    for (int r = 0; outputs && r < Height; r++) outputs->prefetch(row + r);
     multiply_rows<Decoded<Math>, Height, kCacheLine>(tile, row, prefetcher);
+    if (outputs) outputs->write(tile.sums, row, row + Height);
   });
 }

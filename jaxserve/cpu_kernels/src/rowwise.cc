@@ -32,6 +32,10 @@ Problem norm(Call call) {
     for (int64_t at = 0; at < size; at += kLanes) {
       Floats some = load_up_to(source + at, size - at, mean) - mean;
       squares = multiply_add(some, some, squares);
+      int64_t in_next_row = (row + 1) * size + at;
+      __builtin_prefetch(inputs.as<float>() + in_next_row);
+      __builtin_prefetch(outputs.as<float>() + in_next_row, 1);
+      if (has_residuals) __builtin_prefetch(residuals.as<float>() + in_next_row);
     }
     float factor = 1 / sqrtf(total(squares) / size + epsilon);
     for (int64_t at = 0; at < size; at += kLanes) {

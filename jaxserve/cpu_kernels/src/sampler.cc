@@ -132,9 +132,8 @@ int32_t draw(Row row, Row weights, const Options& options) {
   if (options.scoring & kAfterAll) {
     if (options.min_p == 0 && options.top_k <= 0 && options.top_p >= 1) floor = -kInfinity;
     float lift = peak / options.temperature;
-    row.each([&](int32_t first, Floats some) {
-      store(row.data + first, some >= floor ? some + lift : Floats(-kInfinity));
-    });
+    row.each(
+        [&](int32_t first, Floats some) { store(row.data + first, some >= floor ? some + lift : Floats(-kInfinity)); });
   }
   return winner;
 }
