@@ -110,6 +110,7 @@ class _EngineCollector(Collector):
         )
         yield self._gauge("vllm:kv_cache_usage_perc", "Share of the pool in use, 0 to 1.", front.pool_usage)
         yield self._gauge("jaxserve:page_store_bytes", "The memory that it has taken.", front.replicas.page_store_bytes)
+        yield self._gauge("jaxserve:weight_store_bytes", "0 if none are kept.", front.replicas.weight_store_bytes)
         is_asleep = front.supervisor.is_asleep
         states = {"awake": not is_asleep, "discard_all": is_asleep}
         yield self._by_label(GaugeMetricFamily, "vllm:engine_sleep_state", "1 for its state.", "sleep_state", states)
