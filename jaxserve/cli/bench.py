@@ -86,6 +86,7 @@ def run(parsed: argparse.Namespace) -> int:
     import msgspec
     from rich.console import Console
 
+    from jaxserve.bench.client import Address
     from jaxserve.bench.serve.saving import check_writable
 
     output = Path(parsed.output_json) if parsed.output_json else None
@@ -100,6 +101,8 @@ def run(parsed: argparse.Namespace) -> int:
     if parsed.mode != "serve":  # That prints its figures as vLLM does.
         Console().print(report.table())
     report.settings = {name: value for name, value in vars(parsed).items() if _is_reported(name, value)}
+    if getattr(parsed, "base_url", None):
+        report.settings["base_url"] = str(Address(parsed.base_url))  # Without any password.
     if output:
         output.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
     return 1 if getattr(report, "failed", 0) else 0

@@ -189,5 +189,5 @@ def run(parsed: argparse.Namespace) -> "Report":
         url = f"http://{host}:{given.get('port', default=8000)}"
     key, headers = values.key_or_default(given.get("api_key")), dict(given.get("header", default=()))
     address = Address(url, key, headers, verifies_tls=not given.get("insecure"))
-    parsed.base_url = str(address)  # The report lists the flags, and a password must not be among them.
+    parsed.base_url = url
     return asyncio.run(bench_serve(given, address))

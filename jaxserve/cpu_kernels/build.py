@@ -48,7 +48,10 @@ def build(targets: Sequence[Target], folder: Path, flags: Sequence[str] = ()) ->
 
 
 def _compiled_for(source: Path, target: Target) -> Target:
-    return target.base if target.base and not source.stem.startswith("matmul") else target
+    # Only AMD's processors, which have no AMX, multiply pairs of bfloat16 faster than floats.
+    has_quick_pairs = "BF16" in target.macros and "AMX" not in target.macros
+    is_own = source.stem.startswith("matmul") or (source.stem == "whole_attention" and has_quick_pairs)
+    return target.base if target.base and not is_own else target
 
 
 def _platform(target: Target) -> list[str]:

@@ -14,6 +14,8 @@ from jaxserve.pallas_kernels.whole_attention_xla import Heads, Reach, XlaWholeAt
 @dataclass(frozen=True, kw_only=True)
 class NativeWholeAttention(XlaWholeAttention):
     library: Library
+    may_round: bool = False
+    """Whether products may take their operands in bfloat16, on a processor where that is faster."""
     name = "native"
 
     def __call__(self, queries: Heads, keys: Heads, values: Heads, starts: Array, **options: Any) -> Heads:
@@ -50,5 +52,6 @@ class NativeWholeAttention(XlaWholeAttention):
             *(jnp.zeros(0) if optional is None else optional for optional in (key_spans, biases, sinks)),
             scale=float(scale),
             softcap=float(softcap or 0),
+            may_round=int(self.may_round),
             **reach._asdict() | sizes,
         )

@@ -49,7 +49,14 @@ def test_an_engine_in_process_is_timed_and_traced(tiny_model, tmp_path, mode):
 
 def test_embed_counts_the_same_tokens_in_process_and_over_http(server, tiny_model, tmp_path, quick_cores, capsys):
     (data := tmp_path / "data.jsonl").write_text('{"prompt": "the fox"}\n{"prompt": [50, 51]}\n' * 3)
-    served = bench(tmp_path, "embed", f"--base-url={server.url}", f"--dataset-path={data}", "--batch-size=4")
+    served = bench(
+        tmp_path,
+        "embed",
+        f"--base-url={server.url.replace('//', '//me:secret@')}",
+        f"--dataset-path={data}",
+        "--batch-size=4",
+    )
+    assert served["settings"]["base_url"] == server.url
     own = bench(tmp_path, "embed", tiny_model, f"--dataset-path={data}", *flags(TINY))
     assert (served["model"], served["passages"], served["tokens"]) == ("tiny", own["passages"], own["tokens"])
     assert own["tokens"] > own["passages"] == 6 and "Passages a second" in capsys.readouterr().out

@@ -212,7 +212,8 @@ def test_latent_attention_and_the_products_around_it_match(library):
 )
 def test_attention_within_whole_inputs_matches(library, lengths, group, head_dim):
     kernel = NativeWholeAttention(library=library)
-    assert cpu_checks.check_whole_attention(kernel, lengths, group=group, head_dim=head_dim) is None
+    for each in kernel, NativeWholeAttention(library=library, may_round=True):
+        assert cpu_checks.check_whole_attention(each, lengths, group=group, head_dim=head_dim) is None
 
 
 @pytest.mark.parametrize("is_native", [True, False])

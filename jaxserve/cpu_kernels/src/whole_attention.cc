@@ -2,6 +2,9 @@
 //
 // Each lane of a vector is one query. So keys and values are only ever broadcast, and need no transposing; the softmax
 // needs no sums across lanes; and a result depends on nothing but its own input.
+//
+// A processor that multiplies pairs of bfloat16 does so twice as fast. Where `may_round` allows it, the operands of
+// both products are rounded and *paired* along the axis that is summed over, and a pair travels as the bits of a float.
 
 #include <utility>
 
@@ -14,6 +17,11 @@ constexpr int kVectors = 2;
 constexpr int kTileQueries = kVectors * kLanes;
 constexpr int kTaskQueries = 256;
 constexpr int kBlockKeys = 96;
+#if BF16
+constexpr bool kHasPairs = true;
+#else
+constexpr bool kHasPairs = false;
+#endif
 
 // One number for each of a tile's queries.
 struct Across {
@@ -56,8 +64,20 @@ INLINE void transpose(Floats (&square)[kLanes]) {
   }
 }
 
+INLINE Floats paired(Floats first, Floats second) {
+  return bit_cast<Floats>(to_bfloat16(first) | to_bfloat16(second) << 16);
+}
+
+template <bool Paired>
+INLINE Floats add_product(Floats a, Floats b, Floats sum) {
+#if BF16
+  if constexpr (Paired) return (Floats)_mm512_dpbf16_ps((__m512)sum, (__m512bh)b, (__m512bh)a);
+#endif
+  return multiply_add(a, b, sum);
+}
+
 // sums[row] = (adds ? sums[row] : 0) + the sum over k of scalars[row * row_stride + k * k_stride] * across[k]
-template <int Vectors, bool Adds>
+template <int Vectors, bool Adds, bool Paired = false>
 INLINE void multiply(const float* scalars, int64_t rows, int64_t row_stride, int64_t depth, int64_t k_stride,
                      const Across* across, Across* sums) {
   for_each_tile(rows, [&]<int Height>(int64_t row) __attribute__((always_inline)) {
@@ -70,7 +90,7 @@ INLINE void multiply(const float* scalars, int64_t rows, int64_t row_stride, int
     for (int64_t k = 0; k < depth; k++, column += k_stride) {
       UNROLL for (int r = 0; r < Height; r++) {
         Floats scalar = column[r * row_stride];
-        UNROLL for (int v = 0; v < Vectors; v++) tile[r][v] = multiply_add(scalar, across[k][v], tile[r][v]);
+        UNROLL for (int v = 0; v < Vectors; v++) tile[r][v] = add_product<Paired>(scalar, across[k][v], tile[r][v]);
       }
     }
     UNROLL for (int r = 0; r < Height; r++) { UNROLL for (int v = 0; v < Vectors; v++) sums[row + r][v] = tile[r][v]; }
@@ -92,7 +112,8 @@ class Attention {
         softcap_(call.real("softcap")),
         behind_(call.integer("behind")),
         ahead_(call.integer("ahead")),
-        kv_heads_(call.integer("kv_heads")) {}
+        kv_heads_(call.integer("kv_heads")),
+        may_round_(call.integer("may_round")) {}
 
   Problem run() {
     int64_t tokens = outputs_.dim(0), inputs = starts_.size() - 1;
@@ -142,6 +163,8 @@ class Attention {
       const float* first = row_of(queries_, task.start + task.first_query + query, head);
       read_queries(first, count - query, queries + query / kTileQueries * size_, query / kLanes % kVectors);
     }
+    bool pairs = may_round_ && kHasPairs && size_ % 2 == 0 && std::min(behind_, ahead_) >= keys_.tokens;
+    for (int64_t tile = 0; pairs && tile < tiles; tile++) pair_rows<kVectors>(queries + tile * size_, size_);
     memset(sums, 0, tiles * size_ * sizeof(Across));
     Floats peak = sinks_.size() ? sinks_.as<float>()[head] : std::numeric_limits<float>::lowest();
     Floats total = sinks_.size() ? 1 : 0;
@@ -153,6 +176,7 @@ class Attention {
       int64_t block_end = std::min(block + kBlockKeys, end);
       gather(keys_, task.key_start + block, block_end - block, kv_head, keys);
       gather(values_, task.key_start + block, block_end - block, kv_head, values);
+      if (pairs) pair_block(keys, values, block_end - block);
       for (int64_t tile = 0; tile < tiles; tile++) {
         int64_t first_query = task.first_query + tile * kTileQueries;
         int64_t first_key = std::max(block, first_query - behind_);
@@ -161,6 +185,14 @@ class Attention {
         auto meet = [&]<int Vectors>() {
           int64_t offset = (first_key - block) * size_;
           Across scores[kBlockKeys];
+          if (kHasPairs && pairs) {
+            multiply<Vectors, false, true>(keys, num_keys, size_ / 2, size_ / 2, 1, queries + tile * size_, scores);
+            adjust<Vectors>(scores, num_keys, first_query - first_key, head);
+            to_weights<Vectors>(scores, num_keys, softmaxes[tile], sums + tile * size_);
+            pair_rows<Vectors>(scores, num_keys);
+            multiply<Vectors, true, true>(values, size_, 1, divide_up(num_keys, 2), size_, scores, sums + tile * size_);
+            return;
+          }
           multiply<Vectors, false>(keys + offset, num_keys, size_, size_, 1, queries + tile * size_, scores);
           adjust<Vectors>(scores, num_keys, first_query - first_key, head);
           to_weights<Vectors>(scores, num_keys, softmaxes[tile], sums + tile * size_);
@@ -219,6 +251,30 @@ class Attention {
     }
   }
 
+  // Row n becomes rows 2n and 2n + 1.
+  template <int Vectors>
+  static void pair_rows(Across* rows, int64_t count) {
+    for (int64_t row = 0; row < count; row += 2) {
+      UNROLL for (int v = 0; v < Vectors; v++) {
+        rows[row / 2][v] = paired(rows[row][v], row + 1 < count ? rows[row + 1][v] : Floats(0));
+      }
+    }
+  }
+
+  // In place: neighbouring elements of each key, and the same element of neighbouring values.
+  void pair_block(float* keys, float* values, int64_t count) const {
+    for (int64_t at = 0; at < count * size_; at += kLanes) {
+      store(keys + at / 2, convert<Vector<uint16_t>>(to_bfloat16(load<Floats>(keys + at))));
+    }
+    for (int64_t key = 0; key < count; key += 2) {
+      for (int64_t at = 0; at < size_; at += kLanes) {
+        const float* first = values + key * size_ + at;
+        Floats second = key + 1 < count ? load_up_to(first + size_, size_ - at) : Floats(0);
+        store_up_to(values + key / 2 * size_ + at, paired(load_up_to(first, size_ - at), second), size_ - at);
+      }
+    }
+  }
+
   // Caps, biases and masks the scores. The tile's first query lies `distance` after the first key.
   template <int Vectors>
   void adjust(Across* scores, int64_t num_keys, int64_t distance, int64_t head) const {
@@ -268,7 +324,7 @@ class Attention {
   const Array starts_, key_spans_, biases_, sinks_, outputs_;
   const float scale_, softcap_;
   const int32_t behind_, ahead_;  // How far a query sees.
-  const int64_t kv_heads_, heads_ = outputs_.dim(1), size_ = outputs_.dim(2);
+  const int64_t kv_heads_, may_round_, heads_ = outputs_.dim(1), size_ = outputs_.dim(2);
   const Heads attended_ = heads_of(outputs_, 0);
 };
 

@@ -18,6 +18,7 @@ from jaxserve.cpu_kernels.matmul import NativeMatmul
 from jaxserve.cpu_kernels.recurrence import NativeRecurrence
 from jaxserve.cpu_kernels.rowwise import NativeRowwise
 from jaxserve.cpu_kernels.sampler import NativeSampler
+from jaxserve.cpu_kernels.whole_attention import NativeWholeAttention
 from jaxserve.models.backend import CPU
 from jaxserve.pallas_kernels.attention.batch import RaggedBatch
 from jaxserve.pallas_kernels.attention.examples import with_pictures
@@ -162,7 +163,7 @@ def check_two_way_attention(kernel: NativeAttention, pool_dtype: Any) -> str | N
 
 
 def check_whole_attention(
-    kernel: XlaWholeAttention, lengths: Sequence[int] = (300, 1, 2, 45), *, group: int = 2, head_dim: int = 20
+    kernel: NativeWholeAttention, lengths: Sequence[int] = (300, 1, 2, 45), *, group: int = 2, head_dim: int = 20
 ) -> str | None:
     """Both ways with biases, then causal in a window, with a cap and sinks, and then with spans of keys."""
     tokens, kv_heads = sum(lengths) + 3, 2
@@ -179,7 +180,7 @@ def check_whole_attention(
         return [kernel(*arrays, scale=head_dim**-0.5, **case) for case in cases]
 
     got, expected = (_jit(partial(run, each))(queries, keys, values, starts) for each in (kernel, XlaWholeAttention()))
-    return difference(got, expected, _TOLERANCE)
+    return difference(got, expected, 0.03 if kernel.may_round else _TOLERANCE)
 
 
 def check_latent_attention(kernel: NativeAttention, pool_dtype: Any, dtype: Any) -> str | None:

@@ -158,7 +158,8 @@ class KernelChooser:
         if self._model.cache_layout.num_recurrent_layers:
             operations["recurrence"] = NativeRecurrence, cpu_checks.check_recurrence, [()]
         if find_modules(self._model, PoolingHead) or self._model.tower:
-            operations["whole_attention"] = NativeWholeAttention, cpu_checks.check_whole_attention, [()]
+            whole = partial(NativeWholeAttention, may_round=self._model.tower is not None and dtype == jnp.bfloat16)
+            operations["whole_attention"] = whole, cpu_checks.check_whole_attention, [()]
         targets = self._targets()
         return {operation: self._native(operation, targets, *how) for operation, how in operations.items()}
 
