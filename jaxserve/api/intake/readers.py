@@ -46,6 +46,8 @@ _TRIVIAL_BYTES = 4096
 _MOST_GROWTH = 64
 """What is kept of a trivial body is not measured, and is at most this many times its size."""
 _MOST_READERS = 8
+_MOST_FETCHING = 64
+"""Calls. Each has a few sockets open, and a new core must still find descriptors."""
 _PATIENCE_SECONDS = 300
 """For a reader that uses no processor time, and so meets no limit: one that was stopped, say."""
 _MOST_GRAMMARS_KNOWN = 128
@@ -162,10 +164,8 @@ class _ForkServer:
         self._orders.close()
 
 
-class _Lane:
-    def __init__(self, limits: Limits, size: int) -> None:
-        self.limits = limits
-        self.idle: list[_Reader] = []
+class _Turns:
+    def __init__(self, size: int) -> None:
         self._num_free = size
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
         """By tenant, in the order of their next turns."""
@@ -204,6 +204,13 @@ class _Lane:
         self._num_free += 1
 
 
+class _Lane(_Turns):
+    def __init__(self, limits: Limits, size: int) -> None:
+        super().__init__(size)
+        self.limits = limits
+        self.idle: list[_Reader] = []
+
+
 class Readers:
     def __init__(self, context: Context, say_once: Callable[[str], None]) -> None:
         self._context, self._say_once = context, say_once
@@ -214,6 +221,7 @@ class Readers:
         for_pictures = _picture_limits(larger[-1])
         affordable = host_memory() // 4 // for_pictures.memory_bytes
         self._picture_lane = _Lane(for_pictures, max(min(size, affordable), 1))
+        self._fetching = _Turns(_MOST_FETCHING)
         self._grammar_problems: dict[bytes, str] = {}
         self._fork_server: _ForkServer | None = None
         self._is_closed = False
@@ -253,7 +261,10 @@ class Readers:
             claim.hold_memory(BYTES_PER_CALL + body.size + size, "its pictures")
 
         assert self._context.admission.pictures
-        body.fetched = await self._context.admission.pictures.fetch(urls, pay)
+        body.fetched = {}
+        if urls:
+            async with self._fetching.turn(claim.tenant):
+                body.fetched = await self._context.admission.pictures.fetch(urls, pay)
         return await self._try_lanes([self._picture_lane], replace(task, urls=list(body.fetched)), body, claim)
 
     async def _try_lanes(self, lanes: list[_Lane], task: reading.Task, body: Body, claim: Claim) -> Reply | bytes:
