@@ -24,7 +24,7 @@ from jaxserve.text.dialect import Dialect
 from jaxserve.text.tokenizer import Tokenizer
 from tests.engines import greedy
 from tests.imagined_cores import imagined_info
-from tests.tiny_vision import FAMILIES, VOCAB_SIZE, _tokenizer
+from tests.tiny_vision import TOWERS, VOCAB_SIZE, _tokenizer
 
 
 def noise(width, height, seed=0):
@@ -63,7 +63,7 @@ def blank_png(width, height, *, rows=None):
 
 
 def save_without_weights(family, folder):
-    make_config, files = FAMILIES[family]
+    make_config, files = TOWERS[family]
     make_config().save_pretrained(folder)
     _tokenizer(files["tokens"], files["mark"]).save_pretrained(folder)
     Path(folder, "preprocessor_config.json").write_text(json.dumps(files["preprocessor"]))

@@ -103,6 +103,8 @@ class PictureMarks:
         """In the prompt's order, once it has been rendered."""
 
     def marked_text(self, content: Any, name: str) -> str:
+        if isinstance(content, str):
+            return content
         pieces = []
         for part in parts_of(content, name):
             if isinstance(part, PicturePart):

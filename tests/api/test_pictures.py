@@ -133,6 +133,12 @@ def test_a_picture_sent_again_is_not_decoded_again_but_for_another_salt(rig, mon
     assert again.choices[0].message == salted.choices[0].message
 
 
+def test_pixels_that_come_from_the_reader_in_slices_are_the_same(rig, monkeypatch):
+    monkeypatch.setattr(readers, "_SLICE_BYTES", 1000)
+    message = user(part(noise(50, 50, 9)))
+    assert rig.chat(message, cache_salt="sliced").choices[0].message.content == rig.expect(message)[0]
+
+
 def test_settings_and_truncation_change_what_is_counted(rig):
     large = part(noise(64, 64))
     full = rig.chat(user(large)).usage.prompt_tokens

@@ -53,6 +53,7 @@ _PATIENCE_SECONDS = 300
 _MOST_GRAMMARS_KNOWN = 128
 _IDLE_SECONDS = 2
 _SMALL_REPLY_BYTES = 64 * 1024
+_SLICE_BYTES = MIB
 _CHILD_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
 """A process with threads is not safe to fork."""
 
@@ -118,6 +119,19 @@ class _Reader:
                 raise _ReaderDiedError(await self._exit_status())
             rest = rest[count:]
         return data
+
+    async def receive_in_a_file(self, size: int) -> BinaryIO:
+        """A slice at a time. Unlike a buffer, a file can then be unpacked without holding the GIL."""
+        file = scratch_file("reply")
+        try:
+            for start in range(0, size, _SLICE_BYTES):
+                file.write(await self.receive(min(_SLICE_BYTES, size - start)))
+                await asyncio.sleep(0)
+        except BaseException:
+            file.close()
+            raise
+        file.seek(0)
+        return file
 
     @property
     def has_ended(self) -> bool:
@@ -320,7 +334,7 @@ class Readers:
                 outcome, size = await reader.ask(task, body)
                 if size > _SMALL_REPLY_BYTES:  # It is paid for before it is taken. A refusal costs the reader.
                     self._accept(outcome, claim)
-                packed = await reader.receive(size)
+                packed = await (reader.receive_in_a_file if size > _SLICE_BYTES else reader.receive)(size)
             is_reusable = not (outcome.is_last or self._is_closed)
         except TimeoutError:
             raise _ReaderDiedError(None) from None
@@ -331,6 +345,8 @@ class Readers:
             else:
                 reader.kill()
         self._accept(outcome, claim)
+        if size > _SLICE_BYTES:
+            return await asyncio.to_thread(reading.unpack, self._context, packed)
         return reading.unpack(self._context, packed)
 
     def _accept(self, outcome: reading.Outcome, claim: Claim) -> None:

@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -101,14 +101,15 @@ def read[T](
     return Outcome(price=price, notices=notices), kept
 
 
-def unpack(context: Context, packed: bytes | bytearray) -> Reply | bytes:
+def unpack(context: Context, packed: bytes | bytearray | BinaryIO) -> Reply | bytes:
     """In the front. Only our own reader wrote this."""
-    return _Unpickler(packed, context).load()
+    with io.BytesIO(packed) if isinstance(packed, bytes | bytearray) else packed as file:
+        return _Unpickler(file, context).load()
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, packed: bytes | bytearray, context: Context) -> None:
-        super().__init__(io.BytesIO(packed))
+    def __init__(self, file: BinaryIO, context: Context) -> None:
+        super().__init__(file)
         self._dialect = context.dialect
 
     def persistent_load(self, name: Any) -> Any:

@@ -343,7 +343,7 @@ FAMILIES: dict[str, type[Family]] = {
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), Qwen3),
     "qwen2_5_vl": Qwen25,
     "gemma3": Gemma3,
-    "gemma4": Gemma4,
+    **dict.fromkeys(("gemma4", "gemma4_unified"), Gemma4),
     "mistral3": Mistral3,
     **dict.fromkeys(("idefics3", "smolvlm"), SmolVLM),
 }

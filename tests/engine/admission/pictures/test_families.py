@@ -122,7 +122,7 @@ def test_at_the_published_settings_any_size_comes_out_as_in_transformers(width, 
     )
 
 
-@pytest.mark.parametrize("family", ["qwen3-vl", "gemma3", "gemma4", "mistral3", "smolvlm"])
+@pytest.mark.parametrize("family", ["qwen3-vl", "gemma3", "gemma4", "gemma4-unified", "mistral3", "smolvlm"])
 def test_the_thinnest_pictures_are_taken_within_the_towers_limit(family, folder_of):
     front = Front(folder_of(family), most_tokens=96)
     for size in (1, 1), (5000, 1), (1, 5000):
