@@ -21,7 +21,7 @@ DEPLOYMENTS = {
     "gemma-4-31b": (90, "H100", "-tp=2", "--max-model-len=262144"),
     "gemma-4-26b-a4b": (80, "A100-80GB", "--max-model-len=262144"),
     "gemma-4-e4b": (89, "L4", "--max-model-len=131072"),
-    "glm-4.5-air": (90, "H100", "-tp=4", "--max-model-len=131072"),
+    "glm-4.5-air": (90, "H100", "-tp=4", "--enable-expert-parallel", "--max-model-len=131072"),
     "minimax-m2.5-fp8": (90, "H200", "-tp=4", "--max-model-len=196608"),
     "devstral-small-2-fp8": (89, "L40S", "--max-model-len=65536"),
     "devstral-2-123b-fp8": (90, "H100", "-tp=4", "--max-model-len=262144"),
