@@ -62,7 +62,7 @@ def main(load_starter: Callable[[], Starter], core_class: type[Core] = Core) -> 
         os._exit(status)  # An orderly exit would wait for the device, which may be stuck.
 
     try:
-        start = load_starter()  # A standby does at least its imports before it is needed.
+        start = import_quickly(load_starter)  # A standby does at least its imports before it is needed.
         message = receive_start(channel)
         if isinstance(message, Follow):
             follower = Follower(start(message.start, send), send, message.scratch)
@@ -81,6 +81,16 @@ def main(load_starter: Callable[[], Starter], core_class: type[Core] = Core) -> 
     except BaseException:
         exit(1, traceback.format_exc())
     exit(0)
+
+
+def import_quickly[T](load: Callable[[], T]) -> T:
+    """Imports leave no garbage worth a collection, and a core shows nothing in a notebook. That saves a fifth."""
+    sys.modules.setdefault("IPython", None)  # type: ignore[arg-type]
+    gc.disable()
+    loaded = load()
+    gc.freeze()
+    gc.enable()
+    return loaded
 
 
 def receive_start(channel: socket.socket) -> Start | Follow | None:

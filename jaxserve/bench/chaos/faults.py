@@ -61,7 +61,7 @@ class FaultFolder:
     @property
     def environment(self) -> dict[str, str]:
         """What an engine's process needs, for its cores to obey this folder."""
-        return {CORE_MODULE_VARIABLE: "jaxserve.bench.chaos.faulty_core", FOLDER_VARIABLE: str(self._folder)}
+        return {CORE_MODULE_VARIABLE: "jaxserve.bench.chaos.faulty_main", FOLDER_VARIABLE: str(self._folder)}
 
     def add(self, fault: Fault) -> Path:
         """Returns the fault's file, which disappears when a fault that happens once has happened."""

@@ -20,7 +20,6 @@ from jaxserve.errors import StartupError
 from jaxserve.pallas_kernels.attention.pool_types import to_pool
 from jaxserve.protocol.messages import Add, CheckingKernel, StandingBy, Start, ToFront
 from jaxserve.protocol.prompt_parts import token_ids_of
-from jaxserve.runtime import process
 from jaxserve.runtime.core import Core, Device
 from jaxserve.runtime.drafting.proposer import TargetRunner
 from jaxserve.runtime.multihost.leader import GroupRunner
@@ -125,7 +124,7 @@ def _strike_at_start() -> None:
         _strike(Fault("hang"))
 
 
-def _start(message: Start, send: Callable[[ToFront], None]) -> Device:
+def start(message: Start, send: Callable[[ToFront], None]) -> Device:
     if not message.is_standby:
         _strike_at_start()
 
@@ -139,7 +138,3 @@ def _start(message: Start, send: Callable[[ToFront], None]) -> Device:
         send(StandingBy())
         _strike_at_start()
     return device
-
-
-if __name__ == "__main__":
-    process.main(lambda: _start, FaultyCore)

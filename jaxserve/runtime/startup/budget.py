@@ -14,6 +14,7 @@ from jaxserve.files.model_files import ModelFiles
 from jaxserve.models.backend import GPU, Backend, DeviceDefaults
 from jaxserve.models.flops import weights_of
 from jaxserve.models.layers.linear import Matrices
+from jaxserve.models.layers.mamba import MambaConfig
 from jaxserve.models.sharding import TENSOR
 from jaxserve.models.weights import find_modules
 from jaxserve.pallas_kernels.attention.kernel import PallasAttention
@@ -124,6 +125,8 @@ def _estimate_working_bytes(blueprint: Blueprint, shapes: Shapes) -> int:
     per_token = 8 * config.intermediate_size // devices + 10 * config.hidden_size
     if experts := config.experts:
         per_token = experts.active * (8 * experts.intermediate_size // devices + 5 * config.hidden_size)
+    if isinstance(mamba := config.mixer_config, MambaConfig):  # Its tiles are float32, with keys for each head.
+        per_token += 4 * mamba.num_value_heads * (2 * mamba.key_dim + 3 * mamba.value_dim) // devices
     if blueprint.pooler:
         return 2 * _whole_input_bytes(blueprint, shapes, per_token) + GIB // 4
     logits = limits.row_buckets.sizes[-1] * config.vocab_size

@@ -24,4 +24,4 @@ def encode(self, encoding):
 if __name__ == "__main__":
     TowerRunner._encode = encode
     Ladder.up_to = lambda largest, **_: Ladder((largest,))
-    process.main(lambda: faulty_core._start, faulty_core.FaultyCore)
+    process.main(lambda: faulty_core.start, faulty_core.FaultyCore)
