@@ -24,9 +24,9 @@ from jaxserve.protocol.messages import CoreInfo, Ready, Start, ToFront
 from jaxserve.runtime import process
 from jaxserve.runtime.core import Device, StepCost
 from jaxserve.runtime.drafting.proposer import TargetRunner, proposer_for
-from jaxserve.runtime.execution.programs import Shapes
 from jaxserve.runtime.execution.runner import Runner
 from jaxserve.runtime.execution.sampler import Sampled
+from jaxserve.runtime.execution.shapes import Shapes
 from jaxserve.runtime.scheduling.limits import Limits
 from jaxserve.runtime.startup import sizing
 from jaxserve.runtime.startup.blueprint import Blueprint

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from jaxserve.models.decoder import Decoder
 from jaxserve.protocol.messages import Sampling
 from jaxserve.runtime.drafting.proposer import Proposer
-from jaxserve.runtime.execution.programs import Shapes
+from jaxserve.runtime.execution.shapes import Shapes
 from jaxserve.runtime.scheduling.plan import (
     NO_SCORES,
     ON_DEVICE,

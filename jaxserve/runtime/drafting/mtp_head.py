@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxserve.models.decoder import Decoder
 from jaxserve.runtime.drafting.draft_model import DraftModel, Span
-from jaxserve.runtime.execution.programs import Shapes
+from jaxserve.runtime.execution.shapes import Shapes
 from jaxserve.runtime.scheduling.plan import Fetch, Plan, Sample
 from jaxserve.runtime.startup import sizing
 

@@ -12,8 +12,8 @@ from jaxserve.config.speculation import METHODS
 from jaxserve.files.model_files import ModelFiles
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.flops import Flops
-from jaxserve.runtime.execution.programs import Shapes
 from jaxserve.runtime.execution.runner import Runner
+from jaxserve.runtime.execution.shapes import Shapes
 from jaxserve.runtime.scheduling.plan import Forward, Plan
 from jaxserve.runtime.startup import sizing
 from jaxserve.runtime.startup.blueprint import Blueprint

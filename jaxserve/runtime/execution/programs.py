@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +24,7 @@ from jaxserve.runtime.execution.adapter_slots import lower_loading, slots_of
 from jaxserve.runtime.execution.copy_programs import PAGES_AT_ONCE, lower_reading, lower_writing
 from jaxserve.runtime.execution.recent_tokens import Fields, Recent, move_back, trim_replays
 from jaxserve.runtime.execution.sampler import NO_DRAFT, Adjustments, Sampled, Variant
-from jaxserve.runtime.scheduling.limits import Limits
+from jaxserve.runtime.execution.shapes import Shapes
 from jaxserve.runtime.scheduling.plan import ON_DEVICE, SAMPLE, mask_words
 from jaxserve.runtime.scheduling.tower_work import CELLS_PER_PAGE
 
@@ -37,69 +35,6 @@ class Lowering(NamedTuple):
     lower: Callable[[], jax.stages.Lowered]
     description: str
     """With its name, this tells a program from any other that this version of the code can lower."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Shapes:
-    limits: Limits
-    max_model_len: int
-    max_alternatives: int
-    sampler_variants: tuple[Variant, ...]
-    has_two_ropes: bool = False
-    hidden_cells: int = 0
-    """Hidden states that are kept for an MTP head."""
-    is_draft: bool = False
-    """A drafting model has no use for penalties."""
-    position_offset: int = 0
-    """An MTP head takes each token this many positions before its own."""
-
-    @property
-    def table_width(self) -> int:
-        return -(-self.max_model_len // self.limits.page_size)
-
-    @property
-    def hidden_ring(self) -> int:
-        """Each slot's share of `hidden_cells`. The rest last for one step."""
-        return max(self.hidden_cells - self.limits.token_buckets.sizes[-1], 0) // self.limits.num_slots
-
-    @property
-    def has_replays(self) -> bool:
-        return bool(self.limits.speculation and self.limits.num_snapshots)
-
-    @property
-    def token_padding(self) -> dict[str, int]:
-        """What fills the fields that have one entry a token."""
-        return {
-            **dict.fromkeys(("token_ids", "positions", "token_adapters", "token_is_long", *ROPE_SHIFTS), 0),
-            "token_cells": -1,
-            **dict.fromkeys(("hidden_sources", "hidden_targets"), self.hidden_cells),
-            "token_slots": self.limits.num_slots,
-        }
-
-    def batch_fields(self, bucket: int) -> dict[str, slice]:
-        """Where each array lies in the one buffer that carries a step's batch to the devices."""
-        sequences, rows = min(bucket, self.limits.num_slots), min(bucket, self.limits.row_buckets.sizes[-1])
-        tower = self.limits.tower
-        sizes = {
-            **dict.fromkeys(("token_ids", "positions", "token_slots"), bucket),
-            "token_pages": len(self.limits.windows) * bucket,
-            "token_adapters": bucket if self.limits.num_adapter_slots else 0,
-            "token_is_long": bucket if self.has_two_ropes else 0,
-            **dict.fromkeys(("hidden_sources", "hidden_targets"), bucket if self.hidden_cells else 0),
-            "token_is_unsettled": bucket if self.limits.speculation else 0,
-            "token_replay_places": bucket if self.has_replays else 0,
-            "token_cells": bucket if tower else 0,
-            **dict.fromkeys(ROPE_SHIFTS, bucket if tower and tower.has_mrope else 0),
-            "two_way": 2 * sequences if tower and tower.is_two_way else 0,
-            "query_starts": sequences + 1,
-            "context_lengths": sequences,
-            "slots": sequences,
-            "row_tokens": rows,
-            "num_sequences": 1,
-            "num_decodes": 1,
-        }
-        ends = accumulate(sizes.values())
-        return {name: slice(end - size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}
 
 
 class RowStates(NamedTuple):

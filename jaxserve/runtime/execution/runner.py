@@ -13,8 +13,9 @@ import numpy as np
 from jaxserve.protocol.messages import TokenScores
 from jaxserve.runtime.execution import sampler
 from jaxserve.runtime.execution.adapter_slots import AdapterSlots
-from jaxserve.runtime.execution.programs import ROPE_SHIFTS, RowStates, Shapes
+from jaxserve.runtime.execution.programs import ROPE_SHIFTS, RowStates
 from jaxserve.runtime.execution.sampler import NO_DRAFT, Sampled
+from jaxserve.runtime.execution.shapes import Shapes
 from jaxserve.runtime.scheduling.plan import NO_SCORES, Fetch, Masks, Plan, Sample, SlotLoad, StepResult
 
 

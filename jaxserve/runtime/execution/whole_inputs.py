@@ -13,8 +13,9 @@ from jaxtyping import Array, Int
 from jaxserve.models.caches import Cache
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.encoders.whole_inputs import WholeInputs, pooled_outputs
-from jaxserve.runtime.execution.programs import Lowering, Programs, Shapes
+from jaxserve.runtime.execution.programs import Lowering, Programs
 from jaxserve.runtime.execution.runner import Runner
+from jaxserve.runtime.execution.shapes import Shapes
 from jaxserve.runtime.scheduling.plan import Plan, Sample, SlotLoad, StepResult
 
 _NO_CACHE = Cache(pool=(), recurrent=())

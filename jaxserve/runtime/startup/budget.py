@@ -19,7 +19,7 @@ from jaxserve.models.sharding import TENSOR
 from jaxserve.models.weights import find_modules
 from jaxserve.pallas_kernels.attention.kernel import PallasAttention
 from jaxserve.pallas_kernels.whole_attention_xla import KEYS_PER_TURN
-from jaxserve.runtime.execution.programs import Shapes
+from jaxserve.runtime.execution.shapes import Shapes
 from jaxserve.runtime.startup import sizing
 from jaxserve.runtime.startup.blueprint import Blueprint
 from jaxserve.runtime.startup.served_models import LoadedModel, ServedModels

@@ -8,7 +8,8 @@ from flax import nnx
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.flops import weights_of
 from jaxserve.runtime.drafting.proposer import proposer_for, with_draft_cost
-from jaxserve.runtime.execution.programs import Programs, Shapes
+from jaxserve.runtime.execution.programs import Programs
+from jaxserve.runtime.execution.shapes import Shapes
 from jaxserve.runtime.execution.tower import TowerPrograms
 from jaxserve.runtime.execution.whole_inputs import WholeInputPrograms
 from jaxserve.runtime.startup import sizing

@@ -15,8 +15,8 @@ from jaxserve.models.decoder import Decoder
 from jaxserve.models.flops import Flops, weights_of
 from jaxserve.runtime.cache.page_store import TRANSIT_BYTES
 from jaxserve.runtime.drafting.drafts import Speculation
-from jaxserve.runtime.execution.programs import Shapes
 from jaxserve.runtime.execution.sampler import XLA_VARIANTS
+from jaxserve.runtime.execution.shapes import Shapes
 from jaxserve.runtime.scheduling.buckets import Ladder
 from jaxserve.runtime.scheduling.limits import Limits
 

@@ -24,8 +24,9 @@ from jaxserve.runtime.drafting.proposer import TargetRunner, proposer_for
 from jaxserve.runtime.execution.adapter_slots import AdapterSlots
 from jaxserve.runtime.execution.executables import CompileCounter, Executables
 from jaxserve.runtime.execution.live_weights import LiveWeights
-from jaxserve.runtime.execution.programs import Programs, Shapes
+from jaxserve.runtime.execution.programs import Programs
 from jaxserve.runtime.execution.runner import Runner
+from jaxserve.runtime.execution.shapes import Shapes
 from jaxserve.runtime.execution.tower import TowerRunner
 from jaxserve.runtime.execution.whole_inputs import WholeInputRunner
 from jaxserve.runtime.multihost.distributed import of_every_host

@@ -9,7 +9,7 @@ from jaxserve.models.flops import Flops
 from jaxserve.models.layers.linear import Matrices
 from jaxserve.models.towers.tower import Tower
 from jaxserve.models.weights import find_modules
-from jaxserve.runtime.execution.programs import Shapes
+from jaxserve.runtime.execution.shapes import Shapes
 from jaxserve.runtime.scheduling.buckets import Ladder
 from jaxserve.runtime.scheduling.tower_work import CELLS_PER_PAGE, Stage, TowerLimits
 

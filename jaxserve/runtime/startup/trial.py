@@ -9,7 +9,7 @@ import numpy as np
 from jaxserve.protocol.messages import Add, Sampling, SequenceState
 from jaxserve.protocol.prompt_parts import Picture, Tokens
 from jaxserve.runtime.core import PlanRunner, StepCost
-from jaxserve.runtime.execution.programs import Shapes
+from jaxserve.runtime.execution.shapes import Shapes
 from jaxserve.runtime.scheduling.limits import Limits
 from jaxserve.runtime.scheduling.plan import Encoding, Plan
 from jaxserve.runtime.scheduling.scheduler import Scheduler

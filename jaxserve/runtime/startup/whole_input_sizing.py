@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from jaxserve.config import EngineArgs
 from jaxserve.models.backend import DeviceDefaults
-from jaxserve.runtime.execution.programs import Shapes
+from jaxserve.runtime.execution.shapes import Shapes
 from jaxserve.runtime.scheduling.buckets import Ladder
 from jaxserve.runtime.scheduling.limits import Limits
 
