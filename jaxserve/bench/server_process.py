@@ -12,25 +12,32 @@ from pathlib import Path
 from typing import Self
 
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from jaxserve.errors import StartupError
 
 
 class Metrics:
+    """Only what is asked for is parsed, since chaos reads them all several times a second."""
+
     def __init__(self, text: str) -> None:
-        self._samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+        self._lines = text.split("\n")
 
     def __getitem__(self, name: str) -> float:
         """The metric's sum over its labels."""
-        if not (values := [sample.value for sample in self._samples if sample.name == name]):
+        if not (samples := self._samples(name)):
             raise KeyError(name)
-        return sum(values)
+        return sum(sample.value for sample in samples)
 
     def by(self, name: str, label: str) -> dict[str, float]:
-        return {sample.labels[label]: sample.value for sample in self._samples if sample.name == name}
+        return {sample.labels[label]: sample.value for sample in self._samples(name)}
 
     def labels(self, name: str) -> dict[str, str]:
-        return next((sample.labels for sample in self._samples if sample.name == name), {})
+        return next((sample.labels for sample in self._samples(name)), {})
+
+    def _samples(self, name: str) -> list[Sample]:
+        text = "\n".join(line for line in self._lines if line.startswith((f"{name}{{", f"{name} ")))
+        return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
 
 def read_metrics(url: str, api_key: str | None = None) -> Metrics:

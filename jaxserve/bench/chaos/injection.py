@@ -199,4 +199,4 @@ def _has_every_core(metrics: Metrics) -> bool:
 
 async def _until[T](read: Callable[[], Awaitable[T]], holds: Callable[[T], bool]) -> None:
     while not holds(await read()):  # noqa: ASYNC110
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(0.15)
