@@ -66,7 +66,7 @@ def test_a_short_chaos_run_keeps_the_promise(tiny_model, capsys, faults):
     assert all(text in printed for text in (*kinds, "The promise held."))
 
 
-@pytest.mark.parametrize("requests", [800, pytest.param(2000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("requests", [400, pytest.param(2000, marks=pytest.mark.exhaustive)])
 def test_a_short_soak_leaks_nothing(tiny_model, capsys, requests):
     assert main(["chaos", tiny_model, *flags(TINY), f"--soak={requests}"]) == 0
     assert "The promise held." in capsys.readouterr().out

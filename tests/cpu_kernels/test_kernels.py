@@ -66,6 +66,12 @@ def library(request):
     return load_library(request.param) if BUILT else open_library(request.param)
 
 
+def beside_matmuls(test):
+    """For kernels that a target takes unchanged from its base, which is tested too."""
+    owners = BUILT or [target for target in runnable_targets() if not target.base]
+    return pytest.mark.parametrize("library", owners, indirect=True, ids=lambda each: each.name.partition("-")[0])(test)
+
+
 def product(kernel, form, plain, inputs):
     return np.asarray(kernel(inputs, cpu_checks.packed(kernel, form, plain), 0, result_dtype=jnp.float32))
 
@@ -176,6 +182,7 @@ def test_a_weight_that_is_nan_spoils_its_output(library, kind, nan):
     assert np.isnan(got[0]).tolist() == [False, True, False]
 
 
+@beside_matmuls
 @pytest.mark.parametrize("pool_dtype", [jnp.bfloat16, jnp.float16, jnp.float32, FP8], ids=lambda t: jnp.dtype(t).name)
 @examples(max_examples=1 if BUILT else 4)
 @given(
@@ -196,10 +203,12 @@ def test_attention_matches(library, pool_dtype, steps, options):
     assert cpu_checks.check_attention(NativeAttention(library=library), pool_dtype, steps, **options) is None
 
 
+@beside_matmuls
 def test_attention_matches_with_every_option_at_once(library):
     assert cpu_checks.check_attention(NativeAttention(library=library), jnp.bfloat16) is None
 
 
+@beside_matmuls
 def test_latent_attention_and_the_products_around_it_match(library):
     assert cpu_checks.check_latent_attention(NativeAttention(library=library), FP8, jnp.bfloat16) is None
 
@@ -247,6 +256,7 @@ def attend_in_chunks(library, chunks, queries, keys, values, pool_dtype, **setti
     return np.concatenate(outputs)
 
 
+@beside_matmuls
 @pytest.mark.parametrize("settings", [{}, {"window": 300}, {"value_dim": 20}], ids=["full", "windowed", "latent"])
 def test_attention_has_the_same_bits_wherever_a_context_is_cut(library, settings):
     queries, keys, values = (np.random.default_rng(n).standard_normal((700, n, 32), np.float32) for n in (6, 2, 2))
@@ -256,6 +266,7 @@ def test_attention_has_the_same_bits_wherever_a_context_is_cut(library, settings
     np.testing.assert_array_equal(attend_in_chunks(library, chunks, *arguments, **settings), whole)
 
 
+@beside_matmuls
 def test_latents_give_the_bits_that_they_would_as_keys_and_values(library):
     queries, latents = (np.random.default_rng(n).standard_normal((300, n, 576), np.float32) for n in (3, 1))
     as_both = attend_in_chunks(library, [299, 1], queries, latents, latents, FP8)
@@ -263,6 +274,7 @@ def test_latents_give_the_bits_that_they_would_as_keys_and_values(library):
     np.testing.assert_array_equal(alone, as_both[..., :512])
 
 
+@beside_matmuls
 @pytest.mark.parametrize("pool_dtype", [jnp.bfloat16, jnp.float16, FP8], ids=lambda t: jnp.dtype(t).name)
 def test_values_are_rounded_into_the_pool_exactly_as_by_xla(library, pool_dtype):
     every_half = np.arange(1 << 16).astype(np.uint16).view(np.float16).astype(np.float32).reshape(1, 256, 256)
@@ -271,6 +283,7 @@ def test_values_are_rounded_into_the_pool_exactly_as_by_xla(library, pool_dtype)
     np.testing.assert_array_equal(got, from_pool(to_pool(jnp.asarray(every_half), pool_dtype)))
 
 
+@beside_matmuls
 @examples()
 @given(
     steps=STEPS,
@@ -283,6 +296,7 @@ def test_the_recurrences_and_their_convolution_match(library, steps, key_heads, 
     assert cpu_checks.check_recurrence(NativeRecurrence(library=library), steps, **sizes) is None
 
 
+@beside_matmuls
 @examples()
 @given(
     dtype=st.sampled_from([jnp.bfloat16, jnp.float16, jnp.float32]),
@@ -300,6 +314,7 @@ def test_a_router_that_is_nan_still_names_real_experts(library):
     assert np.isnan(weights).all() and np.isin(chosen, range(5)).all()
 
 
+@beside_matmuls
 @examples()
 @given(rows=st.sampled_from([150, 1, 7]), vocab_size=st.sampled_from([1001, 5, 64]), seed=st.integers(0, 99))
 def test_sampling_matches(library, rows, vocab_size, seed):

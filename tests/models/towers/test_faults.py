@@ -1,9 +1,11 @@
 """Pictures through real faults, in a real core."""
 
+import asyncio
+
 import pytest
 from PIL import Image
 
-from jaxserve import LLM, RequestFailedError
+from jaxserve import LLM, AsyncLLMEngine, EngineArgs, RequestFailedError
 from jaxserve.bench.chaos.faults import Fault, FaultFolder
 from jaxserve.engine.cores.process import CORE_MODULE_VARIABLE
 from tests.engines import TINY, greedy, stats_of
@@ -77,3 +79,28 @@ def test_two_hosts_see_what_one_does(rig, tmp_path):
         ):
             assert tokens == expected_tokens
             assert logprob == pytest.approx(expected_logprob, abs=1e-3)
+
+
+@pytest.mark.exhaustive
+def test_a_killed_cores_pictures_come_back_as_pages_and_no_incident_holds_their_pixels(tmp_path, monkeypatch):
+    save_tiny_vision("qwen3-vl", tmp_path / "model")
+    faults = FaultFolder(tmp_path)
+    for name, value in faults.environment.items():
+        monkeypatch.setenv(name, value)
+    incidents = tmp_path / "incidents"
+    engine = AsyncLLMEngine(EngineArgs(str(tmp_path / "model"), **TINY, incident_dir=incidents, incident_prompts=True))
+    text = "<|vision_start|><|image_pad|><|vision_end|>" + "What is it? " * 4
+
+    async def answer(salt):
+        prompt = {"prompt": text, "multi_modal_data": {"image": noise(45, 61)}, "cache_salt": salt}
+        return [output async for output in engine.generate(prompt, greedy(60, logprobs=0), salt)][-1:]
+
+    try:
+        expected = results(asyncio.run(answer("calm")))
+        faults.add(Fault("kill", after_tokens=40))
+        assert results(asyncio.run(answer("killed"))) == expected
+    finally:
+        engine.shutdown()
+    assert (stats_of(engine).restarts.total(), stats_of(engine).pictures_encoded) == (1, 1)
+    [report] = incidents.iterdir()
+    assert "What is it?" in report.read_text() and report.stat().st_size < 3 * 45 * 61

@@ -157,7 +157,7 @@ def test_penalties_and_grammars_see_the_drafts_before_each_row_and_forget_those_
 
 def test_a_draft_that_has_no_mask_after_it_is_not_kept_even_if_it_is_right(tiny_model, tiny_llm, judged, monkeypatch):
     fill = Matcher._fill_after_drafts
-    monkeypatch.setattr(Matcher, "_fill_after_drafts", lambda self, at, bits, drafts: fill(self, at, bits, drafts[:1]))
+    monkeypatch.setattr(Matcher, "_fill_after_drafts", lambda self, bits, drafts: fill(self, bits, drafts[:1]))
     params = SamplingParams(seed=1, n=2, max_tokens=30, frequency_penalty=0.1, **constrained(regex="(?s:.){200}"))
     with LLM(tiny_model, **TINY, speculative_config={"model": tiny_model, "num_speculative_tokens": 3}) as llm:
         assert llm.generate("the", params)[0].outputs == tiny_llm.generate("the", params)[0].outputs
