@@ -59,7 +59,7 @@ def test_a_gpu_too_old_for_the_kernels_is_told_so_and_a_sound_kernel_passes(monk
         return [finding for finding in device_probe._kernels(gpu) if not finding.is_pending]
 
     assert ["sm_80" in finding.state and bool(finding.fix) for finding in kernels("7.5")] == [True, True]
-    monkeypatch.setattr(gpu_checks, "example_step", lambda *_, **__: ())
+    monkeypatch.setattr(gpu_checks, "example_step", lambda *_, **__: (None,))
     monkeypatch.setattr(gpu_checks, "_compare", lambda *_: None)
     assert [(finding.state[:6], finding.fix) for finding in kernels("9.0")] == [("Pallas", "")] * 2
 

@@ -47,7 +47,6 @@ def test_the_code_for_avx512_and_amx_passes_on_a_model_of_their_instructions(tmp
     run_kernel_tests(libraries, "-k", "(bfloat16 or int8 or fp8) and not attention and not pool")
 
 
-@pytest.mark.exhaustive
 def test_the_kernels_pass_under_the_address_sanitiser(tmp_path):
     if not shutil.which("gcc"):
         pytest.skip("needs gcc, for its libasan")
