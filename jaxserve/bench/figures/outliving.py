@@ -1,9 +1,12 @@
 """What the weights and pages that outlive a core gain and cost."""
 
 import asyncio
+import time
+from contextlib import ExitStack
 from dataclasses import replace
 from random import Random
 from statistics import median, quantiles
+from typing import Any
 
 import psutil
 
@@ -68,21 +71,29 @@ def swap(setup: Setup) -> Rows:
 
 
 def store_cost(setup: Setup) -> Rows:
-    """The store is still taking new memory, which is when it costs most."""
+    """A new store takes its memory from the system as it goes. A full one, here of 64 MiB, writes over old entries."""
     rows = {}
-    with LLM(setup.model, **QUIET) as storing, LLM(setup.model, **QUIET, swap_space=0) as plain:
-        for count, input_len, output_len in (16, 64, 32), (1, 1024, 1):
+    with ExitStack() as stack:
+        engines = [stack.enter_context(LLM(setup.model, **QUIET, swap_space=gib)) for gib in (0, None, 1 / 16)]
+        for count, input_len, output_len in (16, 64, 32), (2, 1024, 1):
             params = SamplingParams(temperature=0, max_tokens=output_len, ignore_eos=True)
-            losses = []
-            for number in range(21):  # The first warms up.
+            rounds = []
+            for number in range(18):
                 prompts = [job.prompt for job in random_jobs(count, input_len, output_len)]
-                order = (storing, plain) if number % 2 else (plain, storing)
-                seconds = {llm: timed(llm.generate, prompts, params, use_tqdm=False)[0] for llm in order}
-                losses.append(1 - seconds[plain] / seconds[storing])
-            low, middle, high = quantiles(losses[1:])
-            title = f"The speed that the page store's copies cost {count} of ({input_len:,}, {output_len}); 20 rounds"
-            rows[title] = f"{middle:.1%}; half of the rounds from {low:.1%} to {high:.1%}"
+                order = engines[number % 3 :] + engines[: number % 3]
+                seconds = {llm: _timed_apart(llm, prompts, params) for llm in order}
+                rounds.append([1 - seconds[engines[0]] / seconds[llm] for llm in engines[1:]])
+            title = f"The speed that the page store costs {count} of ({input_len:,}, {output_len}): growing; full"
+            losses = zip(*rounds[3:], strict=True)  # The first rounds warm up, and fill the small store.
+            rows[f"{title}. 15 rounds"] = "; ".join(f"{median(each):.1%}" for each in losses)
     return rows
+
+
+def _timed_apart(llm: LLM, prompts: list[Any], params: SamplingParams) -> float:
+    """The last copies are made after the call returns, and must not slow another engine's round."""
+    seconds, _ = timed(llm.generate, prompts, params, use_tqdm=False)
+    time.sleep(0.05)
+    return seconds
 
 
 async def _gaps_beside_long_prompts(server: Server) -> tuple[list[float], list[float]]:

@@ -342,7 +342,7 @@ class Supervisor:
             incident = Incident(cause=cause, details=details)
         self._investigate(incident, state)
         excess = self._incidents_in_a_row - _INCIDENTS_BEFORE_BACKING_OFF
-        if excess > 0:
+        if excess > 0 and incident.core_survived:  # Resets could spin. New processes come no faster than they start.
             await asyncio.sleep(min(0.1 * excess, 2))
         # A scheduler that has gone wrong may have stored pages under the wrong keys.
         reset = Reset(asleep=self.is_asleep, empties_store=incident.cause is Cause.SCHEDULER_ERROR)

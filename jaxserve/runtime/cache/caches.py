@@ -203,11 +203,11 @@ class Caches:
         return slot
 
     def _restores_allowed(self, sequence: Sequence, neighbours: list[Sequence]) -> int:
-        """While streams run, a new prompt gets no more pages in a step than computing would give it."""
+        """While streams run, a step restores a quarter of the pages that it could compute, so their gaps stay even."""
         is_paused_stream = len(sequence.tokens) > sequence.prompt_length
         if is_paused_stream or not any(other.is_streaming for other in neighbours):
             return self._limits.num_pages
-        pages_in_a_step = -(-self._largest_step // self._page_size) * len(self._salts)
+        pages_in_a_step = -(-self._largest_step // (4 * self._page_size)) * len(self._salts)
         return max(pages_in_a_step - self._pages.num_restores, 0)
 
     def _find_state(self, sequence: Sequence, slot: int) -> int | None:

@@ -1,5 +1,6 @@
 """Several cores behind one front. All but the last test use imagined cores, whose deaths cost nothing."""
 
+import asyncio
 import json
 import os
 import random
@@ -346,3 +347,15 @@ def test_real_replicas_agree_with_transformers_across_a_kill(tiny_model, tiny_re
         assert fleet.supervisors[0].launcher.core.pid == pids[0]
         wait_until(lambda: fleet.stats.restarts["killed"])
         assert (fleet.stats.restarts.total(), fleet.stats.compiles_while_serving) == (1, 0)
+
+
+def test_kills_in_quick_succession_add_no_wait_to_a_recovery(start, machine, monkeypatch):
+    waits, sleep = [], asyncio.sleep
+    monkeypatch.setattr(supervisor, "_INCIDENTS_BEFORE_BACKING_OFF", -100)  # Any back-off is now the longest.
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: sleep(waits.append(seconds) or seconds))
+    fleet = start(1)
+    requests = fleet.stream(2)
+    machine.kill(0)
+    wait_until(lambda: fleet.metrics()["jaxserve:recovery_seconds_count"])
+    fleet.finish(requests)
+    assert waits and 2 not in waits

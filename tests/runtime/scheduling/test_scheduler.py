@@ -568,7 +568,7 @@ def test_a_sequence_on_trial_reads_nothing_from_the_store():
     assert [found for report in sim.reports for _, _, found in report.admitted] == [0, 0, 28]
 
 
-def test_beside_a_stream_a_prompt_is_restored_a_steps_worth_at_a_time():
+def test_beside_a_stream_a_prompt_is_restored_a_quarter_of_a_steps_worth_at_a_time():
     sim = Simulation(pages=64, stored=60)
     sim.add([1] * 61, 1)
     sim.drain()
@@ -577,11 +577,11 @@ def test_beside_a_stream_a_prompt_is_restored_a_steps_worth_at_a_time():
     run_overlapped(sim, 2)
     sim.add([1] * 61, 1)
     restored = []
-    for _ in range(4):
+    for _ in range(15):
         step = sim.dispatch()
         restored.append((len(step.transfers.pages.restores), step.plan.token_counts))
         sim.finish()
-    assert restored == [(4, [1]), (4, [1]), (4, [1]), (3, [1, 1])]
+    assert restored == [(1, [1])] * 14 + [(1, [1, 1])]
     sim.drain()
 
 
