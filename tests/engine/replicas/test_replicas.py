@@ -353,7 +353,7 @@ def test_kills_in_quick_succession_add_no_wait_to_a_recovery(start, machine, mon
     waits, sleep = [], asyncio.sleep
     monkeypatch.setattr(supervisor, "_INCIDENTS_BEFORE_BACKING_OFF", -100)  # Any back-off is now the longest.
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: sleep(waits.append(seconds) or seconds))
-    fleet = start(1)
+    fleet = start(2)
     requests = fleet.stream(2)
     machine.kill(0)
     wait_until(lambda: fleet.metrics()["jaxserve:recovery_seconds_count"])
