@@ -20,13 +20,13 @@ _STREAMS = 8
 _LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-async def _kill_again_and_again(setup: Setup, prompt_length: int, kills: int) -> str:
+async def _kill_again_and_again(setup: Setup, prompt_length: int) -> str:
     """Each kill comes at a random place in the same eight greedy streams, with a standby ready."""
     pauses, recomputed, places = [], [], Random(0)
     async with serving(setup, fields=EVERY_TOKEN) as server:
         jobs = server.jobs(_STREAMS, prompt_length, 28)
         expected = [stream.texts for stream in await run_jobs(server.target, jobs)]
-        for _ in range(kills):
+        for _ in range(_KILLS):
             await server.wait_until_idle()
             names = "vllm:generation_tokens_total", "jaxserve:recomputed_tokens_total", "jaxserve:core_restarts_total"
             generated, before, restarts = [await server.metric(name) for name in names]
@@ -47,13 +47,13 @@ async def _kill_again_and_again(setup: Setup, prompt_length: int, kills: int) ->
 
 async def recovery(setup: Setup) -> Rows:
     title = f"{_KILLS} kills under 8 streams of (16, 28): the median pause; the worst; the most recomputed for a stream"
-    return {title: await _kill_again_and_again(setup, 16, _KILLS)}
+    return {title: await _kill_again_and_again(setup, 16)}
 
 
 async def recovery_at_size(setup: Setup) -> Rows:
     return {
-        "The same for (4,000, 28)": await _kill_again_and_again(setup, 4000, _KILLS),
-        "The same for SmolLM2-360M": await _kill_again_and_again(replace(setup, model=_LARGER_MODEL), 16, _KILLS),
+        "The same for (4,000, 28)": await _kill_again_and_again(setup, 4000),
+        "The same for SmolLM2-360M": await _kill_again_and_again(replace(setup, model=_LARGER_MODEL), 16),
     }
 
 

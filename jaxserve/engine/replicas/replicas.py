@@ -189,7 +189,7 @@ class Replicas:
         if not (candidates := self._serving() or self._not_failed()):
             for supervisor in (candidates := self.supervisors):
                 supervisor.try_again()
-        request.needs_prefill = not request.progress and len(request.prompt_token_ids) > _LONGEST_PROMPT_FOR_DECODE
+        request.needs_prefill = len(request.prompt_token_ids) > _LONGEST_PROMPT_FOR_DECODE
         self._assign(request, candidates)
 
     def _start_round(self, search: BeamSearch) -> None:
